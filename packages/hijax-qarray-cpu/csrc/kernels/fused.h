@@ -1,0 +1,232 @@
+// Products with very few rows of x, for weights whose scales are shared along the contracted axis.
+// Codes go from memory to the multiplier without being stored, and scales apply to partial sums.
+#pragma once
+
+#include "kernels/dequantize.h"
+
+namespace hijax::HIJAX_ISA {
+
+// The columns whose sums fused_contract_rows keeps in registers.
+constexpr Index kChunk = min(8 * kLanes, kCacheLine);
+
+inline bool can_fuse_rows(const Weight& w) {
+  const bool whole_bytes =
+      w.packing == Packing::kNone ||
+      (w.packing == Packing::kRows && (w.block_rows % 2 == 0 || w.block_rows == w.rows));
+  return whole_bytes && w.block_rows >= 8 && (w.block_cols == 1 || w.block_cols == w.cols);
+}
+
+inline bool can_fuse_cols(const Weight& w) {
+  return w.packing != Packing::kRows && steps_share_scales(w);
+}
+
+// Whether x can absorb the factors of split_fast. They make the smallest floats underflow, which
+// matters only in a row that has nothing larger.
+template <Format format>
+bool absorbs_factors(const Task& t, Index k) {
+  if (format == Format::kInt8 || Nibbles<format>::kLowFactor == 1.0f) return true;
+  for (Index i = 0; i < t.m; ++i) {
+    const float* x = t.x + i * t.x_stride;
+    bool zero = true;
+    Index j = 0;
+    for (; j < k && __builtin_fabsf(x[j]) < 0x1p-60f; ++j) zero &= x[j] == 0.0f;
+    if (j == k && !zero) return false;
+  }
+  return true;
+}
+
+// Reading down a chunk jumps from row to row, which the hardware does not foresee. Meanwhile this
+// fetches the rows that come next in the order of their addresses, which memory serves fastest.
+class Lookahead {
+ public:
+  // The region starts `bytes` after `p`, and has rows of `width` bytes.
+  Lookahead(const std::uint8_t* p, Index bytes, Index width, Index stride)
+      : p_(p), at_(bytes), end_(bytes + width), width_(width), stride_(stride) {}
+
+  HIJAX_INLINE void advance(Index bytes) {
+    prefetch(p_, at_);
+    at_ += bytes;
+    if (__builtin_expect(at_ >= end_, 0)) end_ += stride_, at_ = end_ - width_;
+  }
+
+ private:
+  const std::uint8_t* p_;
+  Index at_, end_, width_, stride_;
+};
+
+// Fetches the next block's scales for `count` columns.
+HIJAX_INLINE void prefetch_next_scales(const Weight& w, const float* scales, Index col,
+                                       Index count) {
+  if (w.block_rows == w.rows || w.block_cols != 1) return;
+  const Index size = sizeof(float) * (w.asymmetric ? 2 : 1);
+  for (Index b = col * size; b < (col + count) * size; b += kCacheLine) {
+    prefetch(scales, w.scale_stride * sizeof(float) + b);
+  }
+}
+
+// out[:kChunk] += (sums - zero_point * x_sum) * scale, for the columns from `col` on.
+HIJAX_INLINE void add_scaled(const Weight& w, const float* scales, Index col, const Vec* sums,
+                             float x_sum, float* out) {
+  const bool shared = w.block_cols != 1;
+  HIJAX_UNROLL
+  for (int v = 0; v < kChunk / kLanes; ++v, col += kLanes, out += kLanes) {
+    Vec scale, value = sums[v];
+    if (w.asymmetric) {
+      Vec zero = splat(scales[1]);
+      scale = splat(scales[0]);
+      if (!shared) load_pairs(scales + 2 * col, scale, zero);
+      value = fma(zero, splat(-x_sum), value);
+    } else {
+      scale = shared ? splat(scales[0]) : load(scales + col);
+    }
+    store(out, fma(value, scale, load(out)));
+  }
+}
+
+// The task has a multiple of kChunk columns, and an even number of rows if they are packed.
+template <Format format>
+void fused_contract_rows(const Weight& weight, const Task& task) {
+  constexpr int kRowsPerByte = format == Format::kInt8 ? 1 : 2, kVecs = kChunk / kLanes;
+  const Weight w = weight;
+  const Task t = task;
+  const Nibbles<format> nibbles(w.table);
+  // More rows than the first-level cache has ways would evict each other.
+  constexpr Index kRun = 8 * kRowsPerByte;
+  for (Index r = t.row0, rows; r < t.row1; r += rows) {
+    rows = min(min(kRun, t.row1 - r), w.block_rows - r % w.block_rows);
+    const float* scales = w.scale + r / w.block_rows * w.scale_stride;
+    for (Index i = 0; i < t.m; ++i) {
+      const float* from = t.x + i * t.x_stride + (r - t.row0);
+      float x[kRun], x_sum = 0.0f;
+      for (Index k = 0; k < rows; ++k) {
+        const float factor = k % 2 ? Nibbles<format>::kHighFactor : Nibbles<format>::kLowFactor;
+        x[k] = format == Format::kInt8 ? from[k] : from[k] * factor;
+        x_sum += from[k];
+      }
+      const std::uint8_t* codes = code_at(w, r, t.col0);
+      Lookahead next(codes, rows / kRowsPerByte * w.code_stride, t.col1 - t.col0, w.code_stride);
+      for (Index c = t.col0; c < t.col1; c += kChunk) {
+        const std::uint8_t* p = codes + (c - t.col0);
+        prefetch_next_scales(w, scales, c, kChunk);
+        Vec sums[kVecs] = {};
+        for (Index k = 0; k < rows; k += kRowsPerByte, p += w.code_stride) {
+          next.advance(kChunk);
+          const Vec even = splat(x[k]);
+          if constexpr (format == Format::kInt8) {
+            HIJAX_UNROLL
+            for (int v = 0; v < kVecs; ++v) sums[v] = fma(load_int8(p + v * kLanes), even, sums[v]);
+          } else {
+            constexpr int kHalf = kStepVecs / 2;
+            const Vec odd = splat(x[k + 1]);
+            HIJAX_UNROLL
+            for (int v = 0; v < kVecs; v += kHalf) {
+              Vec values[kStepVecs];
+              nibbles.split_fast(p + v * kLanes, values);
+              HIJAX_UNROLL
+              for (int j = 0; j < kHalf; ++j) {
+                sums[v + j] = fma(values[kHalf + j], odd, fma(values[j], even, sums[v + j]));
+              }
+            }
+          }
+        }
+        add_scaled(w, scales, c, sums, x_sum, t.out + i * t.out_stride + (c - t.col0));
+      }
+    }
+  }
+}
+
+// The rows of W that fused_contract_cols reads side by side.
+constexpr int kDotRows = 4;
+
+// Copies x in the order, and with the factors, of split_fast.
+template <Format format>
+void split_activations(const float* x, Index count, float* to) {
+  for (Index k = 0; k < count; k += kStep) {
+    HIJAX_UNROLL
+    for (int j = 0; j < kStep / 2; j += kLanes) {
+      Vec even, odd;
+      load_pairs(x + k + 2 * j, even, odd);
+      store(to + k + j, even * splat(Nibbles<format>::kLowFactor));
+      store(to + k + kStep / 2 + j, odd * splat(Nibbles<format>::kHighFactor));
+    }
+  }
+}
+
+// Walks along a row of `scale`, one step at a time.
+class ScaleSteps {
+ public:
+  ScaleSteps(Index block, Index start, Index floats)
+      : floats_(floats),
+        size_(ceil_div(block, kStep)),
+        at_(start / block * floats),
+        left_(size_ - start % block / kStep) {}
+
+  // The offset of the next step's scale.
+  HIJAX_INLINE Index next() {
+    const Index at = at_;
+    if (--left_ == 0) at_ += floats_, left_ = size_;
+    return at;
+  }
+
+ private:
+  Index floats_, size_, at_, left_;
+};
+
+// While kDotRows rows are read side by side, fetches the next kDotRows from start to end. `done`
+// and `bytes` count one row's bytes before and in the current step.
+template <Index bytes>
+HIJAX_INLINE void prefetch_next_rows(const std::uint8_t* rows, Index stride, Index done) {
+  HIJAX_UNROLL
+  for (Index b = 0; b < kDotRows * bytes; b += kCacheLine) {
+    prefetch(rows, kDotRows * (stride + done) + b);
+  }
+}
+
+// The task has a multiple of kStep columns and of kDotRows rows.
+template <Format format, bool asymmetric>
+void fused_contract_cols(const Weight& w, const Task& t) {
+  constexpr Index kStepBytes = format == Format::kInt8 ? kStep : kStep / 2;
+  // A zero point can be subtracted only from values that have no factor.
+  constexpr bool kSplit = format != Format::kInt8 && !asymmetric;
+  const Nibbles<format> nibbles(w.table);
+  const Index stride = w.code_stride, cols = t.col1 - t.col0;
+  const ScaleSteps first_step(w.block_cols, t.col0, asymmetric ? 2 : 1);
+  for (Index i = 0; kSplit && i < t.m; ++i) {
+    split_activations<format>(t.x + i * t.x_stride, cols, t.scratch + i * cols);
+  }
+  ScaleRows scale_rows(w, t.row0);
+  for (Index r = t.row0; r < t.row1; r += kDotRows) {
+    const float* scales[kDotRows];
+    for (auto& row : scales) row = scale_rows.next();
+    const std::uint8_t* codes = code_at(w, r, t.col0);
+    for (Index i = 0; i < t.m; ++i) {
+      const float* x = kSplit ? t.scratch + i * cols : t.x + i * t.x_stride;
+      ScaleSteps scale_steps = first_step;
+      Vec sums[kDotRows] = {};
+      for (Index b = 0; b < cols / kStep * kStepBytes; b += kStepBytes, x += kStep) {
+        const Index at = scale_steps.next();
+        prefetch_next_rows<kStepBytes>(codes, stride, b);
+        prefetch(scales[0], sizeof(float) * kDotRows * (w.scale_stride + at));
+        HIJAX_UNROLL
+        for (int j = 0; j < kDotRows; ++j) {
+          Vec values[kStepVecs], dot{};
+          if constexpr (kSplit) {
+            nibbles.split_fast(codes + j * stride + b, values);
+          } else {
+            decode_step(nibbles, codes + j * stride + b, values);
+          }
+          HIJAX_UNROLL
+          for (int v = 0; v < kStepVecs; ++v) {
+            if (asymmetric) values[v] -= splat(scales[j][at + 1]);
+            dot = v == 0 ? values[v] * load(x) : fma(values[v], load(x + v * kLanes), dot);
+          }
+          sums[j] = fma(dot, splat(scales[j][at]), sums[j]);
+        }
+      }
+      HIJAX_UNROLL
+      for (int j = 0; j < kDotRows; ++j) t.out[i * t.out_stride + (r - t.row0) + j] += sum(sums[j]);
+    }
+  }
+}
+
+}  // namespace hijax::HIJAX_ISA

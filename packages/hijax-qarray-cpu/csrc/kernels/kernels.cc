@@ -1,0 +1,87 @@
+// The kernels of one instruction set. The build compiles this file once for each, with HIJAX_ISA
+// naming the namespace.
+//
+// Nothing here may use an inline function from outside that namespace, the standard library's
+// included: the linker keeps one copy of each, and could keep the one that needs the widest CPU.
+#include "kernels/fused.h"
+#include "kernels/integer.h"
+#include "kernels/tiled.h"
+
+namespace hijax::HIJAX_ISA {
+namespace {
+
+// Beyond this many rows of x, decoding the weight again for each costs more than storing it.
+constexpr Index fused_batch(Format format) {
+  return format == Format::kInt8 ? 4 : format == Format::kInt4 ? 3 : 2;
+}
+
+// Runs `fast` on the largest part of the task that is a multiple of `row_unit` by `col_unit`, and
+// `general` on the edges that remain.
+void with_edges(const Weight& w, const Task& t, int contract, Index row_unit, Index col_unit,
+                Kernel fast, Kernel general) {
+  const Index rows = (t.row1 - t.row0) / row_unit * row_unit;
+  const Index cols = (t.col1 - t.col0) / col_unit * col_unit;
+  const auto run = [&](Kernel kernel, Index r0, Index r1, Index c0, Index c1) {
+    if (r0 == r1 || c0 == c1) return;
+    Task part = t;
+    part.row0 = r0, part.row1 = r1, part.col0 = c0, part.col1 = c1;
+    part.x += contract == 0 ? r0 - t.row0 : c0 - t.col0;
+    part.out += contract == 0 ? c0 - t.col0 : r0 - t.row0;
+    kernel(w, part);
+  };
+  run(fast, t.row0, t.row0 + rows, t.col0, t.col0 + cols);
+  run(general, t.row0, t.row0 + rows, t.col0 + cols, t.col1);
+  run(general, t.row0 + rows, t.row1, t.col0, t.col1);
+}
+
+template <Format format>
+void contract_rows_as(const Weight& w, const Task& t) {
+  if (t.m <= fused_batch(format) && can_fuse_rows(w) &&
+      absorbs_factors<format>(t, t.row1 - t.row0)) {
+    with_edges(w, t, 0, 2, kChunk, fused_contract_rows<format>, tiled_contract_rows);
+  } else {
+    tiled_contract_rows(w, t);
+  }
+}
+
+template <Format format>
+void contract_cols_as(const Weight& w, const Task& t) {
+  if (t.m <= fused_batch(format) && can_fuse_cols(w) &&
+      absorbs_factors<format>(t, t.col1 - t.col0)) {
+    const Kernel fused =
+        w.asymmetric ? fused_contract_cols<format, true> : fused_contract_cols<format, false>;
+    with_edges(w, t, 1, kDotRows, kStep, fused, tiled_contract_cols);
+  } else {
+    tiled_contract_cols(w, t);
+  }
+}
+
+void contract_rows(const Weight& w, const Task& t) {
+  if (const Kernel integer = integer_kernel(w, *t.source, 0)) {
+    return with_edges(w, t, 0, kStep, kIntegerCols, integer, tiled_contract_rows);
+  }
+  if (w.format == Format::kInt8) return contract_rows_as<Format::kInt8>(w, t);
+  if (w.format == Format::kInt4) return contract_rows_as<Format::kInt4>(w, t);
+  contract_rows_as<Format::kNf4>(w, t);
+}
+
+void contract_cols(const Weight& w, const Task& t) {
+  if (const Kernel integer = integer_kernel(w, *t.source, 1)) {
+    return with_edges(w, t, 1, kDotRows, kIntegerCols, integer, tiled_contract_cols);
+  }
+  if (w.format == Format::kInt8) return contract_cols_as<Format::kInt8>(w, t);
+  if (w.format == Format::kInt4) return contract_cols_as<Format::kInt4>(w, t);
+  contract_cols_as<Format::kNf4>(w, t);
+}
+
+Index dot_batch(const Weight& w, const Activations& x) {
+  return integer_kernel(w, x, 1) ? kMaxDotBatch : 4;
+}
+
+}  // namespace
+
+extern const Kernels kKernels;
+const Kernels kKernels = {contract_rows, contract_cols, tiled_contract_cols_transposed, panel_width,
+                          dot_batch};
+
+}  // namespace hijax::HIJAX_ISA
