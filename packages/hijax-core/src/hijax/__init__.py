@@ -1,0 +1,104 @@
+"""New types and primitives for JAX."""
+
+import os as _os
+
+from hijax import operations
+from hijax._adapter import tracing as _tracing
+from hijax._adapter.values import (
+    GradAccum,
+    NullAccum,
+    ShapedArray,
+    Zero,
+    aval_method,
+    aval_property,
+    instantiate_zeros,
+)
+from hijax._errors import MaterializationError, PluginConflictError, PluginWarning
+from hijax._plugins.hooks import hookimpl
+from hijax._plugins.manager import answers as call_hook
+from hijax._plugins.manager import plugins, register_plugin, unregister_plugin
+from hijax._primitives.base import HiPrim
+from hijax._primitives.derive import jvp_from_lin, linearize_from_jvp, vjp_from_jvp, vjp_from_lin
+from hijax._primitives.fields import pack, unpack
+from hijax._primitives.kernels import use_kernels
+from hijax._primitives.opened import move_batch_axis
+from hijax._short.hitype import component, hitype
+from hijax._short.primitive import primitive
+from hijax._transforms.control import (
+    checkpoint,
+    cond,
+    fori_loop,
+    scan,
+    stop_gradient,
+    switch,
+    while_loop,
+)
+from hijax._transforms.jit import jit
+from hijax._transforms.lift import explain, lift
+from hijax._transforms.placement import device_get, device_put, reshard, with_sharding_constraint
+from hijax._transforms.shard_map import shard_map
+from hijax._transforms.vmap import vmap
+from hijax._trees import from_arrays, materialize, nbytes, to_arrays
+from hijax._types.base import HiType, register_hitype
+from hijax._types.derived import DerivedType
+from hijax._types.layout import Layout
+from hijax._types.specs import HiPspec, MappingSpec
+
+_tracing.hide_frames(_os.path.dirname(__file__) + _os.sep)
+
+__all__ = [
+    "DerivedType",
+    "GradAccum",
+    "HiPrim",
+    "HiPspec",
+    "HiType",
+    "Layout",
+    "MappingSpec",
+    "MaterializationError",
+    "NullAccum",
+    "PluginConflictError",
+    "PluginWarning",
+    "ShapedArray",
+    "Zero",
+    "aval_method",
+    "aval_property",
+    "call_hook",
+    "checkpoint",
+    "component",
+    "cond",
+    "device_get",
+    "device_put",
+    "explain",
+    "fori_loop",
+    "from_arrays",
+    "hitype",
+    "hookimpl",
+    "instantiate_zeros",
+    "jit",
+    "jvp_from_lin",
+    "lift",
+    "linearize_from_jvp",
+    "materialize",
+    "move_batch_axis",
+    "nbytes",
+    "operations",
+    "pack",
+    "plugins",
+    "primitive",
+    "register_hitype",
+    "register_plugin",
+    "reshard",
+    "scan",
+    "shard_map",
+    "stop_gradient",
+    "switch",
+    "to_arrays",
+    "unpack",
+    "unregister_plugin",
+    "use_kernels",
+    "vjp_from_jvp",
+    "vjp_from_lin",
+    "vmap",
+    "while_loop",
+    "with_sharding_constraint",
+]

@@ -1,0 +1,139 @@
+"""The one JAX primitive that carries every hijax primitive.
+
+Its only parameter, `rules`, answers each of JAX's questions on flat lists, in a form that is the
+same for every JAX version.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+from jax._src import checkify, core, source_info_util
+from jax._src.interpreters import ad, batching, remat
+from jax._src.interpreters import partial_eval as pe
+
+from hijax._adapter import tracing
+from hijax._adapter.version import JAX
+
+Values = Sequence[Any]
+Linearization = tuple[Values, Sequence[bool], Values, Callable[..., Values]]
+
+
+class Rules(Protocol):
+    """One application of a primitive."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def params(self) -> dict[str, Any]: ...
+    @property
+    def out_avals(self) -> Values: ...
+    @property
+    def effects(self) -> frozenset[Any]: ...
+    def expand(self, args: Values) -> Values: ...
+    def expansion(self, args: Values) -> tracing.Program: ...
+    def jvp(self, primals: Values, tangents: Values) -> tuple[Values, Values]: ...
+    def linearize(self, is_vjp: bool, nonzero: Sequence[bool], args: Values) -> Linearization: ...
+    def transpose(self, cotangents: Values, args: Values) -> None: ...
+    def batch(self, axis: Any, args: Values, dims: Values) -> tuple[Values, Values]: ...
+    def dce(self, used: Sequence[bool]) -> tuple[Sequence[bool], Sequence[bool], Any] | None: ...
+    def remat(self, policy: Any, args: Values) -> tuple[Values, Values, Callable[..., Values]]: ...
+
+
+hijax_p = core.Primitive("hijax")
+hijax_p.multiple_results = True
+hijax_p.skip_canonicalization = True
+hijax_p.is_high = lambda *_, rules: True
+hijax_p.is_effectful = lambda params: bool(params["rules"].effects)
+hijax_p.def_effectful_abstract_eval(lambda *_, rules: (list(rules.out_avals), rules.effects))
+
+
+def bind(rules: Rules, args: Values) -> list[Any]:
+    return hijax_p.bind(*args, rules=rules)
+
+
+def rules_of(equation: Any) -> Any:
+    """The `rules` of an equation that applies a hijax primitive, and otherwise None."""
+    return equation.params["rules"] if equation.primitive is hijax_p else None
+
+
+def _stage(trace: Any, source: Any, *args: Any, rules: Rules) -> list[Any]:
+    # JAX's default would keep `rules`, and whatever its params hold, in a global cache.
+    params = {"rules": rules}
+    return trace.emit_eqn(args, list(rules.out_avals), hijax_p, params, rules.effects, source)
+
+
+def _to_lojax(*args: Any, rules: Rules) -> list[Any]:
+    outputs = list(rules.expand(args))
+    trace = core.trace_ctx.trace
+    if not isinstance(trace, pe.DynamicJaxprTrace):
+        return outputs
+    # Before 0.12, lowering assumes that no array result is a constant.
+    source = source_info_util.current()
+    return [
+        out if aval.is_high else trace.to_jaxpr_tracer(core.dtypes.canonicalize_value(out), source)
+        for out, aval in zip(outputs, rules.out_avals)
+    ]
+
+
+def _linearize(is_vjp: bool, nonzero: Sequence[bool], *args: Any, rules: Rules) -> tuple[Any, ...]:
+    outputs, nonzero_out, residuals, apply = rules.linearize(is_vjp, nonzero, args)
+    if JAX < (0, 11):
+        return outputs, nonzero_out, residuals, apply
+    return outputs, nonzero_out, residuals, None, lambda res, _, *tangents: apply(res, *tangents)
+
+
+def _dce(used: Sequence[bool], *live_inputs_and_equation: Any) -> tuple[list[bool], Any]:
+    equation = live_inputs_and_equation[-1]
+    rules = equation.params["rules"]
+    answer = rules.dce(used)
+    if answer is None:
+        return [False] * len(equation.invars), None
+    needed, produced, new_rules = answer
+    if new_rules is not rules:
+        equation = equation.replace(
+            invars=[var for var, keep in zip(equation.invars, needed) if keep],
+            outvars=[var for var, keep in zip(equation.outvars, produced) if keep],
+            params={"rules": new_rules},
+        )
+    return list(needed), equation
+
+
+def _remat(policy_or_trace: Any, *args: Any, rules: Rules) -> tuple[Any, ...]:
+    policy = policy_or_trace if JAX < (0, 11) else policy_or_trace.policy
+    outputs, residuals, recompute = rules.remat(policy, args)
+    if JAX < (0, 12):
+        return outputs, functools.partial(recompute, residuals)
+    return outputs, residuals, recompute
+
+
+def _checkify(*args: Any, rules: Rules) -> tuple[Any, list[Any]]:
+    # The checks come from the expansion and the values from the primitive, whose rules still hold.
+    count = 2 if JAX < (0, 11) else 3
+    (*context, error, enabled), values = args[:count], args[count:]
+    program = rules.expansion(values)
+    closed = pe.close_jaxpr(program.opened())
+    consts = map(jax.lax.stop_gradient, program.consts)
+    error, _ = checkify.checkify_jaxpr(*context, closed, enabled, error, *consts)
+    return error, bind(rules, values)
+
+
+def _print(equation: Any, context: Any, settings: Any) -> Any:
+    rules = equation.params["rules"]
+    shown = equation.replace(primitive=core.Primitive(rules.name), params=rules.params)
+    return core._pp_eqn(shown, context, settings)
+
+
+hijax_p.to_lojax = _to_lojax
+pe.custom_staging_rules[hijax_p] = _stage
+pe.dce_rules[hijax_p] = _dce
+ad.primitive_jvps[hijax_p] = lambda primals, tangents, *, rules: rules.jvp(primals, tangents)
+ad.primitive_linearizations[hijax_p] = _linearize
+ad.fancy_transposes[hijax_p] = lambda cotangents, *args, rules: rules.transpose(cotangents, args)
+batching.fancy_primitive_batchers[hijax_p] = lambda axis, args, dims, *, rules: rules.batch(
+    axis, args, dims
+)
+remat.rules[hijax_p] = _remat
+checkify.error_checks[hijax_p] = _checkify
+core.pp_eqn_rules[hijax_p] = _print

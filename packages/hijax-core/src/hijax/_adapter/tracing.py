@@ -1,0 +1,185 @@
+"""The state of JAX's tracer, and conversions between functions and jaxprs."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from jax._src import api_util, config, core, effects, source_info_util, traceback_util, util
+from jax._src import linear_util as lu
+from jax._src.interpreters import ad, batching
+from jax._src.interpreters import partial_eval as pe
+
+from hijax._adapter.version import JAX
+
+FlatFunction = Callable[..., Sequence[Any]]
+
+at_top_level: Callable[[], bool] = core.trace_state_clean
+
+
+def hide_frames(directory: str) -> None:
+    """Attribute equations to the callers of the code in `directory`."""
+    source_info_util.register_exclusion(directory)
+    traceback_util.register_exclusion(__file__)
+
+
+def cache(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Memoize `function` on its arguments and on every setting that affects tracing."""
+    return util.cache(max_size=4096)(function)
+
+
+def current_trace() -> Any:
+    return core.trace_ctx.trace
+
+
+def under_trace(trace: Any) -> AbstractContextManager[Any]:
+    return core.set_current_trace(trace)
+
+
+def keeps_hi_values() -> bool:
+    """Whether the innermost transformation sees hi values, not their components."""
+    trace = core.trace_ctx.trace
+    return trace is not None and not trace.requires_low
+
+
+def is_hi_level_tracer(x: Any) -> bool:
+    """Whether `x` is traced by a transformation that cannot see inside a value class."""
+    return isinstance(x, core.Tracer) and not x._trace.requires_low
+
+
+def is_traced_here(x: Any) -> bool:
+    return isinstance(x, core.Tracer) and x._trace is core.trace_ctx.trace
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, and so might be transposed later."""
+    return isinstance(core.trace_ctx.trace, pe.DynamicJaxprTrace | pe.JaxprTrace)
+
+
+def may_be_differentiated() -> bool:
+    """False if no derivative can ever be taken of the operations that run now."""
+    trace = core.trace_ctx.trace
+    while isinstance(trace, batching.BatchTrace):
+        trace = trace.parent_trace
+    return not trace.requires_low
+
+
+def checks_varying_axes() -> bool:
+    """Whether this is the body of a `shard_map` with `check_vma=True`."""
+    return config._check_vma.value
+
+
+class Program(NamedTuple):
+    """A jaxpr, with the values of its leading binders."""
+
+    jaxpr: Any
+    consts: Sequence[Any]
+
+    @property
+    def binders(self) -> list[Any]:
+        return [*self.jaxpr.constvars, *self.jaxpr.invars]
+
+    @property
+    def in_avals(self) -> list[Any]:
+        return [var.aval for var in self.binders[len(self.consts) :]]
+
+    @property
+    def out_avals(self) -> list[Any]:
+        return [var.aval for var in self.jaxpr.outvars]
+
+    @property
+    def effects(self) -> frozenset[Any]:
+        local = effects.JaxprInputEffect, core.InternalMutableArrayEffect
+        return frozenset(e for e in self.jaxpr.effects if not isinstance(e, local))
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return core.eval_jaxpr(self.opened(), (), *self.consts, *args)
+
+    def opened(self) -> Any:
+        """The jaxpr with its constants as leading arguments."""
+        return pe.convert_constvars_jaxpr(self.jaxpr) if self.jaxpr.constvars else self.jaxpr
+
+    def pruned(self) -> "Program":
+        """The same program without the equations that no output needs."""
+        jaxpr, _ = pe.dce_jaxpr(self.opened(), [True] * len(self.jaxpr.outvars), instantiate=True)
+        return Program(jaxpr, self.consts)
+
+    def lowered(self) -> "Program":
+        """The same program on components, with every hi primitive expanded."""
+        if not self.jaxpr.is_high:
+            return self
+        lowered = as_program(pe.lower_jaxpr2(pe.close_jaxpr(self.opened())))
+        consts = [lo for c in self.consts for lo in core.typeof(c).lower_val(c)]
+        return Program(lowered.jaxpr, [*lowered.consts, *map(_canonical, consts)])
+
+
+def _canonical(x: Any) -> Any:
+    return core.dtypes.canonicalize_value(x)
+
+
+def as_program(jaxpr: Any) -> Program:
+    """Wrap a jaxpr, closed or not, from an equation's parameters."""
+    if JAX < (0, 11) and isinstance(jaxpr, core.Jaxpr):
+        return Program(jaxpr, ())
+    return Program(jaxpr.jaxpr, jaxpr.consts)
+
+
+def _wrap(function: Callable[..., Any], count: int) -> Any:
+    info = api_util.debug_info("hijax", function, (None,) * count, {}).with_unknown_names()
+    return lu.wrap_init(function, debug_info=info)
+
+
+def trace(function: FlatFunction, avals: Sequence[Any], *, lower: bool = False) -> Program:
+    """Trace a function of flat arguments. With `lower`, hi primitives expand as they are met."""
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(_wrap(function, len(avals)), avals, lower=lower)
+    return Program(jaxpr, consts)
+
+
+def transpose(function: FlatFunction, avals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """`jax.linear_transpose`, for hi types and symbolic zeros too."""
+    unknowns = [pe.PartialVal.unknown(aval) for aval in avals]
+    jaxpr, _, consts = pe.trace_to_jaxpr_nounits(
+        _wrap(function, len(avals)), unknowns, instantiate=True
+    )
+    jaxpr = Program(jaxpr, consts).pruned().jaxpr
+    sums = [ad.ValAccum(aval.to_ct_aval()) for aval in avals]
+    ad.backward_pass3(jaxpr, False, (), [*consts, *sums], cotangents)
+    return [total.freeze() for total in sums]
+
+
+def linearize(
+    jvp: Callable[[Sequence[Any], Sequence[Any]], Any],
+    nonzero: Sequence[bool],
+    primals: Sequence[Any],
+) -> tuple[list[Any], list[bool], list[Any], Callable[..., list[Any]]]:
+    """Split a flat jvp rule into its primal and linear parts.
+
+    Returns the outputs, which of them have tangents, residuals, and `apply(residuals, *tangents)`.
+    """
+    outputs, nonzero_out, residuals, *_, apply = ad.linearize_from_jvp(
+        _wrap(jvp, 2), True, nonzero, False, False, primals, {}
+    )
+    if JAX < (0, 11):
+        return outputs, nonzero_out, residuals, apply
+    return outputs, nonzero_out, residuals, lambda res, *tangents: apply(res, None, *tangents)
+
+
+def trace_call(jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Any]:
+    """The program of a call to a `jax.jit` function, and the structure of its result."""
+    traced = jitted.trace(*args, **kwargs)
+    program = as_program(traced._params["jaxpr"])
+    return Program(program.jaxpr, [*program.consts, *traced._consts]), traced.out_tree
+
+
+def resolve_argnums(function: Any, numbers: Any, names: Any) -> tuple[Any, Any]:
+    """Complete a pair of options such as `static_argnums` and `static_argnames`, as `jax.jit` does."""
+    signature = api_util.fun_signature(function)
+    if signature is not None:
+        return api_util.infer_argnums_and_argnames(signature, numbers, names)
+    numbers, names = (() if x is None else x for x in (numbers, names))
+    return api_util._ensure_index_tuple(numbers), api_util._ensure_str_tuple(names)
+
+
+def inputs_needed(program: Program, outputs: Sequence[bool]) -> list[bool]:
+    """Which arguments of a program the marked outputs depend on."""
+    _, used = pe.dce_jaxpr(program.opened(), list(outputs))
+    return list(used[len(program.consts) :])

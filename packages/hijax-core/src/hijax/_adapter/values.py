@@ -1,0 +1,51 @@
+"""JAX's types, zeros and accumulators, and the operations on array types."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax._src import ad_util, core, dtypes, hijax, tree_util
+from jax._src.interpreters import ad
+from jax._src.state.types import AbstractRef
+
+AbstractValue = core.AbstractValue
+ShapedArray = core.ShapedArray
+Tracer = core.Tracer
+aval_method = core.aval_method
+aval_property = core.aval_property
+typeof = core.typeof
+
+HiType = hijax.HiType
+HiPspec = hijax.HiPspec
+MappingSpec = hijax.MappingSpec
+register_hitype = hijax.register_hitype
+
+Zero = ad_util.Zero
+GradAccum = ad.GradAccum
+NullAccum = ad.NullAccum
+ValAccum = ad.ValAccum
+add_tangents = ad.add_tangents
+instantiate_zeros: Callable[[Any], Any] = ad.instantiate_zeros
+
+canonicalize = dtypes.canonicalize_value
+broadcast_prefix = tree_util.broadcast_prefix
+pvary = core.pvary
+
+
+def contents_type(x: Any) -> Any:
+    """The type of `x` or, if `x` is a ref, of what it holds."""
+    aval = core.typeof(x)
+    return aval.inner_aval if isinstance(aval, AbstractRef) else aval
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The manual mesh axes along which an array differs between shards."""
+    return aval.mat.varying
+
+
+def with_varying_axes(aval: Any, axes: frozenset[Any]) -> Any:
+    return aval.update(manual_axis_type=aval.mat.update(varying=axes))
+
+
+def partitions(aval: Any) -> tuple[Any, ...]:
+    """One entry per axis of an array type: the mesh axes that it is split over, or None."""
+    return tuple(aval.sharding.spec.partitions)

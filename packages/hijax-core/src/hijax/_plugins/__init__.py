@@ -1,0 +1,1 @@
+"""The hooks, and the discovery of the packages that implement them."""

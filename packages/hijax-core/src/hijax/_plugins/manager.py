@@ -1,0 +1,225 @@
+"""Finding, loading and calling plugins."""
+
+import dataclasses
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import pluggy
+
+from hijax._errors import PluginConflictError, PluginWarning
+from hijax._plugins import hooks
+
+CORE = "hijax-core"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plugin:
+    """What `hijax.plugins()` knows of one plugin. `error` is None if it loaded."""
+
+    name: str
+    distribution: str | None
+    version: str | None
+    error: str | None = None
+
+    def __str__(self) -> str:
+        source = f" ({self.distribution} {self.version})" if self.distribution else ""
+        return f"{self.name!r}{source}"
+
+
+class _Registry:
+    def __init__(self) -> None:
+        self.manager = pluggy.PluginManager("hijax")
+        self.manager.add_hookspecs(hooks)
+        self.lock = threading.RLock()
+        self.started = self.loaded = False
+        self.records: list[Plugin] = []
+        self.implementations: dict[str, list[tuple[Plugin, Any]]] = {}
+
+    def load(self) -> None:
+        # Loading waits for the first hook call. During `import hijax`, a plugin that the user
+        # imported first would be only half executed, and would register with no hooks.
+        with self.lock:
+            if self.started:
+                return
+            self.started = True
+            try:
+                for entry_point in _entry_points():
+                    self._load(entry_point)
+            finally:
+                self.loaded = True
+            for record in self.records:
+                if record.error:
+                    message = f"The hijax plugin {record} is disabled: {record.error}"
+                    warnings.warn(message, PluginWarning, stacklevel=2)
+
+    def _load(self, entry_point: Any) -> None:
+        record = Plugin(entry_point.name, entry_point.dist.name, entry_point.dist.version)
+        try:
+            _check_core_version(entry_point.dist)
+            self.add(record, entry_point.load())
+        except Exception as error:
+            message = f"{type(error).__name__}: {error}"
+            self.records.append(dataclasses.replace(record, error=message))
+
+    def add(self, record: Plugin, plugin: Any) -> None:
+        """Register a plugin whole, or not at all."""
+        for other in self.records:
+            if other.name == record.name and not other.error:
+                raise PluginConflictError(f"plugins {other} and {record} have the same name")
+        try:
+            self.manager.register(plugin, record.name)
+            self._validate(plugin)
+        except BaseException:
+            if self.manager.has_plugin(record.name):
+                self.manager.unregister(name=record.name)
+            raise
+        self.records.append(record)
+        self.reindex()
+
+    def _validate(self, plugin: Any) -> None:
+        self.manager.check_pending()
+        for name in _HOOKS:
+            marked = [
+                i for i in getattr(self.manager.hook, name).get_hookimpls() if i.plugin is plugin
+            ]
+            if hasattr(plugin, name) and not marked:
+                raise TypeError(f"{name} lacks the @hijax.hookimpl decorator")
+            for implementation in marked:
+                if implementation.wrapper or implementation.hookwrapper:
+                    raise TypeError(f"{name} is a hook wrapper, which hijax does not call")
+                if name in ("hijax_types", "hijax_primitives"):
+                    implementation.function()
+
+    def reindex(self) -> None:
+        records = {record.name: record for record in self.records if not record.error}
+        self.implementations = {
+            name: [
+                (records[i.plugin_name], i)
+                for i in sorted(
+                    getattr(self.manager.hook, name).get_hookimpls(),
+                    key=lambda i: (i.trylast - i.tryfirst, i.plugin_name),
+                )
+            ]
+            for name in _HOOKS
+        }
+
+
+def _entry_points() -> list[Any]:
+    from importlib import metadata
+
+    found = sorted(metadata.entry_points(group="hijax"), key=lambda e: (e.name, e.dist.name))  # type: ignore[union-attr]
+    setting = os.environ.get("HIJAX_PLUGINS")
+    if setting is None:
+        return found
+    allowed = {name.strip() for name in setting.split(",")} - {""}
+    names = {entry_point: {entry_point.name, entry_point.dist.name} for entry_point in found}  # type: ignore[union-attr]
+    if unknown := allowed.difference(*names.values()):
+        warnings.warn(
+            f"HIJAX_PLUGINS names {sorted(unknown)}, but the installed plugins are "
+            f"{[entry_point.name for entry_point in found]}.",
+            PluginWarning,
+            stacklevel=2,
+        )
+    return [entry_point for entry_point in found if names[entry_point] & allowed]
+
+
+def core_version() -> str:
+    from importlib import metadata
+
+    return metadata.version(CORE)
+
+
+def _check_core_version(distribution: Any) -> None:
+    from packaging.requirements import Requirement
+    from packaging.utils import canonicalize_name
+
+    for requirement in map(Requirement, distribution.requires or ()):
+        applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+        if canonicalize_name(requirement.name) != CORE or not applies:
+            continue
+        if not requirement.specifier.contains(installed := core_version(), prereleases=True):
+            raise ImportError(f"it needs {requirement}, but {CORE} {installed} is installed")
+
+
+_HOOKS = [name for name in vars(hooks) if name.startswith("hijax_")]
+_registry = _Registry()
+
+
+def plugins() -> list[Plugin]:
+    """Load the installed plugins if need be, and list them by name, failed ones included."""
+    _registry.load()
+    return sorted(_registry.records, key=lambda record: record.name)
+
+
+def register_plugin(plugin: Any, name: str) -> None:
+    """Add a module or object with hooks that has no entry point, as in a notebook or a test.
+
+    It replaces an earlier plugin that was registered in this way under the same name. Functions
+    that JAX has already compiled do not change.
+    """
+    with _registry.lock:
+        _registry.load()
+        record = Plugin(name, None, None)
+        if record in _registry.records:
+            unregister_plugin(name)
+        _registry.add(record, plugin)
+
+
+def unregister_plugin(name: str) -> None:
+    """Remove a plugin that `register_plugin` added."""
+    with _registry.lock:
+        record = Plugin(name, None, None)
+        if record not in _registry.records:
+            raise ValueError(f"register_plugin has added no plugin named {name!r}")
+        _registry.manager.unregister(name=name)
+        _registry.records.remove(record)
+        _registry.reindex()
+
+
+def is_implemented(hook: str) -> bool:
+    if not _registry.loaded:
+        _registry.load()
+    return bool(_registry.implementations.get(hook))
+
+
+def answers(hook: str, **arguments: Any) -> Iterator[tuple[Plugin, Any]]:
+    """Call a hook of each plugin in turn, and yield `(plugin, answer)` unless the answer is None.
+
+    The order is by name, with `tryfirst` hooks before the others and `trylast` hooks after them.
+    """
+    if hook not in _HOOKS:
+        raise ValueError(f"{hook!r} is not a hook. The hooks are {_HOOKS}.")
+    if not is_implemented(hook):
+        return
+    for record, implementation in _registry.implementations[hook]:
+        try:
+            answer = implementation.function(*(arguments[name] for name in implementation.argnames))
+        except Exception as error:
+            error.add_note(f"This was raised by {hook} of the hijax plugin {record}.")
+            raise
+        if answer is not None:
+            yield record, answer
+
+
+def named_types() -> dict[str, tuple[Plugin, Any]]:
+    """Every plugin's `HiType` subclasses, by stable name."""
+    named: dict[str, tuple[Plugin, Any]] = {}
+    owners: dict[type, tuple[Plugin, str]] = {}
+    for record, types in answers("hijax_types"):
+        for name, cls in types.items():
+            cls = getattr(cls, "Type", cls)
+            if name in named:
+                raise PluginConflictError(
+                    f"Plugins {named[name][0]} and {record} both claim the type name {name!r}. "
+                    "Uninstall one, or leave it out of HIJAX_PLUGINS."
+                )
+            if cls in owners:
+                raise PluginConflictError(
+                    f"{cls.__name__} is claimed by plugin {owners[cls][0]} as {owners[cls][1]!r} "
+                    f"and by {record} as {name!r}. Uninstall one, or leave it out of HIJAX_PLUGINS."
+                )
+            named[name], owners[cls] = (record, cls), (record, name)
+    return named

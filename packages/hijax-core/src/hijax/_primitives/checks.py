@@ -1,0 +1,199 @@
+"""Checks of a primitive's definition, its arguments, and what its rules return."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from hijax._adapter import values
+from hijax._types import lowering
+from hijax._types.lowering import same_type
+
+_RESERVED = frozenset(
+    "in_avals out_aval params effects expand jvp vjp_fwd vjp_bwd vjp_bwd_retval lin linearized "
+    "transpose batch dce remat".split()
+)
+
+
+def check_definition(primitive: Any) -> None:
+    name = primitive._name
+    for attribute in ("in_avals", "out_aval", "params"):
+        if not hasattr(primitive, attribute):
+            raise AttributeError(f"{name} must set `self.{attribute}` before `super().__init__()`.")
+    if not isinstance(primitive.in_avals, tuple | list):
+        raise TypeError(
+            f"{name}.in_avals must be a tuple with one entry per argument, but is "
+            f"{primitive.in_avals!r}. For one argument write `(aval,)`."
+        )
+    for key, value in primitive.params.items():
+        if key in _RESERVED:
+            raise ValueError(f"The param {key!r} would hide {name}.{key}. Give it another name.")
+        check_hashable(name, key, value)
+
+
+def check_hashable(name: str, key: str, value: Any) -> None:
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(
+            f"The param {key!r} of {name} must be hashable, but is a {type(value).__name__}. Use a "
+            "tuple for a list, and pass an array as an argument instead."
+        ) from None
+
+
+def check_signature(primitive: Any) -> None:
+    for attribute, avals in ("in_avals", primitive._in_types), ("out_aval", primitive._out_types):
+        for aval in avals:
+            if not isinstance(aval, values.AbstractValue):
+                raise TypeError(
+                    f"{primitive._name}.{attribute} must hold types, but holds a "
+                    f"{type(aval).__name__}. Use jax.typeof(value) or hijax.ShapedArray."
+                )
+
+
+def _show(aval: Any) -> str:
+    return aval.str_short()
+
+
+def _contrast(declared: Any, actual: Any) -> tuple[str, str]:
+    shown = _show(declared), _show(actual)
+    if shown[0] != shown[1] or not lowering.is_hi_type(declared):
+        return shown
+    first, second = (
+        f"{_show(ty)} (components {', '.join(map(_show, lowering.lo_types(ty)))})"
+        for ty in (declared, actual)
+    )
+    return first, second
+
+
+def _where(tree: Any, index: int) -> str:
+    paths, _ = jax.tree.flatten_with_path(jax.tree.unflatten(tree, range(tree.num_leaves)))
+    return jax.tree_util.keystr(paths[index][0])
+
+
+def typeof(what: str, value: Any) -> Any:
+    try:
+        return values.typeof(value)
+    except TypeError as error:
+        if type(value) in (str, list, dict, type(None)) or "not a valid JAX type" in str(error):
+            raise TypeError(
+                f"{what} is a {type(value).__name__}, which is not a JAX value."
+            ) from None
+        raise
+
+
+def arguments(primitive: Any, args: tuple[Any, ...]) -> list[Any]:
+    """Flatten the arguments of a call, which must match `in_avals`."""
+    name = primitive._name
+    flat, tree = jax.tree.flatten(args)
+    if tree != primitive._in_tree:
+        raise TypeError(
+            f"{name} was built for arguments like {primitive.in_avals}, but got the structure "
+            f"{tree}. Give `in_avals` one entry per argument, with that argument's structure."
+        )
+    for index, (value, declared) in enumerate(zip(flat, primitive._in_types)):
+        actual = typeof(f"An argument of {name}", value)
+        if not same_type(declared, actual):
+            expected, got = _contrast(declared, actual)
+            raise TypeError(
+                f"{name} expected args{_where(tree, index)} to be {expected}, as its `in_avals` "
+                f"say, but got {got}. Build the primitive from `jax.typeof` of these arguments."
+            )
+    return flat
+
+
+def flatten(primitive: Any, method: str, what: str, tree: Any, value: Any) -> list[Any]:
+    """Flatten what a rule returned, which must have the structure `tree`."""
+    try:
+        return tree.flatten_up_to(value)
+    except ValueError:
+        raise TypeError(
+            f"{primitive._name}.{method} must return {what} with the structure {tree}, but "
+            f"returned {jax.tree.structure(value)}."
+        ) from None
+
+
+def pair(primitive: Any, method: str, parts: str, value: Any, extra: int = 0) -> Sequence[Any]:
+    if not isinstance(value, tuple | list) or not 2 <= len(value) <= 2 + extra:
+        raise TypeError(f"{primitive._name}.{method} must return a pair ({parts}), not {value!r}.")
+    return value
+
+
+def check(primitive: Any, method: str, what: str, declared: Any, actual: Any) -> None:
+    if not same_type(declared, actual):
+        expected, got = _contrast(declared, actual)
+        raise TypeError(
+            f"{primitive._name}.{method} gave {what} of type {got}, but the primitive's declared "
+            f"types call for {expected}. Correct `{method}`, or the declaration."
+        )
+
+
+def outputs(primitive: Any, method: str, result: Any) -> list[Any]:
+    """Flatten a result, which must match `out_aval`."""
+    flat = flatten(primitive, method, "a result", primitive._out_tree, result)
+    for value, declared in zip(flat, primitive._out_types):
+        actual = typeof(f"The result of {primitive._name}.{method}", value)
+        check(primitive, method, "a result", declared, actual)
+    return flat
+
+
+def derivative(primitive: Any, method: str, what: str, declared: Any, value: Any) -> Any:
+    """A checked tangent or cotangent, with None and integers' derivatives as a `Zero`."""
+    if value is None or isinstance(value, values.Zero) or lowering.is_float0(declared):
+        return values.Zero(declared)
+    actual = typeof(f"What {primitive._name}.{method} gave as {what}", value)
+    if primitive._fits_results and actual != declared and type(actual) is values.ShapedArray:
+        value = fit(value, declared)
+        actual = values.typeof(value)
+    check(primitive, method, what, declared, actual)
+    return value
+
+
+def fit(array: Any, aval: Any) -> Any:
+    """Give an array the sharding and varying axes of `aval`. Extra varying axes are summed."""
+    if not isinstance(aval, values.ShapedArray) or array.shape != aval.shape:
+        return array
+    actual = values.typeof(array)
+    if values.partitions(actual) != values.partitions(aval):
+        mesh = actual.sharding.mesh if aval.sharding.mesh.empty else aval.sharding.mesh
+        array = jax.reshard(array, jax.NamedSharding(mesh, aval.sharding.spec))
+    have, want = values.varying_axes(actual), values.varying_axes(aval)
+    if have - want:
+        array = lax.psum(array, tuple(sorted(have - want, key=str)))
+    return values.pvary(array, tuple(want - have))
+
+
+def tangents(primitive: Any, method: str, result: Any) -> list[Any]:
+    flat = flatten(primitive, method, "a tangent", primitive._out_tree, result)
+    return [
+        derivative(primitive, method, "a tangent", aval.to_tangent_aval(), value)
+        for aval, value in zip(primitive._out_types, flat)
+    ]
+
+
+class CheckedAccum(values.GradAccum):
+    """Checks each cotangent that a rule gives for an argument, and passes it on."""
+
+    def __init__(self, primitive: Any, method: str, index: int, target: Any) -> None:
+        self.aval = target.aval
+        self._context = primitive, method, f"a cotangent for input {index}", target.aval
+        self._target = target
+
+    def accum(self, cotangent: Any) -> None:
+        cotangent = derivative(*self._context, cotangent)
+        if not isinstance(cotangent, values.Zero):
+            self._target.accum(cotangent)
+
+
+def accumulators(primitive: Any, method: str, args: Sequence[Any]) -> tuple[Any, ...]:
+    """The arguments of a backward rule, in their structure, with live accumulators checked."""
+    flat = [
+        CheckedAccum(primitive, method, index, arg) if is_live(arg) else arg
+        for index, arg in enumerate(args)
+    ]
+    return jax.tree.unflatten(primitive._in_tree, flat)
+
+
+def is_live(arg: Any) -> bool:
+    return isinstance(arg, values.GradAccum) and not isinstance(arg, values.NullAccum)

@@ -1,0 +1,72 @@
+"""The primitives that apply to a value of any hi type: `materialize` and `stop_gradient`."""
+
+from typing import Any
+
+from hijax._adapter import values
+from hijax._primitives import checks, fields, linearity, packing
+from hijax._primitives.builtin import Builtin
+from hijax._types import lowering, mapping
+from hijax._types.derived import DerivedType
+
+
+class Materialize(Builtin):
+    _name = "materialize"  # type: ignore[assignment]
+
+    def __init__(self, ty: Any) -> None:
+        super().__init__((ty,), lowering.dense_type(ty))
+
+    def expand(self, value: Any) -> Any:
+        (ty,) = self.in_avals
+        array = checks.fit(ty.materialize(value), self.out_aval)
+        if not lowering.same_type(self.out_aval, actual := values.typeof(array)):
+            raise TypeError(
+                f"{type(value).__name__}.materialize returned {actual.str_short()}, but {ty} "
+                f"stands for {self.out_aval}. Correct it, or the axes and dtype in @hitype."
+            )
+        return array
+
+    def jvp(self, primals: Any, tangents: Any) -> Any:
+        (ty,), (value,), (tangent,) = self.in_avals, primals, tangents
+        tangent_type = ty.to_tangent_aval()
+        if lowering.is_hi_type(tangent_type):
+            tangent = _through_components(ty, value, tangent)
+        return self(value), tangent
+
+    def transpose(self, cotangent: Any, total: Any) -> None:
+        (ty,) = self.in_avals
+        if not lowering.is_transparent(ty):
+            raise NotImplementedError(f"Cannot transpose materializing a {ty}. Use hijax.unpack.")
+        linearity.transpose_expansion(self, cotangent, [total])
+
+    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+        marked = lowering.dense_type(self.in_avals[0].inc_rank(mapping.MARKER, dims[0]))
+        return materialize_value(args[0]), mapping.marked_axes([marked])[0]
+
+
+def _through_components(ty: Any, value: Any, tangent: Any) -> Any:
+    if isinstance(ty, DerivedType):
+        return fields.dense_tangent(ty, fields.unpack(value), fields.unpack(tangent))
+    if lowering.is_transparent(ty):
+        return packing.dense_tangent(ty, *map(packing.components_of, (value, tangent)))
+    # A tangent that is a hi value of some other make stands for the dense tangent.
+    return materialize_value(tangent)
+
+
+def materialize_value(value: Any) -> Any:
+    return Materialize(values.typeof(value))(value)
+
+
+class StopGradient(Builtin):
+    _name = "stop_gradient"  # type: ignore[assignment]
+
+    def __init__(self, ty: Any) -> None:
+        super().__init__((ty,), ty)
+
+    def expand(self, value: Any) -> Any:
+        return value
+
+    def jvp(self, primals: Any, tangents: Any) -> Any:
+        return self(*primals), None
+
+    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+        return StopGradient(values.typeof(args[0]))(*args), dims[0]

@@ -1,0 +1,144 @@
+"""`pack` and `unpack`: the component fields of a `@hitype` value, in traced code."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+from hijax._adapter import tracing, values
+from hijax._primitives import autodiff, checks, opened, packing
+from hijax._primitives.builtin import Builtin
+from hijax._types import lowering, scope
+from hijax._types.base import stands_for_array
+from hijax._types.derived import DerivedType
+
+Values = Sequence[Any]
+
+
+def pack(cls: Any, /, *components: Any, **static: Any) -> Any:
+    """Build a value of a `@hitype` class from components that may be traced.
+
+    This is the constructor as a primitive, with derivative and batching rules.
+    """
+    if not issubclass(getattr(cls, "Type", object), DerivedType):
+        raise TypeError(f"hijax.pack builds values of a @hitype class, and {cls!r} is not one.")
+    fields = dataclasses.fields(cls)
+    defaults = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+    return Pack(cls.Type.of(*map(values.typeof, components), **defaults | static))(*components)
+
+
+def unpack(value: Any) -> tuple[Any, ...]:
+    """The component fields of a `@hitype` value or tracer, in order.
+
+    They can be differentiated if the type is its own tangent. With dense tangents they cannot, and
+    trying is an error.
+    """
+    if not isinstance(ty := values.typeof(value), DerivedType):
+        raise TypeError(f"hijax.unpack takes a value of a @hitype class, but got {ty}.")
+    return Unpack(ty)(value)
+
+
+def repack(ty: Any, components: Values) -> Any:
+    """`pack`, with the class and static fields of the type `ty`."""
+    return Pack(ty.of(*map(values.typeof, components), **ty.static))(*components)
+
+
+def container(ty: Any, components: Values) -> Any:
+    """An instance of the value class around these fields, traced or not."""
+    value = object.__new__(ty._declaration.value_class)
+    value.__dict__.update(zip(ty._declaration.components, components), **ty.static)
+    return value
+
+
+def as_one_value(value: Any) -> Any:
+    """Turn a value class around tracers into one tracer, which a transformation can follow."""
+    if isinstance(value, values.Tracer) or not lowering.is_hi_type(ty := values.typeof(value)):
+        return value
+    if isinstance(ty, DerivedType):
+        parts = [as_one_value(getattr(value, name)) for name in ty._declaration.components]
+        build = repack
+    else:
+        parts, build = ty.lower_val(value), packing.join
+    return build(ty, parts) if any(map(tracing.is_hi_level_tracer, parts)) else value
+
+
+def dense_tangent(ty: Any, components: Values, tangents: Values) -> Any:
+    """How the array that a value stands for changes with the value's fields."""
+
+    def dense(*parts: Any) -> Any:
+        with scope.expanding():
+            return ty.materialize(container(ty, parts))
+
+    return autodiff.push_forward(dense, components, tangents)[1]
+
+
+def _fitted(ty: Any, parts: Values) -> Any:
+    """The value of tangent type `ty` with these fields, some of which may be symbolic zeros."""
+    filled = map(values.instantiate_zeros, parts)
+    return repack(ty, [_fit(part, aval) for part, aval in zip(filled, ty.components)])
+
+
+def _fit(part: Any, aval: Any) -> Any:
+    return part if lowering.is_float0(aval) else checks.fit(part, aval)
+
+
+class Pack(Builtin):
+    _name = "pack"  # type: ignore[assignment]
+
+    def __init__(self, ty: Any) -> None:
+        super().__init__(ty.components, ty)
+
+    def expand(self, *components: Any) -> Any:
+        return container(self.out_aval, list(map(strong, components)))
+
+    def jvp(self, primals: Any, tangents: Any) -> Any:
+        ty = self.out_aval
+        if not ty._declaration.dense_tangent:
+            return self(*primals), _fitted(ty.to_tangent_aval(), tangents)
+        if not stands_for_array(ty):
+            raise NotImplementedError(
+                f"Cannot derive the dense tangent of a {ty} from its components. Give its class a "
+                '`materialize` method, declare tangent="self", or write a jvp rule.'
+            )
+        return self(*primals), dense_tangent(ty, primals, tangents)
+
+    def transpose(self, cotangent: Any, *components: Any) -> None:
+        for target, part in zip(components, unpack(cotangent)):
+            if isinstance(target, values.GradAccum):
+                target.accum(part)
+
+    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+        stacked = self.out_aval.inc_rank(axis_data.size, 0)
+        return repack(stacked, [opened.move_batch_axis(axis_data, *x) for x in zip(args, dims)]), 0
+
+
+class Unpack(Builtin):
+    _name = "unpack"  # type: ignore[assignment]
+
+    def __init__(self, ty: Any) -> None:
+        super().__init__((ty,), ty.components)
+
+    def expand(self, value: Any) -> Any:
+        return tuple(getattr(value, name) for name in self.in_avals[0]._declaration.components)
+
+    def jvp(self, primals: Any, tangents: Any) -> Any:
+        (ty,) = self.in_avals
+        if ty._declaration.dense_tangent:
+            return self(*primals), tuple(packing.Undefined(ty, ty.components)(*tangents))
+        return self(*primals), unpack(*tangents)
+
+    def transpose(self, cotangent: Any, total: Any) -> None:
+        total.accum(_fitted(total.aval, cotangent))
+
+    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+        parts = unpack(opened.move_batch_axis(axis_data, *args, *dims))
+        return parts, tuple(values.typeof(part).leading_axis_spec() for part in parts)
+
+
+def strong(component: Any) -> Any:
+    """A component without a weak type, which would make its arithmetic differ from its type's."""
+    aval = values.typeof(component)
+    if isinstance(aval, values.ShapedArray) and aval.weak_type:
+        return lax.convert_element_type(component, aval.dtype)
+    return component

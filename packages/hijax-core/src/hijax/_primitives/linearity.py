@@ -1,0 +1,75 @@
+"""Transposing code that its author says is linear, and refusing if it is not."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hijax._adapter import linearity, tracing, values
+from hijax._primitives import checks, kernels, packing
+from hijax._primitives.autodiff import fill, is_zero, nonzero
+from hijax._primitives.dispatch import Application
+from hijax._types import lowering
+
+Values = Sequence[Any]
+
+
+class NotLinearError(NotImplementedError):
+    pass
+
+
+def transpose(function: Callable[..., Values], avals: Values, cotangents: Values) -> list[Any]:
+    """Transpose a flat function. Raises `NotLinearError`, whose text is the reason, if it cannot."""
+    try:
+        program = tracing.trace(function, avals).pruned()
+        has_offset = linearity.has_offset(program, [True] * len(avals))
+        function = program
+    except jax.errors.ConcretizationTypeError:
+        # The function branches in Python on the values that it closes over, so it can be run.
+        zeros = [values.instantiate_zeros(values.Zero(aval)) for aval in avals]
+        arrays = [lo for out in function(*zeros) for lo in packing.components_of(out)]
+        has_offset = any(lowering.is_inexact(values.typeof(x)) and np.any(x) for x in arrays)
+    if has_offset:
+        raise NotLinearError("it adds a term that does not depend on its linear input")
+    try:
+        return tracing.transpose(function, avals, cotangents)
+    except (AssertionError, NotImplementedError, jax.errors.ConcretizationTypeError) as error:
+        raise NotLinearError(str(error) or "it multiplies or compares linear values") from error
+
+
+def transpose_expansion(primitive: Any, cotangent: Any, args: Values) -> None:
+    """A transpose rule that runs `expand` backwards. `args` are flat, and linear ones accumulate."""
+    types, mask = primitive._in_types, [isinstance(arg, values.GradAccum) for arg in args]
+    linear = [ty for ty, marked in zip(types, mask) if marked]
+    cotangents = primitive._out_tree.flatten_up_to(cotangent)
+    for ty in (*linear, *primitive._out_types):
+        if not lowering.is_transparent(ty):
+            raise NotLinearError(f"{ty} is not its own tangent type")
+    known = [None if marked else packing.components_of(arg) for arg, marked in zip(args, mask)]
+    lo_mask = [marked for ty, marked in zip(types, mask) for _ in lowering.lo_types(ty)]
+    lo_known = [
+        x for ty, xs in zip(types, known) for x in xs or [None] * len(lowering.lo_types(ty))
+    ]
+    lo_cotangents = [
+        lo
+        for ty, ct in zip(primitive._out_types, cotangents)
+        for lo in ([ct] * len(lowering.lo_types(ty)) if is_zero(ct) else packing.components_of(ct))
+    ]
+
+    def run(*moving: Any) -> list[Any]:
+        def expand(*arrays: Any) -> list[Any]:
+            with kernels.use_kernels(False):
+                outputs = Application(primitive).expand(lowering.raise_all(types, arrays))
+            return lowering.lower_all(primitive._out_types, outputs)
+
+        arrays = fill(lo_mask, moving, lo_known)
+        outputs = tracing.trace(expand, list(map(values.typeof, arrays)), lower=True)(*arrays)
+        return [out for out, ct in zip(outputs, lo_cotangents) if not is_zero(ct)]
+
+    avals = [lo for ty in linear for lo in lowering.lo_types(ty)]
+    found = iter(transpose(run, avals, nonzero(lo_cotangents)))
+    for ty, total in zip(linear, (arg for arg, marked in zip(args, mask) if marked)):
+        parts = [values.instantiate_zeros(next(found)) for _ in lowering.lo_types(ty)]
+        if checks.is_live(total):
+            total.accum(packing.from_components(ty, parts))

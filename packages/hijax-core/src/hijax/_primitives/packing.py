@@ -1,0 +1,173 @@
+"""`split` and `join`: from a hi value to plain arrays and back, in traced code.
+
+A type's tangent need not have anything to do with its components, so derivatives cannot flow
+through those. They flow through *carriers*: zeros with the types of the tangent's components, which
+nothing reads and the compiler drops. A transparent type, whose tangent is just the tangents of its
+components, needs none.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from hijax._adapter import batching, values
+from hijax._primitives import autodiff, checks
+from hijax._primitives.autodiff import any_nonzero, fill, zero_tangents
+from hijax._primitives.builtin import Builtin
+from hijax._types import lowering, mapping, scope
+from hijax._types.base import stands_for_array
+
+Values = Sequence[Any]
+
+
+def can_carry(ty: Any) -> bool:
+    """Whether derivatives of this type survive `split` and `join` with carriers."""
+    tangent = lowering.tangent_or_none(ty)
+    return tangent is None or lowering.adds_componentwise(tangent)
+
+
+def carrier_types(ty: Any) -> list[Any]:
+    tangent = lowering.tangent_or_none(ty)
+    if tangent is None or lowering.is_transparent(ty) or not can_carry(ty):
+        return []
+    return [aval for aval in lowering.lo_types(tangent) if not lowering.is_float0(aval)]
+
+
+def for_carriers(ty: Any, per_tangent_component: Values) -> list[Any]:
+    """Of one entry per component of the tangent, those that belong to carriers."""
+    avals = lowering.lo_types(ty.to_tangent_aval())
+    return [x for x, aval in zip(per_tangent_component, avals) if not lowering.is_float0(aval)]
+
+
+def carrier_dims(element: Any, spec: Any) -> list[int | None]:
+    if spec is None:
+        return [None] * len(carrier_types(element))
+    return mapping.marked_axes(carrier_types(element.inc_rank(mapping.MARKER, spec)))
+
+
+def split(value: Any, carry: bool = False) -> tuple[list[Any], list[Any]]:
+    """The components of a hi value and, with `carry`, the carriers of its derivatives."""
+    ty = values.typeof(value)
+    return Split(ty, carrier_types(ty) if carry else [])(value)
+
+
+def join(ty: Any, components: Values, carriers: Values = ()) -> Any:
+    """The value with these components. `ty` gives its static parts, and they give its shape."""
+    return Join(ty, [*map(values.typeof, components)], [*map(values.typeof, carriers)])(
+        list(components), list(carriers)
+    )
+
+
+def components_of(value: Any) -> list[Any]:
+    """The arrays in any JAX value."""
+    ty = values.typeof(value)
+    if isinstance(value, values.Tracer) and lowering.is_hi_type(ty):
+        return split(value)[0]
+    return lowering.lower(ty, value)
+
+
+def from_components(ty: Any, components: Values) -> Any:
+    return join(ty, components) if lowering.is_hi_type(ty) else components[0]
+
+
+class Split(Builtin):
+    _name = "split"  # type: ignore[assignment]
+
+    def __init__(self, ty: Any, carriers: list[Any]) -> None:
+        super().__init__((ty,), (list(ty.lo_ty()), carriers))
+
+    def expand(self, value: Any) -> Any:
+        zeros = [values.instantiate_zeros(values.Zero(aval)) for aval in self.out_aval[1]]
+        return list(self.in_avals[0].lower_val(value)), zeros
+
+    def jvp(self, primals: Any, tangents: Any) -> Any:
+        (ty,), (tangent,), (avals, carriers) = self.in_avals, tangents, self.out_aval
+        if carriers:
+            dots = zero_tangents(avals), for_carriers(ty, components_of(tangent))
+        elif lowering.is_transparent(ty):
+            dots = components_of(tangent), []
+        else:
+            dots = Undefined(ty, avals)(tangent), []
+        return self(*primals), dots
+
+    def transpose(self, cotangent: Any, total: Any) -> None:
+        total.accum(join(total.aval, [values.instantiate_zeros(ct) for ct in cotangent[0]]))
+
+    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+        (ty,), (spec,), carry = self.in_avals, dims, bool(self.out_aval[1])
+        out_dims = mapping.component_dims(ty, spec), carrier_dims(ty, spec) if carry else []
+        return split(args[0], carry), out_dims
+
+
+class Undefined(Builtin):
+    """The tangents of components that have none. It fails only if something needs them."""
+
+    _name = "undefined_tangent"  # type: ignore[assignment]
+
+    def __init__(self, ty: Any, components: Values) -> None:
+        avals = [aval.to_tangent_aval() for aval in components]
+        super().__init__((ty.to_tangent_aval(),), avals, of=ty)
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        ty = self.params["of"]
+        raise TypeError(
+            f"Cannot differentiate the components of {ty}: its tangent, a {self.in_avals[0]}, does "
+            "not say how they change. Use the type's operations or hijax.materialize, or apply "
+            "hijax.stop_gradient to the value first."
+        )
+
+    expand = jvp = transpose = batch = _refuse  # type: ignore[assignment]
+
+
+class Join(Builtin):
+    _name = "join"  # type: ignore[assignment]
+
+    def __init__(self, ty: Any, components: list[Any], carriers: list[Any]) -> None:
+        super().__init__((components, carriers), lowering.retype(ty, components))
+
+    def expand(self, components: Any, carriers: Any) -> Any:
+        return self.out_aval.raise_val(*components)
+
+    def jvp(self, primals: Any, tangents: Any) -> Any:
+        ty, (components, carriers) = self.out_aval, primals
+        tangent_type = ty.to_tangent_aval()
+        if not any_nonzero(tangents[1] if carriers else tangents[0]):
+            tangent = values.Zero(tangent_type)
+        elif carriers or lowering.is_transparent(ty):
+            avals = lowering.lo_types(tangent_type)
+            mask = [not (carriers and lowering.is_float0(aval)) for aval in avals]
+            parts = fill(mask, tangents[1] if carriers else tangents[0], [*map(values.Zero, avals)])
+            parts = [checks.fit(values.instantiate_zeros(x), a) for x, a in zip(parts, avals)]
+            tangent = from_components(tangent_type, parts)
+        elif stands_for_array(ty) and not lowering.is_hi_type(tangent_type):
+            tangent = dense_tangent(ty, components, tangents[0])
+        else:
+            raise TypeError(
+                f"Cannot differentiate a {ty} with respect to its components, since its tangent is "
+                f"a {tangent_type}. Build it with one of the type's own primitives."
+            )
+        return self(*primals), tangent
+
+    def transpose(self, cotangent: Any, components: Any, carriers: Any) -> None:
+        for target, part in zip(components, components_of(cotangent)):
+            if isinstance(target, values.GradAccum):
+                target.accum(part)
+
+    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+        ty = self.out_aval
+        spec = ty.leading_axis_spec()
+        wanted = mapping.component_dims(ty, spec), carrier_dims(ty, spec)
+        components, carriers = (
+            [batching.move_axis(axis_data, *move) for move in zip(*moves)]
+            for moves in zip(args, dims, wanted)
+        )
+        return join(ty.inc_rank(axis_data.size, spec), components, carriers), spec
+
+
+def dense_tangent(ty: Any, components: Values, tangents: Values) -> Any:
+    """How the array that a value stands for changes with the value's components."""
+
+    def dense(*arrays: Any) -> Any:
+        with scope.expanding():
+            return ty.materialize(*lowering.raise_all([ty], arrays))
+
+    return autodiff.push_forward(dense, components, tangents)[1]

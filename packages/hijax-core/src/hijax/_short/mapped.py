@@ -1,0 +1,164 @@
+"""The derived batch rule: a primitive that maps another one, and each of its rules."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from hijax._adapter import batching, values
+from hijax._primitives import autodiff, checks, rules
+from hijax._primitives.autodiff import fill, is_zero, nonzero, zero_tangents
+from hijax._primitives.builtin import Builtin
+from hijax._primitives.derive import Static
+from hijax._primitives.dispatch import Application
+from hijax._primitives.opened import move_batch_axis
+from hijax._types import lowering, mapping
+
+Values = Sequence[Any]
+
+
+def batch_by_mapping(primitive: Any, axis: Any, args: Any, dims: Any) -> tuple[Any, Any]:
+    flat, flat_dims = (primitive._in_tree.flatten_up_to(tree) for tree in (args, dims))
+    mask = tuple(dim is not None for dim in flat_dims)
+    flat = [move_batch_axis(axis, x, d) if m else x for x, d, m in zip(flat, flat_dims, mask)]
+    outputs = Mapped(primitive, axis, mask, list(map(values.typeof, flat)))(*flat)
+    unflatten = primitive._out_tree.unflatten
+    return unflatten(outputs), unflatten(map(_leading, primitive._out_types))
+
+
+def _leading(aval: Any) -> Any:
+    return aval.leading_axis_spec()
+
+
+class Mapped(Builtin):
+    """`inner` along the leading axis of the arguments that `mask` marks, and of every result."""
+
+    inner: Any
+    _axis: Any
+    _mask: tuple[bool, ...]
+
+    def __init__(self, inner: Any, axis: Any, mask: tuple[bool, ...], avals: Values) -> None:
+        outputs = [mapping.stacked_type(axis, aval, _leading(aval)) for aval in inner._out_types]
+        self.effects = inner.effects
+        super().__init__(tuple(avals), outputs, inner=inner, _axis=axis, _mask=mask)
+
+    _name = "mapped"  # type: ignore[assignment]
+
+    def _dims(self, xs: Values, mask: Sequence[bool]) -> list[Any]:
+        """Leading axes for the marked values, leaving out symbolic zeros."""
+        pairs = [(x, marked) for x, marked in zip(xs, mask) if not is_zero(x)]
+        return [_leading(values.typeof(x)) if marked else None for x, marked in pairs]
+
+    def _map(
+        self, function: Callable[..., Values], xs: Values, dims: Values, keep: Values
+    ) -> list[Any]:
+        """Map a flat function. Results are stacked where `keep` is true, and otherwise summed."""
+        zeros: list[bool] = []
+
+        def without_zeros(*elements: Any) -> Values:
+            outputs = function(*elements)
+            zeros.extend(map(is_zero, outputs))
+            return nonzero(outputs)
+
+        found = iter(zip(*batching.run_batched(without_zeros, self._axis, xs, dims)))
+        results: list[Any] = []
+        for is_absent, kept in zip(zeros, keep):
+            value = None if is_absent else move_batch_axis(self._axis, *next(found))
+            if value is not None and not kept:
+                value = move_batch_axis(self._axis, value, _leading(values.typeof(value)), None)
+            results.append(value)
+        return results
+
+    def expand(self, *args: Any) -> Any:
+        inner = self.inner
+
+        def run(*arrays: Any) -> Values:
+            return Application(inner).expansion(lowering.raise_all(inner._in_types, arrays))()
+
+        dims = [
+            dim
+            for aval, marked in zip(inner._in_types, self._mask)
+            for dim in mapping.component_dims(aval, _leading(aval) if marked else None)
+        ]
+        arrays = lowering.lower_all(self.in_avals, args)
+        keep = [True] * sum(len(lowering.lo_types(aval)) for aval in self.out_aval)
+        return lowering.raise_all(self.out_aval, self._map(run, arrays, dims, keep))
+
+    def jvp(self, primals: Any, tangents: Any) -> Any:
+        inner, count = self.inner, len(self.out_aval)
+        present = [not is_zero(tangent) for tangent in tangents]
+
+        def rule(*xs: Any) -> Values:
+            dots = fill(present, xs[len(primals) :], zero_tangents(inner._in_types))
+            outputs, out_dots = autodiff.call_jvp(inner, xs[: len(primals)], dots)
+            return [*outputs, *out_dots]
+
+        dims = self._dims(primals, self._mask) + self._dims(tangents, self._mask)
+        results = self._map(rule, [*primals, *nonzero(tangents)], dims, [True] * (2 * count))
+        return results[:count], results[count:]
+
+    def _own_rule(self, transformation: str) -> Any:
+        if transformation == "vjp" and rules.written(self.inner, "vjp"):
+            return self._forward, self._backward
+        return super()._own_rule(transformation)
+
+    def _forward(self, nzs_in: Any, *args: Any) -> Any:
+        trees, count = [], len(self.out_aval)
+
+        def rule(*xs: Any) -> Values:
+            outputs, residuals, _ = autodiff.call_forward(self.inner, "vjp", nzs_in, xs)
+            leaves, tree = jax.tree.flatten(residuals)
+            trees.append(tree)
+            return [*outputs, *leaves]
+
+        found, dims = batching.run_batched(rule, self._axis, args, self._dims(args, self._mask))
+        outputs = [move_batch_axis(self._axis, *pair) for pair in zip(found[:count], dims)]
+        return outputs, (found[count:], Static((trees[0], dims[count:], nzs_in)))
+
+    def _map_backward(
+        self,
+        rule: Callable[[Values, Values], Values],
+        known: Values,
+        dims: Values,
+        cts: Values,
+        mask: Any,
+    ) -> list[Any]:
+        """Map `rule(known, cotangents)`, which gives cotangents for the inputs that `mask` marks."""
+        present = [not is_zero(ct) for ct in cts]
+        zeros = [values.Zero(aval.to_ct_aval()) for aval in self.inner._out_types]
+        found = self._map(
+            lambda *xs: rule(xs[: len(known)], fill(present, xs[len(known) :], zeros)),
+            [*known, *nonzero(cts)],
+            [*dims, *self._dims(cts, present)],
+            [batched for batched, marked in zip(self._mask, mask) if marked],
+        )
+        return fill(mask, found, [None] * len(mask))
+
+    def _backward(self, residuals: Any, cotangents: Any) -> Any:
+        leaves, static = residuals
+        tree, dims, mask = static.value
+
+        def rule(known: Values, cts: Values) -> Values:
+            return autodiff.backward_values(self.inner, tree.unflatten(known), cts, mask)
+
+        return tuple(self._map_backward(rule, leaves, dims, cotangents, mask))
+
+    def transpose(self, cotangents: Any, *args: Any) -> None:
+        inner, linear = self.inner, [isinstance(arg, values.GradAccum) for arg in args]
+        fixed = [not marked for marked in linear]
+
+        def rule(known: Values, cts: Values) -> Values:
+            avals = [aval for aval, marked in zip(inner._in_types, linear) if marked]
+            sums = [values.ValAccum(aval.to_ct_aval()) for aval in avals]
+            Application(inner).transpose(cts, fill(fixed, known, fill(linear, sums, args)))
+            return [total.freeze() for total in sums]
+
+        known = [(arg, batched) for arg, batched, keep in zip(args, self._mask, fixed) if keep]
+        arrays, mask = [arg for arg, _ in known], [batched for _, batched in known]
+        found = self._map_backward(rule, arrays, self._dims(arrays, mask), cotangents, linear)
+        for arg, cotangent in zip(args, found):
+            if checks.is_live(arg):
+                arg.accum(cotangent)
+
+    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+        return batch_by_mapping(self, axis_data, args, dims)

@@ -1,0 +1,217 @@
+"""`@primitive`: a primitive from a function."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar, overload
+
+import jax
+
+from hijax._adapter import tracing, values
+from hijax._primitives import autodiff, checks, derive, rules
+from hijax._primitives.builtin import Builtin
+from hijax._short import forward
+from hijax._short.mapped import batch_by_mapping
+from hijax._short.transposed import transpose_by_body
+from hijax._types import lowering, scope
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def primitive(body: Callable[..., Any], /) -> "Primitive": ...
+@overload
+def primitive(
+    *,
+    like: Callable[..., Any] | None = None,
+    linear: int | Sequence[int] = (),
+    out_type: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> Callable[[Callable[..., Any]], "Primitive"]: ...
+def primitive(
+    body: Callable[..., Any] | None = None,
+    /,
+    *,
+    like: Callable[..., Any] | None = None,
+    linear: int | Sequence[int] = (),
+    out_type: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> Any:
+    """Make a function into a primitive, and derive every rule that it is not given.
+
+    Positional arguments are traced, and may be pytrees. Keyword-only arguments are static params,
+    which every rule receives too. In the body, hi arguments are instances of their value classes,
+    and the body may construct one.
+
+    Args:
+        body: The implementation.
+        like: A function of arrays, with the same arguments, whose derivative this one shares. It
+            sees each hi argument as the array that it stands for.
+        linear: The positions of the arguments in which the body is linear. A primitive needs this,
+            or `deftranspose`, to be applied to tangents or cotangents inside another's rule.
+        out_type: Computes the result's type from the arguments' types, in place of tracing `body`.
+        name: What jaxprs and errors call it. The default is the function's name.
+    """
+    make = lambda body: Primitive(body, like, linear, out_type, name)
+    return make if body is None else make(body)
+
+
+class Primitive:
+    """What `@primitive` returns. `isinstance(p, f)` tells a hook that `p` is an application of `f`."""
+
+    def __init__(self, body: Any, like: Any, linear: Any, out_type: Any, name: str | None) -> None:
+        if not callable(body):
+            raise TypeError(f"@hijax.primitive takes a function, but got {body!r}.")
+        functools.update_wrapper(self, body, updated=())
+        self.__name__ = name or getattr(body, "__name__", type(body).__name__)
+        self._body, self._like, self._out_type = body, like, out_type
+        self._linear = (linear,) if isinstance(linear, int) else tuple(linear)
+        self._signature = inspect.signature(body)
+        parameters = self._signature.parameters.values()
+        self._positional = sum(
+            p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters
+        )
+        self._keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self._rules: dict[str, Any] = {}
+        self._class = type(self.__name__, (_Applied,), {"_owner": self})
+
+    def __call__(self, /, *args: Any, **params: Any) -> Any:
+        if len(args) != self._positional or params.keys() != self._keywords:
+            try:
+                bound = self._signature.bind(*args, **params)
+            except TypeError as error:
+                raise TypeError(f"{self.__name__}{self._signature}: {error}") from None
+            bound.apply_defaults()
+            args, params = bound.args, bound.kwargs
+        for key, value in params.items():
+            checks.check_hashable(self.__name__, key, value)
+        leaves, tree = jax.tree.flatten(args)
+        what = f"An argument of {self.__name__}, whose static params must be keyword-only,"
+        avals = tuple(checks.typeof(what, leaf) for leaf in leaves)
+        static = tuple((key, type(params[key]), params[key]) for key in sorted(params))
+        return _instance(self, tree, avals, static)(*args)
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self._class)
+
+    def __repr__(self) -> str:
+        return f"<hijax primitive {self.__name__}>"
+
+    def __reduce__(self) -> str:
+        return self._body.__qualname__
+
+    def defjvp(self, rule: F, *, symbolic_zeros: bool = False) -> F:
+        """Set `rule(primals, tangents, **params) -> (result, tangent)`, as for `jax.custom_jvp`.
+
+        With `symbolic_zeros`, an input that is not differentiated has a `Zero` for its tangent.
+        """
+        self._rules["jvp"] = rule, symbolic_zeros
+        return rule
+
+    def defvjp(
+        self, fwd: Callable[..., Any], bwd: Callable[..., Any], *, symbolic_zeros: bool = False
+    ) -> None:
+        """Set `fwd(*args, **params) -> (result, residuals)` and `bwd(residuals, cotangent, **params)`.
+
+        `bwd` returns a tuple with a cotangent, or None, for each argument. With `symbolic_zeros`,
+        parts of `cotangent` may be `Zero`, and `fwd` first takes `nzs_in`, as `HiPrim.vjp_fwd` does.
+        """
+        self._rules["vjp"] = (fwd, bwd), symbolic_zeros
+
+    def defbatch(self, rule: F) -> F:
+        """Set `rule(axis_data, args, dims, **params)`, which is as `HiPrim.batch`."""
+        self._rules["batch"] = rule, True
+        return rule
+
+    def deftranspose(self, rule: F) -> F:
+        """Set `rule(cotangent, *args, **params)`, which is as `HiPrim.transpose`."""
+        self._rules["transpose"] = rule, True
+        return rule
+
+
+@tracing.cache
+def _instance(owner: Primitive, tree: Any, avals: tuple[Any, ...], static: Any) -> Any:
+    params, in_avals = {key: value for key, _, value in static}, tree.unflatten(avals)
+    if owner._out_type is not None:
+        return owner._class(in_avals, owner._out_type(*in_avals, **params), frozenset(), params)
+    found = []
+
+    def run(*arrays: Any) -> list[Any]:
+        with scope.expanding():
+            result = owner._body(*tree.unflatten(lowering.raise_all(avals, arrays)), **params)
+            what = f"The result of {owner.__name__}"
+            found.append(jax.tree.map(lambda x: checks.typeof(what, x), result))
+            return lowering.lower_all(jax.tree.leaves(found[0]), jax.tree.leaves(result))
+
+    try:
+        program = tracing.trace(run, [lo for a in avals for lo in lowering.lo_types(a)], lower=True)
+    except jax.errors.ConcretizationTypeError as error:
+        error.add_note(
+            f"{owner.__name__} is traced to find its result's type. Make that argument keyword-only, "
+            "or give @primitive `out_type=` if the body has to branch on the values of arrays."
+        )
+        raise
+    if any(isinstance(const, values.Tracer) for const in program.consts):
+        raise TypeError(
+            f"{owner.__name__} closes over a traced value, which its rules could not see. Pass "
+            "that value as a positional argument."
+        )
+    return owner._class(in_avals, found[0], program.effects, params)
+
+
+def _filled(tree: Any) -> Any:
+    return jax.tree.map(values.instantiate_zeros, tree, is_leaf=autodiff.is_zero)
+
+
+class _Applied(Builtin):
+    """A `@primitive` function at particular types and params."""
+
+    _owner: ClassVar[Primitive]
+
+    def __init__(self, in_avals: Any, out_aval: Any, effects: Any, params: dict[str, Any]) -> None:
+        self.effects = effects
+        super().__init__(in_avals, out_aval, **params)
+
+    def expand(self, *args: Any) -> Any:
+        return self._owner._body(*args, **self.params)
+
+    def _own_rule(self, transformation: str) -> Any:
+        owner = self._owner
+        if transformation not in owner._rules:
+            if transformation == "jvp" and owner._like is not None:
+                return forward.on_trees(forward.from_dense, self, owner._like)
+            return None
+        rule, symbolic_zeros = owner._rules[transformation]
+        bind = lambda function: lambda *args: function(*args, **self.params)
+        if transformation == "vjp":
+            fwd, bwd = map(bind, rule)
+            if symbolic_zeros:
+                return fwd, bwd
+            return lambda _, *args: fwd(*args), lambda saved, ct: bwd(saved, _filled(ct))
+        if symbolic_zeros:
+            return bind(rule)
+        return lambda primals, tangents: bind(rule)(primals, _filled(tangents))
+
+    def _derived_rule(self, transformation: str) -> Any:
+        match transformation:
+            case "jvp" if rules.written(self, "linearize"):
+                return functools.partial(derive.jvp_from_lin, self)
+            case "jvp" if rules.written(self, "vjp"):
+                return forward.on_trees(forward.from_backward, self)
+            case "jvp":
+                return forward.on_trees(forward.from_body, self)
+            case "batch":
+                return functools.partial(batch_by_mapping, self)
+            case "transpose":
+                return self._transpose_body if self._owner._linear else None
+        return super()._derived_rule(transformation)
+
+    def _transpose_body(self, cotangent: Any, *args: Any) -> None:
+        for position, arg in enumerate(args):
+            is_linear = any(isinstance(leaf, values.GradAccum) for leaf in jax.tree.leaves(arg))
+            if is_linear and position not in self._owner._linear:
+                raise NotImplementedError(
+                    f"Cannot transpose {self._name} in argument {position}, which is not among "
+                    f"those declared linear={self._owner._linear}."
+                )
+        transpose_by_body(self, cotangent, *args)

@@ -1,0 +1,129 @@
+"""The operators and methods that make a hi value, and its tracers, behave like an array."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hijax._adapter import values
+from hijax._primitives.dense import materialize_value
+from hijax._transforms import overloads
+from hijax._transforms.lift import lift
+from hijax._types.base import is_hi
+
+BINARY = "add sub mul truediv floordiv mod pow matmul".split()
+COMPARISONS = "lt le gt ge eq ne".split()
+UNARY = "neg pos abs".split()
+OPERATORS = [*BINARY, *(f"r{name}" for name in BINARY), *COMPARISONS, *UNARY, "getitem"]
+_METHODS = "astype reshape squeeze swapaxes take ravel flatten sum mean max min var std dot".split()
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    function = getattr(operator, name)
+
+    def method(self: Any, other: Any) -> Any:
+        if is_hi(other):
+            if name in ("eq", "ne") and not isinstance(self, values.Tracer):
+                return NotImplemented  # Caches compare the hi values that they hold as keys.
+        elif not isinstance(other, jax.Array | np.ndarray | np.generic | int | float | complex):
+            return NotImplemented
+        return lift(function)(other, self) if reflected else lift(function)(self, other)
+
+    return method
+
+
+def _unary(name: str) -> Callable[[Any], Any]:
+    return lambda self: lift(getattr(operator, name))(self)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return lift(lambda x, args: getattr(x, name)(*args, **kwargs))(self, args)
+
+    method.__name__, method.__doc__ = name, f"`jax.Array.{name}`, through `hijax.lift`."
+    return method
+
+
+def transpose(self: Any, *axes: Any) -> Any:
+    """Reorder the axes, as `jax.Array.transpose` does."""
+    ty = values.typeof(self)
+    if len(axes) == 1 and not isinstance(axes[0], int):
+        axes = () if axes[0] is None else tuple(axes[0])
+    order = tuple(int(a) + ty.ndim * (a < 0) for a in axes) or tuple(reversed(range(ty.ndim)))
+    if sorted(order) != list(range(ty.ndim)):
+        raise ValueError(f"{axes} is not a permutation of the axes of {ty}.")
+    batch = ty._layout.movable
+    if ty.can_restructure(order) or (axes and set(order[:batch]) != set(range(batch))):
+        # The second case is an error. vmap moves axes with this method, and needs the same type.
+        return overloads.transpose(self, order)
+    return lift(lambda x: x.transpose(order))(self)
+
+
+def _length(self: Any) -> int:
+    if not self.shape:
+        raise TypeError("len() of a value with no axes")
+    return self.shape[0]
+
+
+def _to_numpy(self: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    if copy is False:
+        raise ValueError(f"A {type(self).__name__} cannot become an array without a copy.")
+    return np.asarray(materialize_value(self), dtype)
+
+
+def _no_truth(self: Any) -> bool:
+    return bool(materialize_value(self))
+
+
+def _block_until_ready(self: Any) -> Any:
+    """Wait for every component to be computed."""
+    jax.block_until_ready(values.typeof(self).lower_val(self))
+    return self
+
+
+def _of_type(name: str) -> property:
+    return property(lambda self: getattr(values.typeof(self), name), doc=f"The value's {name}.")
+
+
+EVERY_VALUE: dict[str, Any] = {
+    **{name: _of_type(name) for name in ("shape", "ndim", "size", "dtype")},
+    "block_until_ready": _block_until_ready,
+    "transpose": transpose,
+}
+
+ARRAY_LIKE: dict[str, Any] = {
+    **{f"__{name}__": _binary(name) for name in (*BINARY, *COMPARISONS)},
+    **{f"__r{name}__": _binary(name, reflected=True) for name in BINARY},
+    **{f"__{name}__": _unary(name) for name in UNARY},
+    **{name: _method(name) for name in _METHODS},
+    "__getitem__": lambda self, index: lift(lambda x: x[index])(self),
+    "__iter__": lambda self: (self[n] for n in range(_length(self))),
+    "__len__": _length,
+    "__bool__": _no_truth,
+    "__jax_array__": materialize_value,
+    "__array__": _to_numpy,
+    "__array_priority__": 1000,
+    "T": property(lambda self: self.transpose()),
+    "mT": property(lambda self: lift(jnp.matrix_transpose)(self)),
+}
+
+
+def for_tracers(value_class: type, hidden: Any) -> dict[str, Any]:
+    """Attributes for a type that give its tracers the methods and operators of its values."""
+    found: dict[str, Any] = {}
+    for name in dir(value_class):
+        attribute = getattr(value_class, name, None)
+        if name in hidden or attribute is getattr(object, name, None):
+            continue
+        if name.strip("_") in (*OPERATORS, "len", "iter") and name.startswith("__"):
+            found[name[1:-2]] = staticmethod(attribute)
+        elif name.startswith("_") and name != "__jax_array__":
+            continue
+        elif isinstance(attribute, property):
+            found[name] = values.aval_property(attribute.fget)
+        elif callable(attribute) and not isinstance(attribute, type):
+            found[name] = values.aval_method(attribute)
+    return found

@@ -1,0 +1,91 @@
+"""The derived transpose rule: a primitive that runs another one's body backwards."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hijax._adapter import tracing, values
+from hijax._primitives import autodiff, checks, linearity
+from hijax._primitives.autodiff import any_nonzero, zero_tangents
+from hijax._primitives.builtin import Builtin
+from hijax._primitives.dispatch import Application
+from hijax._short.mapped import batch_by_mapping
+
+Values = Sequence[Any]
+
+
+def transpose_by_body(primitive: Any, cotangent: Any, *args: Any) -> None:
+    flat = primitive._in_tree.flatten_up_to(args)
+    mask = tuple(isinstance(arg, values.GradAccum) for arg in flat)
+    cotangents = list(map(values.instantiate_zeros, primitive._out_tree.flatten_up_to(cotangent)))
+    known = [arg for arg, linear in zip(flat, mask) if not linear]
+    found = Transposed(primitive, mask)(cotangents, known)
+    for total, value in zip((arg for arg, linear in zip(flat, mask) if linear), found):
+        total.accum(value)
+
+
+class Transposed(Builtin):
+    """From cotangents of `inner` and its fixed arguments, to cotangents of its linear ones.
+
+    It stays a primitive so that its derivative with respect to a fixed hi argument can come from
+    the rules of `inner`, and not from that argument's components.
+    """
+
+    inner: Any
+    _mask: tuple[bool, ...]
+
+    def __init__(self, inner: Any, mask: tuple[bool, ...]) -> None:
+        cotangents = [aval.to_ct_aval() for aval in inner._out_types]
+        known = [aval for aval, linear in zip(inner._in_types, mask) if not linear]
+        outputs = [aval.to_ct_aval() for aval, linear in zip(inner._in_types, mask) if linear]
+        super().__init__((cotangents, known), outputs, inner=inner, _mask=mask)
+
+    _name = "transposed"  # type: ignore[assignment]
+
+    def _merge(self, linear: Values, known: Values) -> list[Any]:
+        sources = iter(known), iter(linear)
+        return [next(sources[marked]) for marked in self._mask]
+
+    def expand(self, cotangents: Any, known: Any) -> Any:
+        sums = list(map(values.ValAccum, self.out_aval))
+        cotangent = self.inner._out_tree.unflatten(cotangents)
+        try:
+            linearity.transpose_expansion(self.inner, cotangent, self._merge(sums, known))
+        except linearity.NotLinearError as error:
+            raise NotImplementedError(
+                f"Cannot derive the transpose of {self.inner._name} from its body: {error}. Make "
+                "the body linear in the arguments that `linear` lists, or use `deftranspose`."
+            ) from error
+        return [values.instantiate_zeros(total.freeze()) for total in sums]
+
+    def jvp(self, primals: Any, tangents: Any) -> Any:
+        (cotangents, known), (cotangent_dots, known_dots) = primals, tangents
+        dots = zero_tangents(self.out_aval)
+        if any_nonzero(cotangent_dots):
+            dots = self(list(map(values.instantiate_zeros, cotangent_dots)), known)
+        if any_nonzero(known_dots):
+            # Moving the fixed arguments changes the linear map, and so changes its transpose.
+            def change(*linear: Any) -> Values:
+                moved = self._merge(zero_tangents(self.out_aval), known_dots)
+                _, out = autodiff.call_jvp(self.inner, self._merge(linear, known), moved)
+                return list(map(values.instantiate_zeros, out))
+
+            dots = list(
+                map(values.add_tangents, dots, tracing.transpose(change, self.out_aval, cotangents))
+            )
+        return self(*primals), dots
+
+    def transpose(self, outputs: Any, cotangents: Any, known: Any) -> None:
+        # <transposed(c, k), u> = <c, inner(u, k)>, which is linear in c, and perhaps in k.
+        args = self._merge(list(map(values.instantiate_zeros, outputs)), known)
+        if not any(isinstance(arg, values.GradAccum) for arg in known):
+            results = self.inner._out_tree.flatten_up_to(
+                self.inner(*self.inner._in_tree.unflatten(args))
+            )
+            for total, value in zip(cotangents, results):
+                if checks.is_live(total):
+                    total.accum(value)
+        else:
+            Application(self.inner).transpose(cotangents, args)
+
+    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+        return batch_by_mapping(self, axis_data, args, dims)

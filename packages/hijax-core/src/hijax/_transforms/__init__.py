@@ -1,0 +1,1 @@
+"""Transformations that take hi values wherever JAX's take arrays."""

@@ -1,0 +1,158 @@
+"""Loops, branches and checkpoints.
+
+Each opens hi values into arrays around JAX's own function, which can then broadcast and select
+them under `vmap`. Bodies still see hi values.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from hijax._adapter import tracing, values
+from hijax._primitives.dense import StopGradient
+from hijax._primitives.opened import close_tree, is_opened
+from hijax._transforms.closures import Boundary, has_explicit_axes
+from hijax._types import mapping
+from hijax._types.base import is_hi
+from hijax._types.derived import DerivedType
+
+
+def _needs_opening_in_loop(ty: Any) -> bool:
+    # An opened value is joined anew at each step, and a gradient would save every step's copy.
+    return not isinstance(ty, DerivedType) or has_explicit_axes() or jax.config.jax_disable_jit
+
+
+def _wrap(boundary: Boundary, body: Callable[..., Any]) -> Callable[..., Any]:
+    if not callable(body):
+        raise TypeError(f"Expected a function, but got {body!r}.")
+
+    @functools.wraps(body, updated=())
+    def wrapped(*args: Any) -> Any:
+        return boundary.open(boundary.run(body, *close_tree(args)))
+
+    return wrapped
+
+
+def _retemplate(tree: Any, change: Callable[[Any], Any]) -> Any:
+    visit = lambda x: dataclasses.replace(x, ty=change(x.ty)) if is_opened(x) else x
+    return jax.tree.map(visit, tree, is_leaf=is_opened)
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    _split_transpose: bool = False,
+) -> tuple[Any, Any]:
+    """`jax.lax.scan`, with hi values in the carry, inputs and outputs, and no need for `length`."""
+    length = _scan_length(xs, length)
+    boundary = Boundary(_needs_opening_in_loop)
+    xs = boundary.open(xs, _needs_opening_in_loop)
+    xs = _retemplate(xs, lambda ty: ty.dec_rank(length, ty.leading_axis_spec()))
+    carry, ys = lax.scan(
+        _wrap(boundary, f), boundary.open(init), xs, length, reverse, unroll, _split_transpose
+    )
+    ys = _retemplate(ys, lambda ty: ty.inc_rank(length, ty.leading_axis_spec()))
+    return close_tree((carry, ys))
+
+
+def _scan_length(xs: Any, length: int | None) -> int | None:
+    sizes = {}
+    for leaf in jax.tree.leaves(xs):
+        ty = values.typeof(leaf)
+        if is_hi(leaf):
+            size = mapping.mapped_size(ty, ty.leading_axis_spec())
+        else:
+            size = ty.shape[0] if ty.shape else None
+        if size is not None:
+            sizes[size] = ty.str_short()
+    if length is not None:
+        sizes.setdefault(length, "`length`")
+    if len(sizes) > 1:
+        listed = ", ".join(f"{size} from {source}" for size, source in sizes.items())
+        raise ValueError(f"scan got leading axes of different sizes: {listed}.")
+    return next(iter(sizes), None)
+
+
+def cond(
+    pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
+) -> Any:
+    """`jax.lax.cond`, with hi values even when `vmap` batches the predicate."""
+    boundary = Boundary()
+    branches = _wrap(boundary, true_fun), _wrap(boundary, false_fun)
+    return close_tree(lax.cond(pred, *branches, *boundary.open(operands)))
+
+
+def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+    """`jax.lax.switch`, with hi values even when `vmap` batches the index."""
+    boundary = Boundary()
+    wrapped = [_wrap(boundary, branch) for branch in branches]
+    return close_tree(lax.switch(index, wrapped, *boundary.open(operands)))
+
+
+def while_loop(
+    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
+) -> Any:
+    """`jax.lax.while_loop`, with a hi carry even when `vmap` batches it or the condition."""
+    boundary = Boundary(_needs_opening_in_loop)
+    functions = _wrap(boundary, cond_fun), _wrap(boundary, body_fun)
+    return close_tree(lax.while_loop(*functions, boundary.open(init_val)))
+
+
+def fori_loop(
+    lower: Any,
+    upper: Any,
+    body_fun: Callable[[Any, Any], Any],
+    init_val: Any,
+    *,
+    unroll: int | bool | None = None,
+) -> Any:
+    """`jax.lax.fori_loop`, with a hi carry even when `vmap` batches it or the bounds."""
+    boundary = Boundary(_needs_opening_in_loop)
+    body, init = _wrap(boundary, body_fun), boundary.open(init_val)
+    return close_tree(lax.fori_loop(lower, upper, body, init, unroll=unroll))
+
+
+def checkpoint(
+    fun: Callable[..., Any],
+    *,
+    prevent_cse: Any = True,
+    policy: Callable[..., Any] | None = None,
+    static_argnums: int | tuple[int, ...] = (),
+    static_argnames: str | Sequence[str] = (),
+) -> Callable[..., Any]:
+    """`jax.checkpoint`, for functions that return hi values on every supported JAX."""
+
+    @functools.wraps(fun, updated=())
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        boundary = Boundary()
+
+        @functools.wraps(fun, updated=())
+        def body(*args: Any, **kwargs: Any) -> Any:
+            return boundary.open(fun(*args, **kwargs))
+
+        names: dict[str, Any] = {"static_argnames": static_argnames} if static_argnames else {}
+        rematerialized = jax.checkpoint(
+            body, prevent_cse=prevent_cse, policy=policy, static_argnums=static_argnums, **names
+        )
+        return close_tree(rematerialized(*args, **kwargs))
+
+    return checkpointed
+
+
+def stop_gradient(x: Any) -> Any:
+    """`jax.lax.stop_gradient`, for trees with hi leaves."""
+
+    def visit(leaf: Any) -> Any:
+        if not is_hi(leaf):
+            return lax.stop_gradient(leaf)
+        return StopGradient(values.typeof(leaf))(leaf) if not tracing.at_top_level() else leaf
+
+    return jax.tree.map(visit, x)

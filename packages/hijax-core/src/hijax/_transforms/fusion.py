@@ -1,0 +1,100 @@
+"""The pass that evaluates a program while keeping materialized hi values lazy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from hijax._adapter import binding, calls, equations, tracing, values
+from hijax._adapter.tracing import Program
+from hijax._primitives.dense import Materialize
+from hijax._transforms import lazy, rewrite
+from hijax._transforms.lazy import Lazy
+from hijax._transforms.shard_map import shard_map
+from hijax._types.derived import DerivedType
+
+
+def _is_materialize(equation: Any) -> bool:
+    return isinstance(getattr(binding.rules_of(equation), "primitive", None), Materialize)
+
+
+materializes = equations.searcher(_is_materialize)
+
+
+def evaluate(program: Program, args: Sequence[Any]) -> list[Any]:
+    """Run a program. Its arguments and results may be `Lazy` where it has arrays."""
+    program = program.pruned()
+    env = dict(zip(program.binders, [*program.consts, *args], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, equations.Literal) else env[atom]
+
+    last_use = {id(var): eqn for eqn in program.jaxpr.eqns for var in eqn.invars}
+    last_use.update((id(var), None) for var in program.jaxpr.outvars)
+    for equation in program.jaxpr.eqns:
+        with equations.context_of(equation):
+            env.update(zip(equation.outvars, _step(equation, list(map(read, equation.invars)))))
+        for var in equation.invars:
+            if last_use[id(var)] is equation and not isinstance(var, equations.Literal):
+                env.pop(var, None)
+    return list(map(read, program.jaxpr.outvars))
+
+
+def evaluate_dense(program: Program, args: Sequence[Any]) -> list[Any]:
+    return [lazy.force(out, None) for out in evaluate(program, args)]
+
+
+def fused(function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Any]:
+    """Call a flat function, fusing what it materializes."""
+    return evaluate_dense(tracing.trace(function, list(map(values.typeof, args))), args)
+
+
+def _step(equation: Any, operands: list[Any]) -> Sequence[Any]:
+    if _is_materialize(equation):
+        return [Lazy(operands[0], returnable=False)]
+    has_lazy = any(isinstance(x, Lazy) for x in operands)
+    if has_lazy or any(map(materializes, equations.sub_jaxprs(equation))):
+        if body := calls.inlinable_body(equation):
+            return evaluate(body, operands)
+        if (roles := calls.roles(equation)) is not None:
+            return _enter(equation, operands, roles)
+        # Other bodies stay as they are: inlining a custom_jvp or custom_vjp would lose its rule.
+    if has_lazy and (result := rewrite.rewrite(equation, operands)) is not None:
+        return [result]
+    return equations.rebind(equation, [lazy.force(x, equation) for x in operands])
+
+
+def _enter(equation: Any, operands: list[Any], roles: Sequence[Any]) -> list[Any]:
+    """Apply a loop, branch or other call, passing hi values into its bodies in place of arrays."""
+    passed = [_passed(x, role, equation) for x, role in zip(operands, roles)]
+    orders = {n: x.order for n, x in enumerate(passed) if isinstance(x, Lazy)}
+
+    def run(body: Program, positions: Sequence[int | None], args: Sequence[Any]) -> list[Any]:
+        inputs = [Lazy(x, False, orders[n]) if n in orders else x for n, x in zip(positions, args)]
+        return evaluate_dense(body, inputs)
+
+    args = [x.value if isinstance(x, Lazy) else x for x in passed]
+    return calls.reenter(equation, args, run, shard_map)
+
+
+def _passed(operand: Any, role: Any, equation: Any) -> Any:
+    if not isinstance(operand, Lazy) or role == "whole":
+        return operand
+    settled = None if role == "fixed" else operand.settled()
+    if isinstance(settled, Lazy) and _can_cut(values.typeof(settled.value), role, equation):
+        return settled
+    return operand.force(equation)
+
+
+def _can_cut(ty: Any, role: Any, equation: Any) -> bool:
+    try:
+        if isinstance(role, jax.P):
+            spec = ty.partition_spec(role)
+            if isinstance(ty, DerivedType):
+                mesh, axes, check_vma = calls.manual_context(equation)
+                ty.shard(mesh, axes, check_vma, spec)
+        else:
+            ty.dec_rank(calls.scan_length(equation), ty.leading_axis_spec())
+    except (NotImplementedError, TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,140 @@
+"""Applying an array operation to hi operands: a plugin's overload, or one that every type has."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import lax
+
+from hijax import operations
+from hijax._adapter import tracing, values
+from hijax._plugins import manager
+from hijax._primitives import checks, packing
+from hijax._types import lowering
+from hijax._types.base import stands_for_array
+from hijax._types.derived import DerivedType
+
+Axes = Sequence[int | None]
+
+
+def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
+    """The function that applies `operation` to operands of these types without materializing."""
+    if generic := _on_batch_axes(operation, types[0]):
+        return generic
+    for plugin, function in manager.answers(
+        "hijax_overload", operation=operation, operand_types=types
+    ):
+        return _checked(plugin, operation, function)
+    return None
+
+
+@tracing.cache
+def _result_type(operation: Any, dense_types: tuple[Any, ...]) -> Any:
+    return tracing.trace(lambda *operands: [operation(*operands)], dense_types).out_avals[0]
+
+
+def _checked(plugin: Any, operation: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*operands: Any) -> Any:
+        types = [values.typeof(operand) for operand in operands]
+        expected = _result_type(operation, tuple(map(lowering.dense_type, types)))
+        result = function(*operands)
+        ty = values.typeof(result)
+        if not lowering.is_hi_type(ty):
+            ty = values.typeof(result := checks.fit(result, expected))
+        dense = lowering.dense_type(ty) if stands_for_array(ty) else ty
+        if not lowering.same_type(expected, dense):
+            raise TypeError(
+                f"The overload of {operation} for {types} from plugin {plugin} returned "
+                f"{ty.str_short()}, but the operation on arrays gives {expected.str_short()}."
+            )
+        return result
+
+    return apply
+
+
+def _on_batch_axes(operation: Any, ty: Any) -> Callable[..., Any] | None:
+    """An operation that touches only batch axes acts on each component in the same way."""
+    if not isinstance(ty, DerivedType):
+        return None
+    whole = tuple(range(ty.ndim))
+    match operation:
+        case operations.Transpose(permutation) if ty.can_restructure(permutation):
+            return lambda value: transpose(value, permutation)
+        case operations.Take(axis) if _is_plain_batch_axis(ty, axis):
+            return lambda value, indices: _componentwise(
+                value, ty, lambda x, axes: operations.Take(axes.index(axis))(x, indices)
+            )
+        case operations.Slice(start, stop, step):
+            cuts = {a: (start[a], stop[a], step[a]) for a in whole}
+            cuts = {a: cut for a, cut in cuts.items() if cut != (0, ty.shape[a], 1)}
+            if all(_is_plain_batch_axis(ty, axis) for axis in cuts):
+                return lambda value: _componentwise(
+                    value, ty, lambda x, axes: _slice(x, axes, cuts)
+                )
+        case operations.Reshape(shape):
+            return _reshaper(ty, shape)
+    return None
+
+
+def _is_plain_batch_axis(ty: DerivedType, axis: int) -> bool:
+    on_all = all(axis in axes for axes in ty.component_axes())
+    return ty.is_batch_axis(axis) and on_all and values.partitions(ty.dense)[axis] is None
+
+
+def _componentwise(value: Any, template: Any, change: Callable[[Any, Axes], Any]) -> Any:
+    """Apply `change(array, axes)` to each component and carrier, where `axes` are the value's."""
+    ty = values.typeof(value)
+    components, carriers = packing.split(value, tracing.may_be_differentiated())
+    components = list(map(change, components, ty.component_axes()))
+    if carriers:
+        tangent = ty.to_tangent_aval()
+        axes = tangent.component_axes() if lowering.is_hi_type(tangent) else [tuple(range(ty.ndim))]
+        carriers = list(map(change, carriers, packing.for_carriers(ty, axes)))
+    return packing.join(template, components, carriers)
+
+
+def transpose(value: Any, permutation: tuple[int, ...]) -> Any:
+    """Reorder the movable axes of a `@hitype` value."""
+    ty = values.typeof(value)
+    if permutation == tuple(range(ty.ndim)):
+        return value
+    moved = {axis for place, axis in enumerate(permutation) if axis != place}
+    span = range(min(moved), max(moved) + 1)
+
+    def change(array: Any, axes: Axes) -> Any:
+        slots = [n for n, axis in enumerate(axes) if axis in span]
+        order = iter(sorted(slots, key=lambda n: permutation.index(axes[n])))  # type: ignore[arg-type]
+        return lax.transpose(array, [next(order) if n in slots else n for n in range(len(axes))])
+
+    return _componentwise(value, ty.restructured(permutation), change)
+
+
+def _slice(array: Any, axes: Axes, cuts: dict[int, tuple[int, int, int]]) -> Any:
+    for axis, (start, stop, step) in cuts.items():
+        array = lax.slice_in_dim(array, start, stop, step, axes.index(axis))
+    return array
+
+
+def _reshaper(ty: DerivedType, shape: tuple[int, ...]) -> Callable[[Any], Any] | None:
+    """Regroup one run of batch axes, where the axes before and after it stay as they are."""
+    old = ty.shape
+    for tail in range(min(len(old), len(shape)), -1, -1):
+        if old[len(old) - tail :] != shape[len(shape) - tail :]:
+            continue
+        head = 0
+        while head < min(len(old), len(shape)) - tail and old[head] == shape[head]:
+            head += 1
+        run, sizes = range(head, len(old) - tail), shape[head : len(shape) - tail]
+        sources = (*range(head), *(None for _ in sizes), *range(run.stop, len(old)))
+        if all(_is_plain_batch_axis(ty, axis) for axis in run) and ty.can_restructure(sources):
+            break
+    else:
+        return None
+    if any(not isinstance(c, DerivedType | values.ShapedArray) for c in ty.components):
+        return None
+    template = ty.restructured(sources, dict(enumerate(shape)))
+
+    def change(array: Any, axes: Axes) -> Any:
+        first = sum(axis is not None and axis < head for axis in axes)
+        return lax.reshape(array, (*array.shape[:first], *sizes, *array.shape[first + len(run) :]))
+
+    return lambda value: _componentwise(value, template, change)

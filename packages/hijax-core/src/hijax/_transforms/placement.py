@@ -1,0 +1,110 @@
+"""Putting hi values on devices, and fetching them back."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from hijax._adapter import tracing, values
+from hijax._primitives import packing
+from hijax._primitives.opened import Opened, close_tree, open_value
+from hijax._types.base import is_hi
+from hijax._types.derived import DerivedType
+from hijax._types.specs import mesh_axes
+
+
+def spread_spec(ty: Any, spec: Any, carriers: int) -> tuple[list[jax.P], list[jax.P]]:
+    """The partition specs of a value's components and carriers, from a spec that `ty` resolved."""
+    tangent = packing.for_carriers(ty, spec.to_tangent_spec().to_lo()) if carriers else []
+    return list(spec.to_lo()), tangent
+
+
+def spread(ty: Any, target: Any, carriers: int) -> tuple[list[Any], list[Any]]:
+    """Where a value's components and carriers go, when the value goes to `target`."""
+    named = isinstance(target, jax.NamedSharding)
+    if not named and not isinstance(target, jax.P | values.HiPspec):
+        return [target] * len(ty.lo_ty()), [target] * carriers
+    spec = target.spec if named else target
+    specs = spread_spec(ty, ty.partition_spec(spec), carriers)
+    mesh = target.mesh if named else jax.sharding.get_abstract_mesh()
+    if isinstance(ty, DerivedType) and isinstance(spec, jax.P) and not mesh.empty:
+        for axis, entry in enumerate(spec.partitions):
+            if (shards := math.prod(mesh.shape[name] for name in mesh_axes(entry))) > 1:
+                ty.check_piece(axis, ty.shape[axis] // shards)
+    if not named:
+        return specs
+    return [target.update(spec=s) for s in specs[0]], [target.update(spec=s) for s in specs[1]]
+
+
+def spread_like(opened: Opened, ty: Any, target: Any) -> Opened:
+    components, carriers = spread(ty, target, len(opened.carriers))
+    return dataclasses.replace(opened, components=components, carriers=carriers)
+
+
+def per_leaf(name: str, targets: Any, tree: Any) -> list[Any]:
+    try:
+        return values.broadcast_prefix(targets, tree, is_leaf=lambda x: x is None)
+    except ValueError:
+        raise ValueError(
+            f"{name} must be a prefix of the tree {jax.tree.structure(tree)}, but is {targets}."
+        ) from None
+
+
+def _place(move: Callable[..., Any], name: str, tree: Any, *options: Any) -> Any:
+    """Call `move(arrays, *options)`, with each option spread over components."""
+    leaves, structure = jax.tree.flatten(tree)
+    if not any(map(is_hi, leaves)):
+        return move(tree, *options)
+    carry = tracing.may_be_differentiated()
+    opened = [open_value(leaf, carry) if is_hi(leaf) else leaf for leaf in leaves]
+    spread_options = [
+        [
+            spread_like(parts, values.typeof(leaf), target) if is_hi(leaf) else target
+            for leaf, parts, target in zip(leaves, opened, per_leaf(name, option, tree))
+        ]
+        for option in options
+    ]
+    return structure.unflatten(close_tree(move(opened, *spread_options)))
+
+
+def device_put(
+    x: Any, device: Any = None, *, src: Any = None, donate: Any = False, may_alias: Any = None
+) -> Any:
+    """`jax.device_put`. A sharding describes the axes of a hi value, and its components follow."""
+
+    def move(x: Any, device: Any, src: Any, donate: Any, may_alias: Any) -> Any:
+        return jax.device_put(x, device, src=src, donate=donate, may_alias=may_alias)
+
+    return _place(move, "Each option of device_put", x, device, src, donate, may_alias)
+
+
+def reshard(xs: Any, out_shardings: Any) -> Any:
+    """`jax.reshard`. A sharding describes the axes of a hi value, and its components follow."""
+    return _place(jax.reshard, "out_shardings", xs, out_shardings)
+
+
+def with_sharding_constraint(x: Any, shardings: Any) -> Any:
+    """`jax.lax.with_sharding_constraint`, on the axes of a hi value."""
+    return _place(lax.with_sharding_constraint, "shardings", x, shardings)
+
+
+def vary(value: Any, axes: Any) -> Any:
+    """Mark every component of a hi value as varying along these manual mesh axes."""
+
+    def mark(array: Any) -> Any:
+        return values.pvary(array, tuple(set(axes) - values.varying_axes(values.typeof(array))))
+
+    return jax.tree.map(mark, open_value(value, tracing.may_be_differentiated())).close()
+
+
+def device_get(x: Any) -> Any:
+    """`jax.device_get`. Hi values come back with NumPy arrays for components."""
+    leaves, tree = jax.tree.flatten(x)
+    types = [values.typeof(leaf) if is_hi(leaf) else None for leaf in leaves]
+    fetched = jax.device_get(
+        [leaf if ty is None else packing.components_of(leaf) for ty, leaf in zip(types, leaves)]
+    )
+    return tree.unflatten(x if ty is None else ty.raise_val(*x) for ty, x in zip(types, fetched))

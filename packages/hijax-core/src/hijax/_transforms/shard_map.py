@@ -1,0 +1,164 @@
+"""`shard_map`. Each hi value crosses the boundary as its components."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Set
+from typing import Any
+
+import jax
+
+from hijax._adapter import tracing, values
+from hijax._primitives.opened import close_tree, open_value
+from hijax._transforms.closures import Boundary
+from hijax._transforms.placement import per_leaf, spread_spec
+from hijax._types import lowering, partition
+from hijax._types.base import HiType, is_hi
+from hijax._types.derived import DerivedType
+from hijax._types.specs import ComponentSpec
+
+_INFER: Any = inspect.signature(jax.shard_map).parameters["in_specs"].default
+
+
+def shard_map(
+    f: Callable[..., Any] | None = None,
+    /,
+    *,
+    out_specs: Any,
+    in_specs: Any = _INFER,
+    mesh: Any = None,
+    axis_names: Set[Any] = frozenset(),
+    check_vma: bool = True,
+) -> Callable[..., Any]:
+    """`jax.shard_map`, where the spec of a hi value is an `HiPspec` or a `jax.P` over its axes."""
+    options: dict[str, Any] = {"out_specs": out_specs, "in_specs": in_specs, "mesh": mesh}
+    if f is None:
+        return functools.partial(shard_map, **options, axis_names=axis_names, check_vma=check_vma)
+
+    @functools.wraps(f, updated=())
+    def sharded(*args: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        specs = per_leaf("shard_map's in_specs", in_specs, args)
+        passed = [None if spec is None else leaf for leaf, spec in zip(leaves, specs)]
+
+        def body(*flat: Any) -> Any:
+            return f(*tree.unflatten(old if x is None else x for x, old in zip(flat, leaves)))
+
+        call = _Call(body, specs, out_specs, mesh, frozenset(axis_names))
+        # JAX's eager shard_map cannot evaluate hi primitives.
+        run = functools.partial(call.run, check_vma)
+        return run(passed) if tracing.is_staging() else jax.jit(run)(passed)
+
+    return sharded
+
+
+@dataclasses.dataclass
+class _Call:
+    body: Callable[..., Any]
+    in_specs: list[Any]
+    out_specs: Any
+    given_mesh: Any
+    axis_names: frozenset[Any]
+
+    @property
+    def mesh(self) -> Any:
+        return jax.sharding.get_abstract_mesh() if self.given_mesh is None else self.given_mesh
+
+    def run(self, check_vma: bool, leaves: list[Any]) -> Any:
+        boundary = Boundary()
+        pairs = [self._enter(x, s, boundary, check_vma) for x, s in zip(leaves, self.in_specs)]
+        if check_vma and not all(map(self._records_varying_axes, filter(is_hi, leaves))):
+            check_vma = False
+        late_specs: list[Any] = []  # JAX reads out_specs only after the body has run.
+        plain = [spec for spec in jax.tree.leaves(self.out_specs) if isinstance(spec, jax.P)]
+        left = []
+
+        def inner(*parts: Any) -> Any:
+            result = boundary.run(self.body, *close_tree(parts))
+            outputs, tree = jax.tree.flatten(result)
+            specs = per_leaf("shard_map's out_specs", self.out_specs, result)
+            types = [values.typeof(out) if is_hi(out) else None for out in outputs]
+            left.append((tree, types, specs))
+            for index, (ty, spec) in enumerate(zip(types, specs)):
+                if ty is None:
+                    late_specs.append(spec)
+                    continue
+                if check_vma and isinstance(ty, DerivedType):
+                    partition.check_replication(ty, ty.partition_spec(spec), True)  # type: ignore[arg-type]
+                outputs[index] = open_value(outputs[index], boundary.carry)
+                late_specs.append(_specs_like(outputs[index], ty, spec))
+            return outputs, [() for _ in plain]
+
+        infer = all(spec is _INFER for spec in self.in_specs) and bool(leaves)
+        outputs, _ = jax.shard_map(
+            inner,
+            mesh=self.given_mesh,
+            in_specs=_INFER if infer else tuple(spec for _, spec in pairs),
+            out_specs=(late_specs, plain),
+            axis_names=self.axis_names,
+            check_vma=check_vma,
+        )(*(value for value, _ in pairs))
+        tree, types, specs = left.pop()
+        for index, (ty, spec) in enumerate(zip(types, specs)):
+            if ty is not None:
+                whole = self._whole_type(ty, spec, check_vma, leaves)
+                outputs[index] = dataclasses.replace(outputs[index], ty=whole).close()
+        return tree.unflatten(outputs)
+
+    def _records_varying_axes(self, value: Any) -> bool:
+        names = self.mesh.axis_names
+        manual = (jax.sharding.AxisType.Manual,) * len(names)
+        mesh = jax.sharding.AbstractMesh(self.mesh.axis_sizes, names, manual)
+        return lowering.records_varying_axes(values.typeof(value), mesh)
+
+    def _enter(self, value: Any, spec: Any, boundary: Boundary, check_vma: bool) -> tuple[Any, Any]:
+        if not is_hi(value):
+            return value, spec
+        ty, opened = values.typeof(value), open_value(value, boundary.carry)
+        if spec is _INFER:
+            return opened, spec
+        if self.mesh.empty:
+            raise ValueError("shard_map needs a mesh. Pass `mesh=`, or call it under jax.set_mesh.")
+        manual = self.axis_names or frozenset(self.mesh.axis_names)
+        owner, full = _method_owner(ty, "shard", spec)
+        local = owner.shard(ty, self.mesh, manual, check_vma, full)
+        opened = dataclasses.replace(opened, ty=local)
+        return opened, _specs_like(opened, ty, spec)
+
+    def _whole_type(self, local: Any, spec: Any, check_vma: bool, leaves: list[Any]) -> Any:
+        owner, full = _method_owner(local, "unshard", spec)
+        try:
+            return owner.unshard(local, self.mesh, check_vma, full)
+        except partition.ShardsMayDisagreeError as error:
+            if check_vma or not self._passes_checks(leaves):
+                raise error from None
+            return local
+
+    def _passes_checks(self, leaves: list[Any]) -> bool:
+        """Whether tracing again with `check_vma` proves that the shards of the results agree."""
+        if not all(map(self._records_varying_axes, filter(is_hi, leaves))):
+            return False
+        try:
+            tracing.trace(lambda: jax.tree.leaves(self.run(True, leaves)), ())
+        except (TypeError, ValueError):
+            return False
+        return True
+
+
+def _method_owner(ty: Any, method: str, spec: Any) -> tuple[Any, Any]:
+    """The class whose `shard` or `unshard` applies, and the spec to give it.
+
+    A hand-written method expects its author's own kind of spec, so any other goes to `HiType`.
+    """
+    full = ty.partition_spec(spec)
+    if isinstance(ty, DerivedType) or not isinstance(full, ComponentSpec):
+        return type(ty), full
+    is_own = isinstance(spec, values.HiPspec) and not isinstance(spec, ComponentSpec)
+    if is_own and getattr(type(ty), method) is not getattr(HiType, method):
+        return type(ty), spec
+    return HiType, full
+
+
+def _specs_like(opened: Any, ty: Any, spec: Any) -> Any:
+    components, carriers = spread_spec(ty, ty.partition_spec(spec), len(opened.carriers))
+    return dataclasses.replace(opened, components=components, carriers=carriers)

@@ -1,0 +1,88 @@
+"""Functions on pytrees whose leaves may be hi values."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from hijax._adapter import values
+from hijax._primitives import dense, packing
+from hijax._types import lowering
+from hijax._types.base import is_hi, stands_for_array
+
+
+def materialize(tree: Any) -> Any:
+    """Replace each hi value that stands for an array by that array. Other leaves pass through."""
+
+    def visit(leaf: Any) -> Any:
+        is_dense = is_hi(leaf) and stands_for_array(values.typeof(leaf))
+        return dense.materialize_value(leaf) if is_dense else leaf
+
+    return jax.tree.map(visit, tree)
+
+
+def nbytes(tree: Any) -> int:
+    """The bytes that a tree's arrays, and its hi values' components, take up."""
+    total = 0
+    for leaf in jax.tree.leaves(tree):
+        if is_hi(leaf) or lowering.is_hi_type(leaf):
+            arrays = (leaf if lowering.is_hi_type(leaf) else values.typeof(leaf)).lo_ty()
+        elif isinstance(leaf, bool | int | float | complex):
+            arrays = [values.typeof(leaf)]
+        else:
+            arrays = [leaf] if hasattr(leaf, "shape") and hasattr(leaf, "dtype") else []
+        total += sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+    return total
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Arrays:
+    """The pytree node that `to_arrays` puts in place of a hi value.
+
+    Attributes:
+        components: The value's arrays, which are the node's leaves.
+        type: The value's type, without its sharding. It is static.
+    """
+
+    components: tuple[Any, ...]
+    type: Any = dataclasses.field(metadata={"static": True})
+
+
+def to_arrays(tree: Any) -> Any:
+    """Replace each hi leaf by a pytree node of plain arrays, for code that knows only arrays."""
+
+    def visit(leaf: Any) -> Any:
+        if not is_hi(leaf):
+            return leaf
+        return Arrays(tuple(packing.components_of(leaf)), lowering.unplaced(values.typeof(leaf)))
+
+    return jax.tree.map(visit, tree)
+
+
+def from_arrays(tree: Any) -> Any:
+    """Undo `to_arrays`. The arrays may have gained or lost leading batch axes in between."""
+
+    def visit(node: Any) -> Any:
+        if not isinstance(node, Arrays):
+            return node
+        expected = node.type.lo_ty()
+        for part, aval in zip(node.components, expected, strict=True):
+            if not hasattr(part, "dtype") or (is_code(aval) and part.dtype != aval.dtype):
+                raise TypeError(
+                    f"A component of {node.type} should be a {aval.dtype} array, but is "
+                    f"{getattr(part, 'dtype', part)!r}. Pass the tree from `to_arrays` whole, with "
+                    "no leaf filtered out and no integer leaf converted."
+                )
+        if any(isinstance(part, values.Tracer) for part in node.components):
+            return packing.join(node.type, node.components)
+        value = node.type.raise_val(*node.components)
+        values.typeof(value)
+        return value
+
+    def is_code(aval: Any) -> bool:
+        return isinstance(aval.dtype, np.dtype) and aval.dtype.kind in "biu"
+
+    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, Arrays))

@@ -1,0 +1,258 @@
+"""`HiType`, and the registry that links value classes to their types."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+
+from hijax._adapter import tracing, values
+from hijax._errors import PluginConflictError
+from hijax._types import partition, scope
+from hijax._types.lowering import retype
+from hijax._types.specs import ComponentSpec, HiPspec, missing
+
+
+class HiType(values.HiType):
+    """Base class of the types that hijax adds to JAX.
+
+    A subclass must be hashable and comparable, as a frozen dataclass is, and define `lo_ty`,
+    `lower_val` and `raise_val`. Each other method is needed only by the feature that it names.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "raise_val" in vars(cls):
+            cls.raise_val = _packing_when_traced(cls.raise_val)  # type: ignore[method-assign]
+
+    def __hash__(self) -> int:
+        raise missing(self, "__hash__", "Comparing types (a frozen dataclass can)")
+
+    def __eq__(self, other: object) -> bool:
+        raise missing(self, "__eq__", "Comparing types (a frozen dataclass can)")
+
+    def lo_ty(self) -> list[Any]:
+        """The array types of the components."""
+        raise missing(self, "lo_ty", "Lowering")
+
+    def lower_val(self, value: Any, /) -> list[Any]:
+        """The components of `value`, in the order of `lo_ty`."""
+        raise missing(self, "lower_val", "Lowering")
+
+    def raise_val(self, *components: Any) -> Any:
+        """The value that has these components."""
+        raise missing(self, "raise_val", "Lowering")
+
+    def to_tangent_aval(self) -> Any:
+        """The type of tangents, which may be an array type."""
+        raise missing(self, "to_tangent_aval", "Differentiation")
+
+    def to_ct_aval(self) -> Any:
+        """The type of cotangents. By default it is the type of tangents."""
+        return self.to_tangent_aval()
+
+    def vspace_zero(self) -> Any:
+        """The zero of a type that is used as a tangent. Like a rule, it is traced code."""
+        raise missing(self, "vspace_zero", "Use as a tangent type")
+
+    def vspace_add(self, x: Any, y: Any) -> Any:
+        """The sum, for a type that is used as a tangent. Like a rule, it is traced code."""
+        raise missing(self, "vspace_add", "Use as a tangent type")
+
+    def dec_rank(self, size: Any, spec: Any) -> Any:
+        """The type of one element, when this type is mapped as `spec` says."""
+        raise missing(self, "dec_rank", "Mapping with vmap or scan")
+
+    def inc_rank(self, size: Any, spec: Any) -> Any:
+        """The type of `size` values of this type, stacked as `spec` says."""
+        raise missing(self, "inc_rank", "Mapping with vmap or scan")
+
+    def leading_axis_spec(self) -> Any:
+        """The mapping spec of the first axis. Return 0 if every integer axis is a valid spec."""
+        raise missing(self, "leading_axis_spec", "Scanning, or mapping along an integer axis,")
+
+    def shard(self, mesh: Any, manual_axes: Any, check_vma: bool, spec: Any) -> Any:
+        """The type of one shard, as the body of a `shard_map` sees it."""
+        if not isinstance(spec, ComponentSpec):
+            raise missing(self, "shard", "jax.shard_map (but not hijax.shard_map)")
+        return partition.shard(self, mesh, manual_axes, check_vma, spec)
+
+    def unshard(self, mesh: Any, check_vma: bool, spec: Any) -> Any:
+        """The type of the whole value that shards of this type make up."""
+        if not isinstance(spec, ComponentSpec):
+            raise missing(self, "unshard", "jax.shard_map (but not hijax.shard_map)")
+        if not spec.for_residual:
+            partition.check_replication(self, spec, check_vma)
+        pairs = zip(self.lo_ty(), spec.to_lo(), strict=True)
+        whole = tuple(aval.unshard(mesh, check_vma, part) for aval, part in pairs)
+        return _ShardsType(self, whole) if spec.for_residual else retype(self, whole)
+
+    def nospec(self, mesh: Any, check_vma: bool, all_names: Any) -> Any:
+        """The spec with which a derivative carries each shard's value across a `shard_map`."""
+        return partition.residual_spec(self, mesh, check_vma, all_names)
+
+    def component_axes(self) -> tuple[tuple[int | None, ...], ...]:
+        """For each axis of each component, the axis of the value that it follows, or None.
+
+        The default learns this from a dataclass field that holds a `NamedSharding`, and failing
+        that knows only the leading axis.
+        """
+        return partition.inferred_axes(self)
+
+    def partition_spec(self, spec: Any) -> HiPspec:
+        """Turn a `jax.P` over the value's axes into a spec that `jax.shard_map` accepts."""
+        return partition.component_spec(self, spec)
+
+    def materialize(self, value: Any) -> Any:
+        """The array that `value` stands for, computed from components as in `expand`."""
+        raise missing(self, "materialize", "Standing for an array")
+
+    def to_json(self) -> Any:
+        """The type's parameters for `hijax.save`: JSON data, in which types may also appear."""
+        raise missing(self, "to_json", "Saving")
+
+    @classmethod
+    def from_json(cls, data: Any) -> Any:
+        """Rebuild a type from `to_json`'s result. It comes from a file, so check it."""
+        raise NotImplementedError(f"Loading needs `{cls.__name__}.from_json`. Define it.")
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "ndim":
+            return len(getattr(self, "shape", ()))
+        if name in _field_names:
+            return unreadable_component(name)
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+
+def unreadable_component(name: str) -> Any:
+    """What a type offers its tracers in place of a component: an explanation."""
+
+    def explain(tracer: Any) -> NoReturn:
+        raise AttributeError(
+            f"Cannot read `.{name}` of a traced {tracer.aval}. Under a transformation a hi value "
+            "is a tracer, which has no components. Apply a primitive to it, and read components "
+            "only in that primitive's `expand`."
+        )
+
+    return values.aval_property(explain)
+
+
+def _packing_when_traced(raise_val: Callable[..., Any]) -> Callable[..., Any]:
+    # JAX calls `raise_val` on tracers when it invents a residual for the other branch of a cond.
+    @functools.wraps(raise_val)
+    def wrapped(self: Any, *components: Any) -> Any:
+        if scope.forbids_tracers() and any(map(tracing.is_traced_here, components)):
+            from hijax._primitives.packing import join
+
+            return join(self, components)
+        return raise_val(self, *components)
+
+    return wrapped
+
+
+def is_hi(x: Any) -> bool:
+    """Whether `x` is a hi value or a tracer of one."""
+    if isinstance(x, values.Tracer):
+        return isinstance(x.aval, HiType)
+    cls = type(x)
+    return cls in value_classes or any(base in value_classes for base in cls.__mro__[1:-1])
+
+
+def stands_for_array(aval: Any) -> bool:
+    return isinstance(aval, HiType) and type(aval).materialize is not HiType.materialize
+
+
+value_classes: dict[type, str] = {}
+_field_names: set[str] = set()
+
+
+def register_hitype(value_class: type, typeof: Callable[[Any], HiType]) -> None:
+    """Make instances of `value_class` JAX values, whose type `typeof` computes."""
+    checked: Callable[[], Any] = lambda: None
+
+    def guarded_typeof(value: Any) -> HiType:
+        nonlocal checked
+        ty = typeof(value)
+        if not isinstance(ty, HiType):
+            raise TypeError(
+                f"The function registered for {value_class.__name__} returned {ty!r}. It must "
+                "return an instance of a hijax.HiType subclass."
+            )
+        if scope.forbids_tracers() and checked() is not value:
+            scope.check_no_tracers(value_class, _contents(ty, value))
+            if hasattr(value, "__weakref__"):
+                checked = weakref.ref(value)
+        return ty
+
+    claim(
+        value_class, getattr(typeof, "__module__", None) or value_class.__module__, guarded_typeof
+    )
+    fields = dataclasses.fields(value_class) if dataclasses.is_dataclass(value_class) else ()
+    # JAX probes types for the attributes of an array type, and must not find these in their place.
+    names = {field.name for field in fields if not field.name.startswith("_")}
+    _field_names.update(name for name in names if not hasattr(values.ShapedArray, name))
+
+
+def _contents(ty: HiType, value: Any) -> Sequence[Any]:
+    try:
+        return ty.lower_val(value)
+    except AttributeError:
+        # A component is itself a traced hi value, which has no components to read.
+        tracers = [x for x in jax.tree.leaves(vars(value)) if isinstance(x, values.Tracer)]
+        if not tracers:
+            raise
+        return tracers
+
+
+def claim(value_class: type, module: str, typeof: Callable[[Any], HiType]) -> None:
+    """Register a value class with JAX, unless another package already has."""
+    owner = value_classes.get(value_class, module)
+    if owner.partition(".")[0] != module.partition(".")[0]:
+        raise PluginConflictError(
+            f"Both {owner} and {module} register {value_class.__qualname__} as a hi value. A class "
+            "can have one type: wrap it in a class of your own, and register that."
+        )
+    value_classes[value_class] = module
+    values.register_hitype(value_class, typeof)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ShardsType(HiType):
+    """Every shard's own value side by side, which need not make up one valid value."""
+
+    local: Any
+    components: tuple[Any, ...]
+
+    def lo_ty(self) -> list[Any]:
+        return list(self.components)
+
+    def lower_val(self, value: Any, /) -> list[Any]:
+        return list(value.components)
+
+    def raise_val(self, *components: Any) -> Any:
+        return _Shards(self.local, components)
+
+    def shard(self, mesh: Any, manual_axes: Any, check_vma: bool, spec: Any) -> Any:
+        return self.local
+
+    def to_tangent_aval(self) -> Any:
+        raise NotImplementedError(
+            f"A {self.local} inside this shard_map is a residual of its derivative, and cannot be "
+            "differentiated again from outside. Take the inner derivative inside the shard_map."
+        )
+
+    def __repr__(self) -> str:
+        return f"shards of {self.local}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shards:
+    local: Any
+    components: tuple[Any, ...]
+
+
+values.register_hitype(
+    _Shards, lambda s: _ShardsType(s.local, tuple(map(jax.typeof, s.components)))
+)

@@ -1,0 +1,400 @@
+"""The type that `@hitype` derives from a declaration."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hijax._adapter import values
+from hijax._types import layout, lowering, mapping, partition
+from hijax._types.base import HiType, unreadable_component
+from hijax._types.layout import Layout, Pattern
+from hijax._types.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    """What an author told `@hitype`."""
+
+    value_class: type
+    name: str
+    axes: Pattern | None
+    components: Mapping[str, Pattern | None]
+    static: tuple[str, ...]
+    dense_tangent: bool
+    dtype: Any
+
+
+class Structure:
+    """What values share if they differ only in their arrays. Equal structures are one object."""
+
+    def __init__(self, cls: type, names: Any, static: Any, nested: tuple[Any, ...]) -> None:
+        self._cls, self._names, self._static, self._nested = cls, names, dict(static), nested
+        self._is_flat = not any(nested)
+
+    def build(self, arrays: Sequence[Any]) -> Any:
+        value: Any = object.__new__(self._cls)
+        fields = arrays if self._is_flat else self._fields(iter(arrays))
+        value.__dict__.update(self._static, _parts=(self, tuple(arrays)))
+        value.__dict__.update(zip(self._names, fields))
+        return value
+
+    def _fields(self, arrays: Iterator[Any]) -> Iterator[Any]:
+        for nested in self._nested:
+            if nested is None:
+                yield next(arrays)
+            else:
+                builder, count = nested
+                parts = [next(arrays) for _ in range(count)]
+                is_derived = isinstance(builder, Structure)
+                yield (
+                    builder.build(parts) if is_derived else lowering.raise_all([builder], parts)[0]
+                )
+
+
+_structure = functools.cache(Structure)
+
+
+class DerivedType(HiType):
+    """The type of a `@hitype` class. Subclass it, and pass `type=`, to override any part.
+
+    Attributes:
+        components: The types of the component fields, in order.
+        static: The values of the other fields, by name. They are attributes of the type too.
+        dense: The array type with the value's shape, dtype, sharding and varying axes.
+    """
+
+    _declaration: ClassVar[Declaration]
+    components: tuple[Any, ...]
+    static: dict[str, Any]
+    dense: Any
+    _layout: Layout
+    _key: tuple[Any, ...]
+    _hash: int
+
+    @classmethod
+    def of(cls, *components: Any, **static: Any) -> Self:
+        """The type with these component types and static fields."""
+        names = cls._declaration.static
+        if set(static) != set(names) or len(components) != len(cls._declaration.components):
+            raise TypeError(
+                f"{cls.__name__} has the components {list(cls._declaration.components)} and the "
+                f"static fields {list(names)}, but got {len(components)} and {list(static)}."
+            )
+        stripped = tuple(aval.strip_weak_type() for aval in components)
+        return _instance(cls, stripped, tuple(static[name] for name in names))
+
+    def describe(self) -> Layout:
+        """Check `components` and `static`, and relate the components' axes to the value's."""
+        declared = self._declaration
+        owner = declared.value_class.__name__
+        if declared.axes is None:
+            raise NotImplementedError(
+                f"{owner} declares no axes, so its type must define `describe`."
+            )
+        arrays = [lowering.dense_type(aval) for aval in self.components]
+        dtype = self.static.get("dtype", declared.dtype)
+        if dtype is None:
+            floats = [aval.dtype for aval in arrays if lowering.is_inexact(aval)]
+            dtype = functools.reduce(jnp.promote_types, floats) if floats else jnp.float32
+        patterns: Any = declared.components
+        shapes = [aval.shape for aval in arrays]
+        return layout.match(owner, declared.axes, patterns, shapes, self.static, dtype)
+
+    def rearranged(self, sources: tuple[int | None, ...]) -> dict[str, Any]:
+        """The static fields once axis `i` is the old axis `sources[i]`, or new where that is None."""
+        return self.static
+
+    def check_piece(self, axis: int, size: int) -> None:
+        """Raise `ValueError` if the value cannot be cut along `axis` into shards of `size`."""
+
+    def type_name(self) -> str:
+        """What is printed before the shape."""
+        return self._declaration.name
+
+    shape = property(lambda self: self._layout.shape)
+    ndim = property(lambda self: len(self._layout.shape))
+    size = property(lambda self: math.prod(self._layout.shape))
+    dtype = property(lambda self: self.dense.dtype)
+    sharding = property(lambda self: self.dense.sharding)
+    mat = property(lambda self: self.dense.mat)
+    weak_type = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._declaration.static:
+            return self.static[name]
+        if name in self._declaration.components:
+            return unreadable_component(name)
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: Any) -> bool:
+        return self is other or (type(self) is type(other) and self._key == other._key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._declaration.value_class, *self._key)
+
+    def normalize(self) -> Self:
+        """The type as JAX compares it: an unsharded array is the same on any mesh, or none."""
+        return self._with(map(_without_idle_mesh, self.components))
+
+    def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
+        dense = self.dense.str_short(short_dtypes, mesh_axis_types)
+        return self.type_name() + dense[dense.index("[") :]
+
+    def __repr__(self) -> str:
+        return self.str_short()
+
+    def _with(self, components: Any) -> Self:
+        return _instance(type(self), tuple(components), self._key[1])
+
+    @functools.cached_property
+    def _structure(self) -> Structure:
+        nested = tuple(
+            (getattr(aval, "_structure", aval), len(aval.lo_ty()))
+            if lowering.is_hi_type(aval)
+            else None
+            for aval in self.components
+        )
+        declared = self._declaration
+        static = tuple(self.static.items())
+        return _structure(declared.value_class, tuple(declared.components), static, nested)
+
+    def lo_ty(self) -> list[Any]:
+        return [lo for aval in self.components for lo in lowering.lo_types(aval)]
+
+    def lower_val(self, value: Any, /) -> list[Any]:
+        fields = [getattr(value, name) for name in self._declaration.components]
+        return lowering.lower_all(self.components, fields)
+
+    def raise_val(self, *components: Any) -> Any:
+        return self._structure.build(components)
+
+    def to_tangent_aval(self) -> Any:
+        if self._declaration.dense_tangent:
+            return self.dense.to_tangent_aval()
+        return self._with(aval.to_tangent_aval() for aval in self.components)
+
+    def to_ct_aval(self) -> Any:
+        if self._declaration.dense_tangent:
+            return self.dense.to_ct_aval()
+        return self._with(aval.to_ct_aval() for aval in self.components)
+
+    maps_along_integers = True
+
+    def leading_axis_spec(self) -> int:
+        return 0
+
+    def dec_rank(self, size: Any, spec: Any) -> Self:
+        if spec is None:
+            return self
+        axis = self._axis(spec, self.ndim)
+        if size is not None and self.shape[axis] != size:
+            raise ValueError(f"Cannot map axis {axis} of {self} with size {size}.")
+        return self.restructured(tuple(a for a in range(self.ndim) if a != axis))
+
+    def inc_rank(self, size: Any, spec: Any) -> Self:
+        if spec is None:
+            return self
+        axis = self._axis(spec, self.ndim + 1)
+        return self.restructured((*range(axis), None, *range(axis, self.ndim)), {axis: size})
+
+    def _axis(self, spec: Any, rank: int) -> int:
+        if not hasattr(spec, "__index__") or not -rank <= operator.index(spec) < rank:
+            raise ValueError(f"Cannot map {self} with {spec!r}. Give an axis below {rank}.")
+        return operator.index(spec) % rank
+
+    def is_batch_axis(self, axis: int) -> bool:
+        """Whether the value is a stack of smaller values along `axis`."""
+        nested = (aval for aval in self.components if isinstance(aval, DerivedType))
+        return axis in self._layout.batch_axes and all(ty.is_batch_axis(axis) for ty in nested)
+
+    def can_restructure(self, sources: tuple[int | None, ...]) -> bool:
+        """Whether `restructured` accepts `sources`."""
+        movable, declared = self._layout.movable, self._declaration.axes
+        fixed = tuple(range(movable, self.ndim))
+        return (
+            sources[len(sources) - len(fixed) :] == fixed
+            and all(self.is_batch_axis(axis) for axis in range(self.ndim) if axis not in sources)
+            and (None not in sources or declared is None or declared.batched)
+        )
+
+    def restructured(
+        self, sources: tuple[int | None, ...], sizes: Mapping[int, int] | None = None
+    ) -> Self:
+        """The type whose axis `i` is axis `sources[i]` of this one, or a new axis of `sizes[i]`."""
+        if not self.can_restructure(sources):
+            batch = [axis for axis in range(self.ndim) if self.is_batch_axis(axis)]
+            dropped = [axis for axis in range(self.ndim) if axis not in sources]
+            action = f"map axis {dropped[0]} of" if dropped else "put a batch axis there in"
+            raise ValueError(
+                f"Cannot {action} {self}. Only batch axes can be mapped, added or moved: those "
+                'along which every component is a plain stack, declared with "...". This value\'s '
+                f"are {batch}. Use one of those, or call hijax.materialize first."
+            )
+        movable = self._layout.movable
+        head = sources[: len(sources) - (self.ndim - movable)]
+        components = []
+        for aval, axes in zip(self.components, self._layout.axes):
+            kept = [(i, a) for i, a in enumerate(head) if a is None or a in axes]
+            rest = [n for n, a in enumerate(axes) if a is None or a >= movable]
+            own = (*(None if a is None else axes.index(a) for _, a in kept), *rest)
+            new = {n: (sizes or {})[i] for n, (i, a) in enumerate(kept) if a is None}
+            components.append(_restructure(aval, own, new))
+        return self.of(*components, **self.rearranged(sources))
+
+    def component_axes(self) -> tuple[tuple[int | None, ...], ...]:
+        found: list[tuple[int | None, ...]] = []
+        for aval, axes in zip(self.components, self._layout.axes):
+            inner = aval.component_axes() if lowering.is_hi_type(aval) else [range(len(axes))]
+            found += [tuple(None if n is None else axes[n] for n in own) for own in inner]
+        return tuple(found)
+
+    def partition_spec(self, spec: Any) -> HiPspec:
+        whole = _value_spec(spec)
+        return partition.component_spec(self, spec if whole is None else whole)
+
+    def check_shard(self, spec: ComponentSpec) -> None:
+        """Raise unless values of this type, side by side as `spec` says, make one valid value."""
+        parts = iter(spec.to_lo())
+        for aval, axes in zip(self.components, self._layout.axes):
+            own = tuple(next(parts) for _ in lowering.lo_types(aval))
+            if isinstance(aval, DerivedType):
+                aval.check_shard(ComponentSpec(own))
+            elif not lowering.is_hi_type(aval):
+                for axis, entry in zip(axes, own[0].partitions):
+                    if axis is not None and mesh_axes(entry):
+                        self._check_sharded_axis(axis)
+
+    def _check_sharded_axis(self, axis: int) -> None:
+        self.check_piece(axis, self.shape[axis])
+        declared, named = self._declaration, axis - self._layout.movable
+        names = declared.axes.names if declared.axes and declared.dense_tangent else ()
+        if 0 <= named < len(names) and names.count(names[named]) > 1:
+            raise ValueError(
+                f"shard_map cannot cut axis {axis} of {self}: its name {names[named]!r} occurs "
+                "twice, so a shard of the value does not match a shard of its dense tangent. Shard "
+                'a batch axis, or declare the type with tangent="self".'
+            )
+
+    def _spelled_out(self, spec: Any) -> ComponentSpec:
+        if isinstance(spec, jax.P):
+            raise TypeError(
+                f"jax.shard_map cannot apply a plain {spec} to {self}. Use hijax.shard_map, or "
+                "pass jax.typeof(value).partition_spec(spec)."
+            )
+        full: Any = self.partition_spec(spec)
+        if [trimmed(p.partitions) for p in spec.to_lo()] != [
+            trimmed(p.partitions) for p in full.to_lo()
+        ]:
+            raise ValueError(
+                f"{spec} does not fit {self}, whose components need {full.to_lo()}. Use "
+                "hijax.shard_map, which works that out from the type."
+            )
+        return full
+
+    def shard(self, mesh: Any, manual_axes: Any, check_vma: bool, spec: Any) -> Any:
+        spec = self._spelled_out(spec)
+        local = super().shard(mesh, manual_axes, check_vma, spec)
+        local.check_shard(spec)
+        return local
+
+    def unshard(self, mesh: Any, check_vma: bool, spec: Any) -> Any:
+        spec = self._spelled_out(spec)
+        if not spec.for_residual:
+            self.check_shard(spec)
+        return super().unshard(mesh, check_vma, spec)
+
+    def to_json(self) -> Any:
+        static = {name: _static_to_json(self, value) for name, value in self.static.items()}
+        components = dict(zip(self._declaration.components, self.components))
+        return {"components": components, "static": static}
+
+    @classmethod
+    def from_json(cls, data: Any) -> Self:
+        components = [data["components"][name] for name in cls._declaration.components]
+        # A field that was added with a default after the file was written takes that default.
+        fields = dataclasses.fields(cls._declaration.value_class)
+        static = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+        static.update({name: _static_from_json(value) for name, value in data["static"].items()})
+        return cls.of(*components, **static)
+
+
+@functools.lru_cache(maxsize=4096)
+def _instance(cls: Any, components: tuple[Any, ...], static: tuple[Any, ...]) -> Any:
+    ty = object.__new__(cls)
+    ty.components, ty.static = components, dict(zip(cls._declaration.static, static))
+    ty._key = components, static
+    ty._hash = hash((cls, ty._key))
+    ty._layout = ty.describe()
+    arrays = [lowering.dense_type(aval) for aval in components]
+    ty.dense = layout.dense_type(cls._declaration.value_class.__name__, ty._layout, arrays)
+    for axis, entry in enumerate(values.partitions(ty.dense)):
+        if (shards := math.prod(ty.sharding.mesh.shape[name] for name in mesh_axes(entry))) > 1:
+            ty.check_piece(axis, ty.shape[axis] // shards)
+    return ty
+
+
+def _unpickle(value_class: Any, components: tuple[Any, ...], static: tuple[Any, ...]) -> Any:
+    return _instance(value_class.Type, components, static)
+
+
+def _without_idle_mesh(aval: Any) -> Any:
+    if lowering.is_hi_type(aval):
+        return aval.normalize()
+    if any(values.partitions(aval)) or not aval.mat.empty:
+        return aval
+    return values.ShapedArray(aval.shape, aval.dtype)
+
+
+def _restructure(aval: Any, sources: tuple[int | None, ...], sizes: Mapping[int, int]) -> Any:
+    if isinstance(aval, DerivedType):
+        return aval.restructured(sources, sizes)
+    if not lowering.is_hi_type(aval):
+        old = padded(aval.sharding.spec, aval.ndim)
+        shape = tuple(sizes[i] if a is None else aval.shape[a] for i, a in enumerate(sources))
+        spec = jax.P(*(None if a is None else old[a] for a in sources))
+        return aval.update(shape=shape, sharding=aval.sharding.update(spec=spec))
+    axes = tuple(range(aval.ndim))
+    if sources == axes:
+        return aval
+    if sources == axes[1:]:
+        return aval.dec_rank(aval.shape[0], mapping.resolve(aval, 0, aval.ndim))
+    if sources == (None, *axes):
+        return aval.inc_rank(sizes[0], mapping.resolve(aval, 0, aval.ndim + 1))
+    raise ValueError(f"Only the leading axis of the component {aval} can be mapped.")
+
+
+def _value_spec(spec: Any) -> jax.P | None:
+    """The spec over the value's axes, which for dense tangents is the tangent's spec."""
+    if isinstance(spec, HiPspec) and not isinstance(spec, ComponentSpec):
+        overridden = type(spec).to_tangent_spec is not HiPspec.to_tangent_spec
+        spec = spec.to_tangent_spec() if overridden else None
+    return spec if isinstance(spec, jax.P) else None
+
+
+def _static_to_json(ty: DerivedType, value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_static_to_json(ty, item) for item in value]
+    if isinstance(value, np.dtype):
+        return {"dtype": value.name}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise TypeError(
+        f"Cannot save {ty}: its static field {value!r} is not a number, string, dtype, None or a "
+        "tuple of those. Define `to_json` and `from_json` on its type."
+    )
+
+
+def _static_from_json(data: Any) -> Any:
+    if isinstance(data, list):
+        return tuple(map(_static_from_json, data))
+    return jnp.dtype(str(data["dtype"])) if isinstance(data, dict) else data

@@ -1,0 +1,176 @@
+"""What can be learnt of any type from its lowering methods alone."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from hijax._adapter import tracing, values
+from hijax._types import scope
+
+
+def is_hi_type(aval: Any) -> bool:
+    return isinstance(aval, values.HiType)
+
+
+def lo_types(aval: Any) -> list[Any]:
+    return list(aval.lo_ty()) if is_hi_type(aval) else [aval]
+
+
+def lower(aval: Any, value: Any) -> list[Any]:
+    return list(aval.lower_val(value)) if is_hi_type(aval) else [value]
+
+
+def lower_all(avals: Sequence[Any], hi_values: Sequence[Any]) -> list[Any]:
+    return [lo for aval, value in zip(avals, hi_values, strict=True) for lo in lower(aval, value)]
+
+
+def raise_all(avals: Sequence[Any], components: Iterable[Any]) -> list[Any]:
+    """Put components, traced or not, into value classes."""
+    components = iter(components)
+    with scope.expanding():
+        return [
+            aval.raise_val(*itertools.islice(components, len(aval.lo_ty())))
+            if is_hi_type(aval)
+            else next(components)
+            for aval in avals
+        ]
+
+
+def retype(ty: Any, components: Sequence[Any]) -> Any:
+    """The type of the value that `ty` would raise from components of these types."""
+    if not is_hi_type(ty):
+        return components[0]
+    components = tuple(aval.strip_weak_type() for aval in components)
+    return ty if components == tuple(ty.lo_ty()) else _retype(ty, components)
+
+
+@functools.lru_cache(maxsize=4096)
+def _retype(ty: Any, components: tuple[Any, ...]) -> Any:
+    found = []
+
+    def build(*arrays: Any) -> list[Any]:
+        found.append(values.typeof(raise_all([ty], arrays)[0]))
+        return []
+
+    tracing.trace(build, components, lower=True)
+    return found[0]
+
+
+def same_type(declared: Any, actual: Any) -> bool:
+    """Whether two types agree, apart from weak types, meshes and varying axes."""
+    if declared is actual or declared == actual:
+        return True
+    if isinstance(declared, values.ShapedArray) and isinstance(actual, values.ShapedArray):
+        return (
+            declared.shape == actual.shape
+            and declared.dtype == actual.dtype
+            and values.partitions(declared) == values.partitions(actual)
+        )
+    if type(declared) is not type(actual):
+        return False
+    if not is_hi_type(declared):
+        return hasattr(declared, "inner_aval") and same_type(declared.inner_aval, actual.inner_aval)
+    expected, found = declared.lo_ty(), actual.lo_ty()
+    if len(expected) != len(found) or not all(map(same_type, expected, found)):
+        return False
+    # The components agree, so any difference that remains is in the static parameters.
+    found = tuple(aval.strip_weak_type() for aval in found)
+    return _retype(declared, found) == _retype(actual, found)
+
+
+def is_float0(aval: Any) -> bool:
+    return isinstance(aval, values.ShapedArray) and aval.dtype == jax.dtypes.float0
+
+
+def is_inexact(aval: Any) -> bool:
+    return aval.dtype != jax.dtypes.float0 and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def tangent_or_none(ty: Any) -> Any:
+    try:
+        return ty.to_tangent_aval()
+    except NotImplementedError:
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def adds_componentwise(ty: Any) -> bool:
+    """Whether the components of a tangent type are linear coordinates on it."""
+    if not is_hi_type(ty):
+        return True
+    avals = ty.lo_ty()
+    if not all(is_inexact(aval) or is_float0(aval) for aval in avals):
+        return False
+
+    def add(*components: Any) -> list[Any]:
+        with scope.expanding():
+            return lower(ty, ty.vspace_add(*raise_all([ty, ty], components)))
+
+    try:
+        program = tracing.trace(add, [*avals, *avals], lower=True).pruned()
+    except NotImplementedError:
+        return False
+    inputs = program.binders[len(program.consts) :]
+    sums = {
+        id(eqn.outvars[0]): set(map(id, eqn.invars))
+        for eqn in program.jaxpr.eqns
+        if eqn.primitive.name in ("add", "add_any")
+    }
+    return all(
+        is_float0(aval) or sums.get(id(out)) == {id(x), id(y)}
+        for aval, out, x, y in zip(avals, program.jaxpr.outvars, inputs, inputs[len(avals) :])
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def is_transparent(ty: Any) -> bool:
+    """Whether the components of a tangent are the tangents of the components."""
+    if not is_hi_type(ty):
+        return True
+    tangent = tangent_or_none(ty)
+    if type(tangent) is not type(ty):
+        return False
+    expected, found = [aval.to_tangent_aval() for aval in ty.lo_ty()], tangent.lo_ty()
+    same = len(expected) == len(found) and all(map(same_type, expected, found))
+    return same and adds_componentwise(tangent)
+
+
+@functools.lru_cache(maxsize=4096)
+def records_varying_axes(ty: Any, mesh: Any) -> bool:
+    """Whether a type says along which of a manual mesh's axes its components vary."""
+    axes = frozenset(mesh.manual_axes)
+    replicated = jax.NamedSharding(mesh, jax.P())
+    avals = [values.ShapedArray(a.shape, a.dtype, sharding=replicated) for a in lo_types(ty)]
+    probed = retype(ty, [values.with_varying_axes(aval, axes) for aval in avals])
+    return all(values.varying_axes(aval) == axes for aval in lo_types(probed))
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    arrays = [lo for lo in lo_types(aval) if isinstance(lo, values.ShapedArray)]
+    return frozenset().union(*map(values.varying_axes, arrays))
+
+
+def dense_type(ty: Any) -> Any:
+    """The type of the array that values of `ty` stand for."""
+    if not is_hi_type(ty):
+        return ty
+    dense = vars(ty).get("dense") if hasattr(ty, "__dict__") else None
+    return dense if isinstance(dense, values.ShapedArray) else _traced_dense_type(ty)
+
+
+@tracing.cache
+def _traced_dense_type(ty: Any) -> Any:
+    def materialize(*components: Any) -> list[Any]:
+        with scope.expanding():
+            return [ty.materialize(*raise_all([ty], components))]
+
+    return tracing.trace(materialize, ty.lo_ty(), lower=True).out_avals[0].strip_weak_type()
+
+
+def unplaced(ty: Any) -> Any:
+    """The type with no mesh, sharding or varying axes, to compare equal wherever a value is."""
+    return retype(ty, [values.ShapedArray(aval.shape, aval.dtype) for aval in ty.lo_ty()])

@@ -1,0 +1,73 @@
+"""Where a mapping spec puts the mapped axis in each component of any type."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hijax._adapter import batching
+from hijax._types.lowering import is_hi_type, lo_types, retype
+
+# Stacking a type this many times reveals the new axis, since no real axis has such a size.
+MARKER = 1_000_000_007
+
+
+def marked_axes(avals: Sequence[Any]) -> list[int | None]:
+    return [aval.shape.index(MARKER) if MARKER in aval.shape else None for aval in avals]
+
+
+def component_dims(element: Any, spec: Any) -> list[int | None]:
+    """The batch axis of each component, when values of type `element` are stacked by `spec`."""
+    if spec is None:
+        return [None] * len(lo_types(element))
+    return marked_axes(lo_types(element.inc_rank(MARKER, spec)))
+
+
+def resolve(ty: Any, spec: Any, rank: int) -> Any:
+    """The spec that a type understands for `spec`, which may be an axis of a rank-`rank` value."""
+    if type(spec) is not int:
+        return spec
+    leading = ty.leading_axis_spec()
+    if spec == 0 or (spec == -rank and not takes_integers(ty)):
+        return leading
+    if takes_integers(ty):
+        return spec
+    raise ValueError(
+        f"Cannot map {ty} along axis {spec}: its type has a spec only for the leading axis. Use "
+        "axis 0, or one of the type's own mapping specs."
+    )
+
+
+def takes_integers(ty: Any) -> bool:
+    return getattr(ty, "maps_along_integers", False) or type(ty.leading_axis_spec()) is int
+
+
+def stacked_type(axis: Any, element: Any, spec: Any) -> Any:
+    """The type of a batch of `element`, sharded along its new axis as the `vmap` is."""
+    if spec is None:
+        return element
+    if not is_hi_type(element):
+        return batching.stacked_array_type(axis, element, spec)
+    pairs = zip(element.lo_ty(), component_dims(element, spec))
+    components = [batching.stacked_array_type(axis, aval, dim) for aval, dim in pairs]
+    return retype(element.inc_rank(axis.size, spec), components)
+
+
+def mapped_size(ty: Any, spec: Any) -> int | None:
+    """The size of the axis that `spec` maps, or None if it maps no component."""
+    shape = getattr(ty, "shape", ())
+    if type(spec) is int and 0 <= spec < len(shape):
+        ty.dec_rank(shape[spec], spec)
+        return shape[spec]
+    shapes = [aval.shape for aval in ty.lo_ty()]
+    failures = []
+    for size in dict.fromkeys([size for shape in shapes for size in shape] or [0]):
+        try:
+            element = ty.dec_rank(size, spec)
+            if all(dim is None for dim in component_dims(element, spec)):
+                return None
+            if [aval.shape for aval in element.inc_rank(size, spec).lo_ty()] == shapes:
+                return size
+        except (AssertionError, IndexError, TypeError, ValueError) as error:
+            failures.append(error)
+    if failures and str(failures[0]):
+        raise failures[0]
+    raise ValueError(f"Cannot map {ty} with {spec!r}: no axis size fits all of its components.")
