@@ -29,8 +29,9 @@ add_compile_options(-Wall -Wextra)
 include_directories(csrc)
 
 if(HIJAX_SANITIZE)
-  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -g1)
+  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -g1 -O1)
   add_link_options(-fsanitize=address)
+  set(CMAKE_STRIP "")  # reports need the symbols
 endif()
 
 find_package(Threads REQUIRED)

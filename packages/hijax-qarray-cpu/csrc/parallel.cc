@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <new>
 #include <thread>
 
 #if defined(__linux__)
@@ -64,11 +65,15 @@ void parallel_for(const Pool& pool, Index workers, Index count,
   auto loop = std::make_shared<Loop>();
   loop->body = &body;
   loop->count = count;
-  for (Index worker = 1; worker < workers; ++worker) {
-    pool.schedule([loop, worker, cpu = current_cpu(), caller = std::this_thread::get_id()] {
-      if (std::this_thread::get_id() != caller) leave_cpu(cpu);
-      loop->work(worker);
-    });
+  try {
+    for (Index worker = 1; worker < workers; ++worker) {
+      pool.schedule([loop, worker, cpu = current_cpu(), caller = std::this_thread::get_id()] {
+        if (std::this_thread::get_id() != caller) leave_cpu(cpu);
+        loop->work(worker);
+      });
+    }
+  } catch (const std::bad_alloc&) {
+    // Threads that were already scheduled use `body`, so the loop must finish, with fewer of them.
   }
   loop->work(0);
   // The wait is at most one iteration long, which is usually less than going to sleep costs.
