@@ -24,6 +24,8 @@ from hijax._primitives.kernels import use_kernels
 from hijax._primitives.opened import move_batch_axis
 from hijax._short.hitype import component, hitype
 from hijax._short.primitive import primitive
+from hijax._storage.loading import load
+from hijax._storage.saving import save
 from hijax._transforms.control import (
     checkpoint,
     cond,
@@ -78,6 +80,7 @@ __all__ = [
     "jvp_from_lin",
     "lift",
     "linearize_from_jvp",
+    "load",
     "materialize",
     "move_batch_axis",
     "nbytes",
@@ -88,6 +91,7 @@ __all__ = [
     "register_hitype",
     "register_plugin",
     "reshard",
+    "save",
     "scan",
     "shard_map",
     "stop_gradient",

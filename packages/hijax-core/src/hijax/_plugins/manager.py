@@ -1,14 +1,18 @@
 """Finding, loading and calling plugins."""
 
 import dataclasses
+import inspect
 import os
+import re
+import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pluggy
 
+from hijax._adapter import values
 from hijax._errors import PluginConflictError, PluginWarning
 from hijax._plugins import hooks
 
@@ -34,7 +38,9 @@ class _Registry:
         self.manager = pluggy.PluginManager("hijax")
         self.manager.add_hookspecs(hooks)
         self.lock = threading.RLock()
-        self.started = self.loaded = False
+        self.loaded = False
+        self.pending: list[Any] | None = None
+        self.complaints: list[str] = []
         self.records: list[Plugin] = []
         self.implementations: dict[str, list[tuple[Plugin, Any]]] = {}
 
@@ -42,27 +48,44 @@ class _Registry:
         # Loading waits for the first hook call. During `import hijax`, a plugin that the user
         # imported first would be only half executed, and would register with no hooks.
         with self.lock:
-            if self.started:
-                return
-            self.started = True
-            try:
-                for entry_point in _entry_points():
-                    self._load(entry_point)
-            finally:
-                self.loaded = True
-            for record in self.records:
-                if record.error:
-                    message = f"The hijax plugin {record} is disabled: {record.error}"
-                    warnings.warn(message, PluginWarning, stacklevel=2)
+            if self.pending is None:
+                self.pending = _entry_points(self.complaints)
+            pending, waiting = self.pending, list(self.pending)
+        for entry_point in waiting:
+            self._load(entry_point, pending)
+        with self.lock:
+            self.loaded = not pending
+            complaints, self.complaints = self.complaints, []
+        for message in complaints:
+            warnings.warn(message, PluginWarning, stacklevel=2)
 
-    def _load(self, entry_point: Any) -> None:
+    def _load(self, entry_point: Any, pending: list[Any]) -> None:
+        is_pending = lambda: any(other is entry_point for other in pending)
+        if not is_pending():
+            return
         record = Plugin(entry_point.name, entry_point.dist.name, entry_point.dist.version)
+        failure: BaseException | None = None
+        # The import is outside the lock: another thread may be importing this very plugin, and
+        # waiting for the lock in a hook call.
         try:
             _check_core_version(entry_point.dist)
-            self.add(record, entry_point.load())
-        except Exception as error:
-            message = f"{type(error).__name__}: {error}"
-            self.records.append(dataclasses.replace(record, error=message))
+            plugin = entry_point.load()
+        except (Exception, SystemExit) as error:
+            failure = error
+        if _is_being_imported(entry_point):
+            return
+        with self.lock:
+            if not is_pending():
+                return
+            pending[:] = [other for other in pending if other is not entry_point]
+            if failure is None:
+                try:
+                    return self.add(record, plugin)
+                except Exception as error:
+                    failure = error
+            reason = f"{type(failure).__name__}: {failure}"
+            self.records.append(dataclasses.replace(record, error=reason))
+            self.complaints.append(f"The hijax plugin {record} is disabled: {reason}")
 
     def add(self, record: Plugin, plugin: Any) -> None:
         """Register a plugin whole, or not at all."""
@@ -81,6 +104,14 @@ class _Registry:
 
     def _validate(self, plugin: Any) -> None:
         self.manager.check_pending()
+        for name in dir(plugin):
+            is_like_hook = name.startswith("hijax_") and inspect.isroutine(getattr(plugin, name))
+            if (
+                is_like_hook
+                and name not in _HOOKS
+                and not self.manager.parse_hookimpl_opts(plugin, name)
+            ):
+                raise TypeError(f"{name} is not a hook. The hooks are {_HOOKS}")
         for name in _HOOKS:
             marked = [
                 i for i in getattr(self.manager.hook, name).get_hookimpls() if i.plugin is plugin
@@ -90,8 +121,10 @@ class _Registry:
             for implementation in marked:
                 if implementation.wrapper or implementation.hookwrapper:
                     raise TypeError(f"{name} is a hook wrapper, which hijax does not call")
-                if name in ("hijax_types", "hijax_primitives"):
-                    implementation.function()
+                if name == "hijax_types":
+                    _check_types(implementation.function() or {})
+                elif name == "hijax_primitives":
+                    list(implementation.function() or ())
 
     def reindex(self) -> None:
         records = {record.name: record for record in self.records if not record.error}
@@ -107,23 +140,46 @@ class _Registry:
         }
 
 
-def _entry_points() -> list[Any]:
+def _is_being_imported(entry_point: Any) -> bool:
+    """Whether a plugin has called a hook during its own import, which the next call can finish."""
+    parts = entry_point.value.partition(":")[0].strip().split(".")
+    modules = [sys.modules.get(".".join(parts[: n + 1])) for n in range(len(parts))]
+    return any(getattr(getattr(m, "__spec__", None), "_initializing", False) for m in modules)
+
+
+def _check_types(types: Any) -> None:
+    if not isinstance(types, Mapping):
+        raise TypeError(f"hijax_types must return a dict from names to types, not {types!r}")
+    for name, cls in types.items():
+        ty = getattr(cls, "Type", cls)
+        if not (isinstance(name, str) and isinstance(ty, type) and issubclass(ty, values.HiType)):
+            raise TypeError(
+                f"hijax_types must map names to HiType subclasses or @hitype classes, but maps "
+                f"{name!r} to {cls!r}"
+            )
+
+
+def normalized(name: str) -> str:
+    """A distribution's name, in the form in which installers compare names."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _entry_points(complaints: list[str]) -> list[Any]:
     from importlib import metadata
 
-    found = sorted(metadata.entry_points(group="hijax"), key=lambda e: (e.name, e.dist.name))  # type: ignore[union-attr]
+    found: list[Any] = list(metadata.entry_points(group="hijax"))
+    found.sort(key=lambda entry_point: (entry_point.name, entry_point.dist.name))
     setting = os.environ.get("HIJAX_PLUGINS")
     if setting is None:
         return found
-    allowed = {name.strip() for name in setting.split(",")} - {""}
-    names = {entry_point: {entry_point.name, entry_point.dist.name} for entry_point in found}  # type: ignore[union-attr]
-    if unknown := allowed.difference(*names.values()):
-        warnings.warn(
-            f"HIJAX_PLUGINS names {sorted(unknown)}, but the installed plugins are "
-            f"{[entry_point.name for entry_point in found]}.",
-            PluginWarning,
-            stacklevel=2,
+    allowed = {normalized(name): name for name in map(str.strip, setting.split(",")) if name}
+    names = [{normalized(e.name), normalized(e.dist.name)} for e in found]
+    if unknown := set(allowed).difference(*names):
+        complaints.append(
+            f"HIJAX_PLUGINS names {sorted(allowed[name] for name in unknown)}, but the installed "
+            f"plugins are {[entry_point.name for entry_point in found]}."
         )
-    return [entry_point for entry_point in found if names[entry_point] & allowed]
+    return [entry_point for entry_point, own in zip(found, names) if not own.isdisjoint(allowed)]
 
 
 def core_version() -> str:
@@ -134,11 +190,10 @@ def core_version() -> str:
 
 def _check_core_version(distribution: Any) -> None:
     from packaging.requirements import Requirement
-    from packaging.utils import canonicalize_name
 
     for requirement in map(Requirement, distribution.requires or ()):
         applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
-        if canonicalize_name(requirement.name) != CORE or not applies:
+        if normalized(requirement.name) != CORE or not applies:
             continue
         if not requirement.specifier.contains(installed := core_version(), prereleases=True):
             raise ImportError(f"it needs {requirement}, but {CORE} {installed} is installed")
@@ -160,8 +215,8 @@ def register_plugin(plugin: Any, name: str) -> None:
     It replaces an earlier plugin that was registered in this way under the same name. Functions
     that JAX has already compiled do not change.
     """
+    _registry.load()
     with _registry.lock:
-        _registry.load()
         record = Plugin(name, None, None)
         if record in _registry.records:
             unregister_plugin(name)
@@ -183,6 +238,12 @@ def is_implemented(hook: str) -> bool:
     if not _registry.loaded:
         _registry.load()
     return bool(_registry.implementations.get(hook))
+
+
+def implementers(hook: str) -> list[Plugin]:
+    """The plugins that implement a hook, in the order in which they are asked."""
+    found = _registry.implementations[hook] if is_implemented(hook) else []
+    return list(dict.fromkeys(record for record, _ in found))
 
 
 def answers(hook: str, **arguments: Any) -> Iterator[tuple[Plugin, Any]]:

@@ -1,0 +1,6 @@
+"""`python -m hijax`."""
+
+from hijax._cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

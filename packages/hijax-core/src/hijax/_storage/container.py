@@ -1,0 +1,149 @@
+"""Reading and writing the safetensors file around a checkpoint."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+MAX_HEADER_BYTES = 32 * 2**20
+METADATA_KEY = "hijax"
+
+# On CPU, JAX adopts a buffer with this alignment instead of copying it.
+_ALIGNMENT = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """An entry of the header. `code` is safetensors' name for the dtype."""
+
+    name: str
+    code: str
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+
+
+class Reader:
+    """An open file whose header the safetensors library has accepted."""
+
+    def __init__(self, file: Any, header_bytes: int) -> None:
+        self._file = file
+        header = json.loads(file.read(header_bytes))
+        self.metadata: str | None = (header.pop("__metadata__", None) or {}).get(METADATA_KEY)
+        self.tensors: dict[str, Tensor] = {}
+        for name, entry in header.items():
+            if not isinstance(entry, dict):
+                raise ValueError(f"the header's entry for {name!r} is not a JSON object.")
+            start, stop = entry["data_offsets"]
+            offset, shape = 8 + header_bytes + start, tuple(entry["shape"])
+            self.tensors[name] = Tensor(name, entry["dtype"], shape, offset, stop - start)
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        """The tensor's bytes. The library's reader has no fp8, and JAX would copy its result."""
+        spare = np.empty(tensor.nbytes + _ALIGNMENT, np.uint8)
+        data = spare[-spare.ctypes.data % _ALIGNMENT :][: tensor.nbytes]
+        self._file.seek(tensor.offset)
+        if self._file.readinto(data) != tensor.nbytes:
+            raise ValueError(f"it was truncated while {tensor.name!r} was being read.")
+        return data
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[Reader]:
+    """Open a file. A `ValueError` in the block is a fault of the file, and gains its name."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise ValueError("it is not a regular file. Give the path of one safetensors file.")
+        while True:
+            with open(path, "rb") as file:
+                header_bytes = _check_header(path, file)
+                # The library opens the path by itself, and a save may have replaced the file since.
+                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+                    yield Reader(file, header_bytes)
+                    return
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}: {error}") from error.__cause__
+
+
+def _check_header(path: str, file: Any) -> int:
+    import safetensors
+
+    start = file.read(9)
+    if len(start) == 9 and start[8:] not in b"{ \t\r\n":
+        raise ValueError("it is not a safetensors file.")
+    header_bytes = int.from_bytes(start[:8], "little")
+    if len(start) < 9 or 8 + header_bytes > os.fstat(file.fileno()).st_size:
+        raise ValueError(
+            "it ends before its header does, so it is truncated or is not a safetensors file."
+        )
+    if header_bytes > MAX_HEADER_BYTES:
+        raise ValueError(_too_large(header_bytes))
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            file.seek(8)
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"it is truncated or damaged ({str(error)[:200]!r}). Copy or save it again."
+        ) from None
+    return header_bytes
+
+
+def _too_large(header_bytes: int) -> str:
+    return (
+        f"its header takes {header_bytes:,} bytes, and the limit is {MAX_HEADER_BYTES // 2**20} "
+        "MiB. Keep bulk data in arrays, or split the tree over several files."
+    )
+
+
+def write(path: str, tensors: Mapping[str, np.ndarray], metadata: str) -> None:
+    """Replace `path` in one step with a file of these contiguous arrays, or leave it as it is."""
+    import tempfile
+
+    target = os.path.realpath(path)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise ValueError(f"Cannot save to {path}: it is not a regular file. Give a file's name.")
+    folder = os.path.dirname(target)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".hijax-partial-", dir=folder) as scratch:
+            partial = os.path.join(scratch, "file")
+            # The library makes its files private. This one shows the mode that the umask allows.
+            open(partial, "xb").close()
+            mode = os.stat(target if os.path.exists(target) else partial).st_mode
+            _serialize(partial, tensors, metadata)
+            with open(partial, "r+b") as file:
+                if (header_bytes := int.from_bytes(file.read(8), "little")) > MAX_HEADER_BYTES:
+                    raise ValueError(f"Cannot save {path}: {_too_large(header_bytes)}")
+                os.chmod(partial, stat.S_IMODE(mode))
+                os.fsync(file.fileno())
+            os.replace(partial, target)
+    except OSError as error:
+        reason = f"{error.strerror or error}, so nothing was saved or replaced"
+        raise OSError(error.errno, reason, path) from None
+    # This makes the new name survive a power cut, where the system can sync a folder at all.
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        os.fsync(descriptor)
+
+
+def _serialize(path: str, tensors: Mapping[str, np.ndarray], metadata: str) -> None:
+    import safetensors
+
+    specs = {
+        name: safetensors.TensorSpec(
+            dtype=x.dtype.name, shape=x.shape, data_ptr=x.ctypes.data, data_len=x.nbytes
+        )
+        for name, x in tensors.items()
+    }
+    try:
+        safetensors.serialize_file(specs, path, {METADATA_KEY: metadata})
+    except safetensors.SafetensorError as error:
+        if found := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+        raise ValueError(f"Cannot save this tree: {error}") from None

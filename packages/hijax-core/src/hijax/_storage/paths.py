@@ -1,0 +1,85 @@
+"""Taking pytrees apart one level at a time, and naming their leaves."""
+
+import enum
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hijax._types.base import is_hi
+
+Path = tuple[Any, ...]
+
+
+class Branch(NamedTuple):
+    """A pytree node. `plain` is the built-in container that stands for it in a file."""
+
+    plain: type
+    children: dict[Any, Any]
+    rebuild: Callable[[list[Any]], Any]
+
+
+def branch(node: Any) -> Branch | None:
+    """The node's children by key, or None for a leaf. None itself is a leaf."""
+    # JAX would sort a dict, which loses its order and fails on keys of mixed types.
+    if type(node) is dict:
+        return Branch(dict, node, lambda children: dict(zip(node, children)))
+    if type(node) in (list, tuple):
+        return Branch(type(node), dict(enumerate(node)), type(node))
+    if node is None or jax.tree_util.all_leaves([node]):
+        return None
+    structure: Any
+    pairs, structure = jax.tree_util.tree_flatten_with_path(node, lambda x: x is not node)
+    entries = [path[0] for path, _ in pairs]
+    children = {_key(entry): child for entry, (_, child) in zip(entries, pairs)}
+    is_sequence = entries and entries == [*map(jax.tree_util.SequenceKey, range(len(entries)))]
+    if is_sequence or len(children) != len(pairs):
+        return Branch(list, dict(enumerate(child for _, child in pairs)), structure.unflatten)
+    return Branch(dict, children, structure.unflatten)
+
+
+def _key(entry: Any) -> Any:
+    match entry:
+        case jax.tree_util.GetAttrKey():
+            return entry.name
+        case jax.tree_util.SequenceKey():
+            return entry.idx
+        case jax.tree_util.DictKey() | jax.tree_util.FlattenedIndexKey():
+            return entry.key
+    return entry if isinstance(entry, str | int) else str(entry)
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if (node := branch(tree)) is None:
+        yield path, tree
+        return
+    for key, child in node.children.items():
+        yield from leaves(child, (*path, key))
+
+
+def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
+    if (node := branch(tree)) is None:
+        return function(path, tree)
+    items = node.children.items()
+    return node.rebuild([map_leaves(function, child, (*path, key)) for key, child in items])
+
+
+def joined(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def shown(path: Path) -> str:
+    """A path as errors print it."""
+    return repr(joined(path)[:200]) if path else "the root"
+
+
+def is_code(leaf: Any) -> bool:
+    """Whether a leaf is part of a model's definition, like an activation, and holds no arrays."""
+    if isinstance(leaf, type | enum.Enum | np.dtype) or type(leaf) is object:
+        return True
+    if not callable(leaf) or is_hi(leaf):
+        return False
+    attributes = list(getattr(leaf, "__dict__", {}).values())
+    held = [*attributes, getattr(leaf, "args", ()), getattr(leaf, "keywords", ())]
+    return not any(isinstance(x, jax.Array | np.ndarray) or is_hi(x) for _, x in leaves(held))
