@@ -4,11 +4,15 @@ Each record is callable on arrays, and that call defines what it means. Axes are
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from hijax._types.lowering import result_type
+from hijax._types.specs import padded
 
 __all__ = ["Add", "Cast", "Dot", "Reshape", "Scale", "Slice", "Take", "Transpose"]
 
@@ -43,6 +47,67 @@ class Dot:
         """The axes of operand `side` (0 or 1) that are neither contracted nor batch axes."""
         used = (*self.contracting[side], *self.batch[side])
         return tuple(axis for axis in range(ndim) if axis not in used)
+
+    def result_type(self, left: Any, right: Any) -> Any:
+        """The array type of the result, for operand types that are arrays' or stand for them."""
+        return result_type(self, (left, right))
+
+    def batched(
+        self, axis_data: Any, args: Sequence[Any], dims: Sequence[Any]
+    ) -> tuple["Dot", int]:
+        """For a batch rule: the product of the batched operands, and its result's batch axis."""
+
+        def shifted(pair: Any) -> Any:
+            return tuple(
+                tuple(axis + (dim is not None and axis >= dim) for axis in axes)
+                for axes, dim in zip(pair, dims)
+            )
+
+        dot = dataclasses.replace(
+            self, contracting=shifted(self.contracting), batch=shifted(self.batch)
+        )
+        left, right = (dot.free(side, args[side].ndim) for side in (0, 1))
+        if None not in dims:
+            out_dim, batch = 0, ((dims[0], *dot.batch[0]), (dims[1], *dot.batch[1]))
+            dot = dataclasses.replace(dot, batch=batch)
+        elif dims[0] is not None:
+            out_dim = len(dot.batch[0]) + left.index(dims[0])
+        else:
+            out_dim = len(dot.batch[0]) + len(left) + right.index(dims[1])
+        if (target := dot.out_sharding) is not None:
+            entries = list(padded(target.spec, out_dim))
+            entries.insert(out_dim, axis_data.explicit_mesh_axis)
+            dot = dataclasses.replace(dot, out_sharding=target.update(spec=jax.P(*entries)))
+        return dot, out_dim
+
+    @classmethod
+    def for_matmul(
+        cls, left: Any, right: Any, *, precision: Any = None, out_sharding: Any = None
+    ) -> "Dot | None":
+        """`jnp.matmul` on operands of these types, or None if it must broadcast their batch axes.
+
+        Raises `TypeError` if the shapes do not fit, or if the contracted axis is sharded and there
+        is no `out_sharding`.
+        """
+        types, axes = (
+            f"{left.str_short()} @ {right.str_short()}",
+            (left.ndim - 1, max(right.ndim - 2, 0)),
+        )
+        if not left.ndim or not right.ndim or left.shape[-1] != right.shape[axes[1]]:
+            raise TypeError(f"The operands of {types} must agree on the contracted axis.")
+        if out_sharding is None and any(ty.sharding.spec[a] for ty, a in zip((left, right), axes)):
+            raise TypeError(
+                f"The contracted axis of {types} is sharded, so the result could be sharded in "
+                "several ways. Pass `out_sharding`."
+            )
+        if isinstance(out_sharding, jax.P):
+            out_sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), out_sharding)
+        batch = tuple(range(right.ndim - 2)) if left.ndim > 1 else ()
+        if batch and left.shape[:-2] != right.shape[:-2]:
+            return None
+        strong = [ty.dtype for ty in (left, right) if not ty.weak_type] or [left.dtype]
+        dtype = jnp.result_type(*strong)
+        return cls(((axes[0],), (axes[1],)), (batch, batch), dtype, precision, out_sharding)
 
 
 @dataclasses.dataclass(frozen=True)

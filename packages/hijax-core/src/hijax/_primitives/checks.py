@@ -1,6 +1,6 @@
 """Checks of a primitive's definition, its arguments, and what its rules return."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -184,6 +184,16 @@ class CheckedAccum(values.GradAccum):
         cotangent = derivative(*self._context, cotangent)
         if not isinstance(cotangent, values.Zero):
             self._target.accum(cotangent)
+
+    def update(self, add_to: Callable[[Any], Any]) -> None:
+        """Replace the sum so far by `add_to(sum)`, where that is cheaper than a whole cotangent."""
+        if isinstance(self._target, CheckedAccum):
+            self._target.update(add_to)
+        elif isinstance(self._target, values.ValAccum):
+            total = add_to(values.instantiate_zeros(self._target.val))
+            self._target.val = derivative(*self._context, total)
+        else:
+            self.accum(add_to(values.instantiate_zeros(values.Zero(self.aval))))
 
 
 def accumulators(primitive: Any, method: str, args: Sequence[Any]) -> tuple[Any, ...]:

@@ -68,7 +68,7 @@ def from_dense(
         return autodiff.push_forward(dense, args[: len(primals)], dots)[1]
 
     result = primitive(*primitive._in_tree.unflatten(primals))
-    return jax.tree.leaves(result), fusion.fused(tangent, [*primals, *nonzero(tangents)])
+    return jax.tree.leaves(result), fusion.fused_tangent(tangent, [*primals, *nonzero(tangents)])
 
 
 def from_body(primitive: Any, primals: Values, tangents: Values) -> tuple[Values, Values]:

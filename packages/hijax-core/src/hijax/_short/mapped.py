@@ -38,7 +38,7 @@ class Mapped(Builtin):
     _mask: tuple[bool, ...]
 
     def __init__(self, inner: Any, axis: Any, mask: tuple[bool, ...], avals: Values) -> None:
-        outputs = [mapping.stacked_type(axis, aval, _leading(aval)) for aval in inner._out_types]
+        outputs = [mapping.batched_type(axis, aval) for aval in inner._out_types]
         self.effects = inner.effects
         super().__init__(tuple(avals), outputs, inner=inner, _axis=axis, _mask=mask)
 

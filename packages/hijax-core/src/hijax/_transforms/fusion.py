@@ -44,9 +44,10 @@ def evaluate_dense(program: Program, args: Sequence[Any]) -> list[Any]:
     return [lazy.force(out, None) for out in evaluate(program, args)]
 
 
-def fused(function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Any]:
-    """Call a flat function, fusing what it materializes."""
-    return evaluate_dense(tracing.trace(function, list(map(values.typeof, args))), args)
+def fused_tangent(function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Any]:
+    """Call a flat function that computes tangents, fusing the products in it."""
+    with lazy.in_tangent_code():
+        return evaluate_dense(tracing.trace(function, list(map(values.typeof, args))), args)
 
 
 def _step(equation: Any, operands: list[Any]) -> Sequence[Any]:

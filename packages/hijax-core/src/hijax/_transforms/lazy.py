@@ -39,20 +39,35 @@ class Step:
 class _Watch:
     strict: bool = False
     steps: list[Step] | None = None
+    products_only: bool = False
 
 
 _watch = contextvars.ContextVar("hijax_watch", default=_Watch())  # noqa: B039
 
 
 @contextlib.contextmanager
-def watching(strict: bool = False, steps: list[Step] | None = None) -> Iterator[None]:
-    """Forbid or record materializations, in overloads that use `lift` themselves too."""
-    outer = _watch.get()
-    token = _watch.set(_Watch(strict or outer.strict, outer.steps if steps is None else steps))
+def _under(watch: _Watch) -> Iterator[None]:
+    token = _watch.set(watch)
     try:
         yield
     finally:
         _watch.reset(token)
+
+
+def watching(strict: bool = False, steps: list[Step] | None = None) -> Any:
+    """Forbid or record materializations, in overloads that use `lift` themselves too."""
+    outer = _watch.get()
+    return _under(_Watch(strict or outer.strict, outer.steps if steps is None else steps))
+
+
+def in_tangent_code() -> Any:
+    """Fuse only products. Another overload could turn a tangent into a hi value, and then it could
+    not be transposed."""
+    return _under(_Watch(products_only=True))
+
+
+def may_fuse(operation: Any) -> bool:
+    return not _watch.get().products_only or isinstance(operation, operations.Dot)
 
 
 def report(equation: Any, value: Any, fused: bool) -> None:

@@ -27,15 +27,10 @@ def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
     return None
 
 
-@tracing.cache
-def _result_type(operation: Any, dense_types: tuple[Any, ...]) -> Any:
-    return tracing.trace(lambda *operands: [operation(*operands)], dense_types).out_avals[0]
-
-
 def _checked(plugin: Any, operation: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
         types = [values.typeof(operand) for operand in operands]
-        expected = _result_type(operation, tuple(map(lowering.dense_type, types)))
+        expected = lowering.result_type(operation, tuple(types))
         result = function(*operands)
         ty = values.typeof(result)
         if not lowering.is_hi_type(ty):

@@ -53,6 +53,8 @@ def _as_lookup(operation: Any, result: Any) -> Any:
 
 def _apply(equation: Any, operation: Any, *operands: Any) -> Any:
     """Ask for an overload, once the operands' waiting transpositions are done."""
+    if not lazy.may_fuse(operation):
+        return None
     settled = [x.settled() if isinstance(x, Lazy) else x for x in operands]
     if any(x is None for x in settled):
         return None

@@ -174,3 +174,12 @@ def _traced_dense_type(ty: Any) -> Any:
 def unplaced(ty: Any) -> Any:
     """The type with no mesh, sharding or varying axes, to compare equal wherever a value is."""
     return retype(ty, [values.ShapedArray(aval.shape, aval.dtype) for aval in ty.lo_ty()])
+
+
+@tracing.cache
+def result_type(operation: Any, types: tuple[Any, ...]) -> Any:
+    """The type that an array operation gives, on the arrays that these types stand for."""
+    dense = list(map(dense_type, types))
+    varying = frozenset().union(*map(values.varying_axes, dense))
+    (result,) = tracing.trace(lambda *operands: [operation(*operands)], dense).out_avals
+    return values.with_varying_axes(result, varying) if varying else result

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hijax._adapter import batching
-from hijax._types.lowering import is_hi_type, lo_types, retype
+from hijax._types.lowering import lo_types, retype
 
 # Stacking a type this many times reveals the new axis, since no real axis has such a size.
 MARKER = 1_000_000_007
@@ -40,15 +40,12 @@ def takes_integers(ty: Any) -> bool:
     return getattr(ty, "maps_along_integers", False) or type(ty.leading_axis_spec()) is int
 
 
-def stacked_type(axis: Any, element: Any, spec: Any) -> Any:
-    """The type of a batch of `element`, sharded along its new axis as the `vmap` is."""
-    if spec is None:
-        return element
-    if not is_hi_type(element):
-        return batching.stacked_array_type(axis, element, spec)
-    pairs = zip(element.lo_ty(), component_dims(element, spec))
-    components = [batching.stacked_array_type(axis, aval, dim) for aval, dim in pairs]
-    return retype(element.inc_rank(axis.size, spec), components)
+def batched_type(axis_data: Any, aval: Any) -> Any:
+    """In a batch rule, the type of a batch of `aval` along its leading axis, sharding included."""
+    spec = aval.leading_axis_spec()
+    pairs = zip(lo_types(aval), component_dims(aval, spec))
+    components = [batching.stacked_array_type(axis_data, lo, dim) for lo, dim in pairs]
+    return retype(aval.inc_rank(axis_data.size, spec), components)
 
 
 def mapped_size(ty: Any, spec: Any) -> int | None:

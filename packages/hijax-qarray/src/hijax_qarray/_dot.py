@@ -1,0 +1,151 @@
+"""The product of a quantized array with another array, and its rules."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import hijax
+from hijax.operations import Dot
+from hijax_qarray import _blocked
+from hijax_qarray._type import coding_of, is_quantized
+
+
+@hijax.primitive(out_type=lambda *types, dot: dot.result_type(*types), name="matmul_q")
+def dot_q(left: Any, right: Any, *, dot: Dot) -> jax.Array:
+    """The primitive behind `matmul_q`: `dot(left, right)`, where either or both are quantized.
+
+    A `hijax_kernel` recognises it with `isinstance(primitive, dot_q)`, and reads `primitive.dot`.
+    """
+    operands = left, right
+    result = dot.result_type(*map(jax.typeof, operands))
+    if any(any(_spec(x)) for x in operands) or any(result.sharding.spec.partitions):
+        return _per_shard(left, right, dot, result.sharding)
+    dot = dataclasses.replace(dot, dtype=result.dtype, out_sharding=None)
+    if all(map(is_quantized, operands)):
+        codings = coding_of(left), coding_of(right)
+        if _blocked.fits_int32(codings, dot):
+            codes, scales = (left.qvalue, right.qvalue), (left.affine, right.affine)
+            return _blocked.with_integers(codes, scales, codings, dot)
+        side = int(right.size >= left.size)
+    else:
+        side = int(is_quantized(right))
+    x, q = hijax.materialize(operands[1 - side]), operands[side]
+    return _blocked.with_floats(x, q.qvalue, q.affine, coding_of(q), dot, side)
+
+
+def _spec(x: Any) -> list[Any]:
+    return list(jax.typeof(x).sharding.spec.partitions)
+
+
+def _names(entry: Any) -> tuple[Any, ...]:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _per_shard(left: Any, right: Any, dot: Dot, result: Any) -> jax.Array:
+    """Multiply on each device. The other operand is resharded to suit the weight, which stays."""
+    operands, side = [left, right], int(is_quantized(right))
+    weight, other = _spec(operands[side]), _spec(operands[1 - side])
+    used = {name for entry in weight for name in _names(entry)}
+    other = [None if used.intersection(_names(entry)) else entry for entry in other]
+    for axes in dot.contracting, dot.batch:
+        for own, theirs in zip(axes[side], axes[1 - side]):
+            other[theirs] = weight[own]
+    specs = (other, weight) if side else (weight, other)
+    summed = tuple(name for axis in dot.contracting[side] for name in _names(weight[axis]))
+    free = [specs[n][axis] for n in (0, 1) for axis in dot.free(n, len(specs[n]))]
+    out_spec = jax.P(*(weight[axis] for axis in dot.batch[side]), *free)
+
+    def local(left: Any, right: Any) -> jax.Array:
+        product = dot_q(left, right, dot=dataclasses.replace(dot, out_sharding=None))
+        return lax.psum(product, summed) if summed else product
+
+    mesh, in_specs = result.mesh, tuple(jax.P(*spec) for spec in specs)
+    with jax.sharding.use_abstract_mesh(mesh):
+        operands = hijax.reshard(operands, list(in_specs))
+        axes = set(mesh.explicit_axes)
+        sharded = hijax.shard_map(local, in_specs=in_specs, out_specs=out_spec, axis_names=axes)
+        return jax.reshard(sharded(*operands), result.spec)
+
+
+def _product(left: Any, right: Any, dot: Dot) -> jax.Array:
+    if is_quantized(left) or is_quantized(right):
+        return dot_q(left, right, dot=dot)
+    dtype = jnp.promote_types(left.dtype, right.dtype)
+    return dot(left.astype(dtype), right.astype(dtype))
+
+
+def _dot_jvp(primals: Any, tangents: Any, *, dot: Dot) -> Any:
+    (left, right), (left_dot, right_dot) = primals, tangents
+    result = dot_q(left, right, dot=dot)
+    typed = dataclasses.replace(dot, dtype=result.dtype)
+    terms = [
+        _product(*pair, typed)
+        for pair in ((left_dot, right), (left, right_dot))
+        if not any(isinstance(x, hijax.Zero) for x in pair)
+    ]
+    return result, sum(terms[1:], terms[0])
+
+
+dot_q.defjvp(_dot_jvp, symbolic_zeros=True)
+
+
+@dot_q.deftranspose
+def _dot_transpose(cotangent: jax.Array, left: Any, right: Any, *, dot: Dot) -> None:
+    own = int(isinstance(right, hijax.GradAccum))
+    total, q = (right, left) if own else (left, right)
+    x_free, q_free = dot.free(own, total.aval.ndim), dot.free(1 - own, q.ndim)
+    batch = len(dot.batch[0])
+    first = batch + (0 if own else len(x_free))
+    # The product's axes are the batch axes, x's free axes, then the contracted ones in q's order.
+    contracted = [axis for _, axis in sorted(zip(dot.contracting[1 - own], dot.contracting[own]))]
+    axes = [*dot.batch[own], *x_free, *contracted]
+    sharding = total.aval.sharding
+    spec = jax.P(*(sharding.spec.partitions[axis] for axis in axes))
+    meshes = [m for m in (sharding.mesh, jax.typeof(cotangent).sharding.mesh) if m.explicit_axes]
+    backward = Dot(
+        (tuple(range(first, first + len(q_free))), q_free),
+        (tuple(range(batch)), dot.batch[1 - own]),
+        precision=dot.precision[0] if isinstance(dot.precision, tuple) else dot.precision,
+        out_sharding=jax.NamedSharding(meshes[0], spec) if meshes else None,
+        dtype=jnp.promote_types(cotangent.dtype, q.dtype),
+    )
+    product = dot_q(cotangent, q, dot=backward)
+    if not jnp.issubdtype(total.aval.dtype, jnp.complexfloating):
+        product = product.real
+    total.accum(
+        lax.transpose(product, [axes.index(n) for n in sorted(axes)]).astype(total.aval.dtype)
+    )
+
+
+@dot_q.defbatch
+def _dot_batch(axis_data: Any, args: Any, dims: Any, *, dot: Dot) -> Any:
+    dot, out_dim = dot.batched(axis_data, args, dims)
+    return dot_q(*args, dot=dot), out_dim
+
+
+def matmul_q(x: Any, q: Any, *, out_sharding: Any = None, precision: Any = None) -> jax.Array:
+    """`x @ q` as `jnp.matmul` defines it, without building the dense weight on CPU.
+
+    Either operand, or both, may be quantized. Two symmetric int8 operands whose scales are shared
+    along the whole contracted axis are multiplied as integers, and accumulate in int32.
+
+    Args:
+        x: The left operand.
+        q: The right operand.
+        out_sharding: How to shard the result. It is required if the contracted axis is sharded.
+        precision: As for `jnp.matmul`.
+    """
+    if not is_quantized(x) and not is_quantized(q):
+        raise TypeError("matmul_q needs a QArray operand. For two arrays, use `x @ w`.")
+    x, q = (operand if is_quantized(operand) else jnp.asarray(operand) for operand in (x, q))
+    dot = Dot.for_matmul(*map(jax.typeof, (x, q)), precision=precision, out_sharding=out_sharding)
+    if dot is None:
+        broadcasting = functools.partial(jnp.matmul, precision=precision, out_sharding=out_sharding)
+        return hijax.lift(broadcasting)(x, q)
+    x, q = (y if is_quantized(y) else y.astype(dot.dtype) for y in (x, q))
+    return dot_q(x, q, dot=dot)

@@ -1,0 +1,128 @@
+"""The number formats. To add one, define its grid here and list it in `FORMATS`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A grid of numbers from `low` to `high`, and the codes that stand for them.
+
+    Codes of 4 bits are the numbers 0 to 15 in a uint8, and are stored two to a byte.
+    """
+
+    bits: int
+    storage: Any
+    low: float
+    high: float
+
+    is_integer = False
+
+    @property
+    def reach(self) -> float:
+        """Where a group's largest magnitude is put, when rounding to the nearest."""
+        return self.high
+
+    def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
+        """Codes for values within the grid: the nearest, or one drawn by uniform `noise`."""
+        raise NotImplementedError
+
+    def decode(self, codes: jax.Array, dtype: Any) -> jax.Array:
+        raise NotImplementedError
+
+
+class _Integers(Format):
+    is_integer = True
+
+    @property
+    def reach(self) -> float:
+        # With so few levels the negative one that symmetry would waste is worth using. The largest
+        # value is then still within half a step of the top code.
+        return self.high + 0.5 if self.bits == 4 else self.high
+
+    def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
+        codes = _round(x, noise).astype(jnp.int8)
+        return (codes & 15).astype(jnp.uint8) if self.bits == 4 else codes
+
+    def decode(self, codes: jax.Array, dtype: Any) -> jax.Array:
+        signed = (codes.astype(jnp.int32) ^ 8) - 8 if self.bits == 4 else codes
+        return signed.astype(dtype)
+
+
+class _Floats(Format):
+    def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
+        if noise is not None:
+            info = jnp.finfo(self.storage)
+            exponent = jnp.maximum(jnp.frexp(x)[1] - 1, info.minexp)
+            step = jnp.ldexp(jnp.ones_like(x), exponent - info.nmant)
+            x = _round(x / step, noise) * step
+        return x.astype(self.storage)
+
+    def decode(self, codes: jax.Array, dtype: Any) -> jax.Array:
+        return codes.astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Table(Format):
+    levels: tuple[float, ...]
+
+    def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
+        share = 0.5 if noise is None else noise
+        steps = zip(self.levels, self.levels[1:])
+        above = [(x > below + share * (up - below)).astype(jnp.uint8) for below, up in steps]
+        return sum(above[1:], above[0])
+
+    def decode(self, codes: jax.Array, dtype: Any) -> jax.Array:
+        # A tree of selects vectorizes, and unlike a gather it needs no sharding rule.
+        def pick(levels: Sequence[float]) -> jax.Array:
+            if (half := len(levels) // 2) == 0:
+                return jnp.asarray(levels[0], dtype)
+            return jnp.where(codes & half != 0, pick(levels[half:]), pick(levels[:half]))
+
+        return pick(self.levels)
+
+
+def _round(x: jax.Array, noise: jax.Array | None) -> jax.Array:
+    if noise is None:
+        return jnp.round(x)
+    below = jnp.floor(x)
+    return jnp.where(x - below > noise, below + 1, below)
+
+
+# The NormalFloat4 levels of QLoRA (Dettmers et al., 2023): quantiles of a normal distribution.
+NF4_LEVELS = (
+    -1.0,
+    -0.6961928009986877,
+    -0.5250730514526367,
+    -0.39491748809814453,
+    -0.28444138169288635,
+    -0.18477343022823334,
+    -0.09105003625154495,
+    0.0,
+    0.07958029955625534,
+    0.16093020141124725,
+    0.24611230194568634,
+    0.33791524171829224,
+    0.44070982933044434,
+    0.5626170039176941,
+    0.7229568362236023,
+    1.0,
+)
+
+FORMATS: dict[str, Format] = {
+    "int8": _Integers(8, jnp.int8, -128, 127),
+    "int4": _Integers(4, jnp.uint8, -8, 7),
+    "nf4": _Table(4, jnp.uint8, -1, 1, NF4_LEVELS),
+    "fp8_e4m3": _Floats(8, jnp.float8_e4m3fn, -448, 448),
+    "fp8_e5m2": _Floats(8, jnp.float8_e5m2, -57344, 57344),
+}
+
+
+def lookup(name: Any) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise ValueError(f"Unknown format {name!r}. The formats are {', '.join(FORMATS)}.")
+    return FORMATS[name]

@@ -1,0 +1,77 @@
+"""Training quantized parameters with an Optax optimizer."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import hijax
+from hijax_qarray import _codec
+from hijax_qarray._quantize import cast, quantize_like
+from hijax_qarray._type import is_quantized
+
+
+class OptimizerState(NamedTuple):
+    """The wrapped optimizer's state, and either master weights or the next PRNG key."""
+
+    inner: Any
+    master: Any
+    key: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class QuantizedOptimizer:
+    """Applies an Optax optimizer to a tree in which some leaves are quantized.
+
+    Requantizing after each step would lose every update smaller than half a quantization step. So
+    by default this keeps a float32 master copy of each quantized leaf. Given a key, it keeps none,
+    and rounds stochastically instead.
+
+    Attributes:
+        inner: An Optax optimizer, or anything else with its `init` and `update`.
+        key: A PRNG key, to choose stochastic rounding.
+    """
+
+    inner: Any
+    key: jax.Array | None = dataclasses.field(default=None, kw_only=True)
+
+    def init(self, params: Any) -> OptimizerState:
+        """The state for these parameters."""
+        dense = jax.tree.map(_dense, params)
+        if self.key is not None:
+            return OptimizerState(self.inner.init(dense), None, self.key)
+        pairs = zip(jax.tree.leaves(params), jax.tree.leaves(dense))
+        master = [weight if is_quantized(leaf) else None for leaf, weight in pairs]
+        return OptimizerState(self.inner.init(dense), master, None)
+
+    def step(
+        self, grads: Any, state: OptimizerState, params: Any, **extra: Any
+    ) -> tuple[Any, OptimizerState]:
+        """Return the new parameters and state. `extra` goes to the optimizer's `update`."""
+        leaves, tree = jax.tree.flatten(params)
+        master = state.master or [None] * len(leaves)
+        dense = [_dense(leaf) if kept is None else kept for leaf, kept in zip(leaves, master)]
+        grads = [g.astype(jnp.result_type(w)) for g, w in zip(tree.flatten_up_to(grads), dense)]
+        updates, inner = self.inner.update(
+            tree.unflatten(grads), state.inner, tree.unflatten(dense), **extra
+        )
+        pairs = zip(dense, tree.flatten_up_to(updates))
+        dense = [w if u is None else (w + u).astype(jnp.result_type(w)) for w, u in pairs]
+        key, *keys = (
+            [None] * (len(leaves) + 1)
+            if state.key is None
+            else jax.random.split(state.key, len(leaves) + 1)
+        )
+        new = [
+            quantize_like(weight, leaf, key=own) if is_quantized(leaf) else weight
+            for leaf, weight, own in zip(leaves, dense, keys)
+        ]
+        kept = state.master and [None if old is None else w for old, w in zip(master, dense)]
+        return tree.unflatten(new), OptimizerState(inner, kept, key)
+
+
+def _dense(leaf: Any) -> Any:
+    if not is_quantized(leaf):
+        return leaf
+    return hijax.materialize(cast(leaf, dtype=_codec.scale_dtype(leaf.dtype)))

@@ -1,0 +1,39 @@
+"""The hooks through which hijax finds this package."""
+
+from collections.abc import Callable
+from typing import Any
+
+import hijax
+from hijax_rank1 import _algebra, _linalg, _lora, _products, _shifted, _truncation, _types
+
+
+@hijax.hookimpl
+def hijax_types() -> dict[str, type]:
+    return {
+        "hijax-rank1/Rank1": _types.Rank1Ty,
+        "hijax-rank1/LowRank": _types.LowRankTy,
+        "hijax-rank1/LoRA": _lora.LoRATy,
+    }
+
+
+@hijax.hookimpl
+def hijax_primitives() -> list[Any]:
+    return [
+        *(_types.outer_p, _types.low_rank_p, _products.product_p, _products.tangent_product),
+        *(_algebra.transpose, _algebra.cast, _algebra.scale, _algebra.add),
+        *(_algebra.slice_, _algebra.take, _truncation.truncate_p),
+        *(_linalg.diagonal_p, _linalg.norm_p, _linalg.solve_p, _linalg.slogdet_p),
+    ]
+
+
+@hijax.hookimpl
+def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[..., Any] | None:
+    found = (module.find(operation, operand_types) for module in (_algebra, _lora, _shifted))
+    return next(filter(None, found), None)
+
+
+@hijax.hookimpl
+def hijax_cases() -> list[Any]:
+    from hijax_rank1 import _cases
+
+    return _cases.CASES

@@ -1,0 +1,105 @@
+"""The best approximation of a given rank, of a dense or a factored matrix."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import hijax
+from hijax_rank1._linalg import widened
+from hijax_rank1._products import times_tangent
+from hijax_rank1._types import LowRank, as_matrices, is_factored, require_factored
+
+
+@hijax.primitive
+def thin_svd(a: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """U, S and V with `a = U diag(S) V^T`, and no more columns than a factored `a` has rank."""
+    if not is_factored(a):
+        u, s, vt = jnp.linalg.svd(widened(a), full_matrices=False)
+        return u, s, vt.mT
+    left, right = map(widened, as_matrices(a))
+    (q_left, r_left), (q_right, r_right) = jnp.linalg.qr(left), jnp.linalg.qr(right.mT)
+    u, s, vt = jnp.linalg.svd(r_left @ r_right.mT, full_matrices=False)
+    return q_left @ u, s, q_right @ vt.mT
+
+
+def _inverse(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """`1 / x`, or zero where `x` is within rounding of zero for numbers of size `scale`."""
+    clear = jnp.abs(x) > 16 * jnp.finfo(x.dtype).eps * scale
+    return jnp.where(clear, 1 / jnp.where(clear, x, 1), 0)
+
+
+def _projections(u: jax.Array, v: jax.Array, tangent: jax.Array) -> tuple[jax.Array, ...]:
+    """T V, T^T U and U^T T V."""
+    tangent = tangent.astype(u.dtype)
+    forward = times_tangent(tangent, v)
+    return forward, times_tangent(tangent, u, transposed=True), u.mT @ forward
+
+
+def _gaps(first: jax.Array, second: jax.Array, top: jax.Array) -> jax.Array:
+    """`1 / (first**2 - second**2)`, or zero where the singular values are equal."""
+    return _inverse(first - second, top) * _inverse(first + second, top)
+
+
+@thin_svd.defjvp
+def _svd_jvp(primals: Any, tangents: Any) -> Any:
+    u, s, v = thin_svd(*primals)
+    forward, backward, core = _projections(u, v, *tangents)
+    rows, columns, top = s[..., :, None], s[..., None, :], s[..., :1, None]
+    gaps, inverse = _gaps(columns, rows, top), _inverse(columns, top)
+    u_dot = u @ (gaps * (core * columns + rows * core.mT)) + (forward - u @ core) * inverse
+    v_dot = v @ (gaps * (rows * core + core.mT * columns)) + (backward - v @ core.mT) * inverse
+    return (u, s, v), (u_dot, jnp.diagonal(core, axis1=-2, axis2=-1), v_dot)
+
+
+@hijax.primitive(name="truncate")
+def truncate_p(a: Any, *, rank: int) -> LowRank:
+    u, s, v = thin_svd(a)
+    left, right = u[..., :rank] * s[..., None, :rank], v[..., :rank].mT
+    return LowRank(left.astype(a.dtype), right.astype(a.dtype))
+
+
+@truncate_p.defjvp
+def _truncate_jvp(primals: Any, tangents: Any, *, rank: int) -> Any:
+    # The approximation does not depend on the choice of singular vectors, so its derivative needs
+    # only the gaps between kept values (i) and dropped ones (j). In the bases U and V it is the
+    # tangent T without its dropped-dropped block, plus s_j (s_j T_ij + s_i T_ji) / (s_i^2 - s_j^2)
+    # at (i, j), and the mirror of that at (j, i). Where a gap closes, that coupling is left out.
+    (a,) = primals
+    u, s, v = thin_svd(a)
+    forward, backward, core = _projections(u, v, *tangents)
+    kept, dropped = s[..., :rank, None], s[..., None, rank:]
+    weight = dropped * _gaps(kept, dropped, s[..., :1, None])
+    above, below = core[..., :rank, rank:], core[..., rank:, :rank].mT
+    u_kept, v_kept = u[..., :rank], v[..., :rank]
+    rows = backward[..., :rank].mT + (weight * (dropped * above + kept * below)) @ v[..., rank:].mT
+    columns = forward[..., :rank] - u_kept @ core[..., :rank, :rank]
+    columns += u[..., rank:] @ (weight * (dropped * below + kept * above)).mT
+    return truncate_p(a, rank=rank), (u_kept @ rows + columns @ v_kept.mT).astype(a.dtype)
+
+
+def _checked_rank(rank: int, limit: int, of: Any) -> int:
+    if not 1 <= operator.index(rank) <= limit:
+        raise ValueError(f"The rank must be from 1 to {limit} for {jax.typeof(of)}, not {rank}.")
+    return operator.index(rank)
+
+
+def approximate(x: Any, rank: int) -> LowRank:
+    """The matrix of this rank that is nearest to the array `x` in the Frobenius norm.
+
+    Its gradient is finite where singular values repeat. If the last value kept equals the first one
+    dropped, the result is not unique, and the gradient ignores how the two would mix.
+    """
+    if is_factored(x):
+        return recompress(x, rank)
+    x = jnp.asarray(x)
+    if x.ndim < 2 or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"approximate takes a floating-point matrix, but got {jax.typeof(x)}.")
+    return truncate_p(x, rank=_checked_rank(rank, min(x.shape[-2:]), x))
+
+
+def recompress(a: Any, rank: int) -> LowRank:
+    """The best approximation of a factored matrix at a rank no higher than its own."""
+    limit = min(*require_factored("recompress", a).shape[-2:], a.rank)
+    return truncate_p(a, rank=_checked_rank(rank, limit, a))

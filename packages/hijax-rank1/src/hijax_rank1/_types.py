@@ -1,0 +1,185 @@
+"""Matrices that are stored as factors, and their constructors.
+
+Tangents are dense, since a sum of low-rank matrices does not keep their rank.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import hijax
+
+
+class Rank1Ty(hijax.DerivedType):
+    """The type of a `Rank1`, such as `r1[6,5]`. `Rank1Ty(shape, sharding)` has float32 factors."""
+
+    def __new__(cls, shape: Sequence[int], sharding: Any = None) -> "Rank1Ty":
+        dense = hijax.ShapedArray(tuple(shape), jnp.dtype(jnp.float32), sharding=sharding)
+
+        def factor(axis: int) -> Any:
+            spec = jax.P(*dense.sharding.spec[:-2], dense.sharding.spec[axis])
+            sharding = dense.sharding.update(spec=spec)
+            return dense.update(shape=(*shape[:-2], shape[axis]), sharding=sharding)
+
+        return cls.of(factor(-2), factor(-1))
+
+    rank = 1
+
+    def describe(self) -> hijax.Layout:
+        _check_floats("Rank1", self.components)
+        return super().describe()
+
+
+class LowRankTy(hijax.DerivedType):
+    """The type of a `LowRank`, such as `lr[6,5]{rank=2}`."""
+
+    @property
+    def rank(self) -> int:
+        """The inner size of the factors, which bounds the matrix's rank."""
+        return self.components[0].shape[-1]
+
+    def describe(self) -> hijax.Layout:
+        _check_floats("LowRank", self.components)
+        return super().describe()
+
+    def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
+        return f"{super().str_short(short_dtypes, mesh_axis_types)}{{rank={self.rank}}}"
+
+
+def _check_floats(name: str, factors: Sequence[Any]) -> None:
+    arrays = all(isinstance(aval, hijax.ShapedArray) for aval in factors)
+    dtypes = {aval.dtype for aval in factors}
+    if not arrays or len(dtypes) > 1 or not jnp.issubdtype(dtypes.pop(), jnp.floating):
+        raise TypeError(
+            f"The factors of a {name} must be arrays of one floating-point dtype, but are "
+            f"{' and '.join(aval.str_short() for aval in factors)}. Convert them with `.astype`."
+        )
+
+
+@hijax.hitype("... m n", name="r1", type=Rank1Ty)
+class Rank1:
+    """The outer product of `col` and `row`. `outer` makes one."""
+
+    col: jax.Array = hijax.component("... m")
+    row: jax.Array = hijax.component("... n")
+
+    rank = 1
+
+    def materialize(self) -> jax.Array:
+        return self.col[..., :, None] * self.row[..., None, :]
+
+
+@hijax.hitype("... m n", name="lr", type=LowRankTy)
+class LowRank:
+    """The product `left @ right`. `low_rank` makes one."""
+
+    left: jax.Array = hijax.component("... m r")
+    right: jax.Array = hijax.component("... r n")
+
+    @property
+    def rank(self) -> int:
+        """The inner size of the factors, which bounds the matrix's rank."""
+        return jax.typeof(self).rank
+
+    def materialize(self) -> jax.Array:
+        return jnp.matmul(self.left, self.right, out_sharding=explicit_sharding(self))
+
+
+def explicit_sharding(x: Any) -> Any:
+    """The sharding of a value or type, if its mesh has explicit axes, and otherwise None."""
+    sharding = (x if isinstance(x, hijax.ShapedArray) else jax.typeof(x)).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
+def is_factored(x: Any) -> bool:
+    """Whether `x` is a `Rank1` or `LowRank`, a tracer of one, or the type of one."""
+    return isinstance(getattr(x, "aval", x), Rank1 | LowRank | Rank1Ty | LowRankTy)
+
+
+def require_factored(function: str, x: Any) -> Any:
+    if not is_factored(x):
+        raise TypeError(
+            f"{function} takes a Rank1 or a LowRank, but got a {type(x).__name__}. Make one with "
+            "`outer`, `low_rank` or `approximate`."
+        )
+    return x
+
+
+def as_matrices(a: Rank1 | LowRank) -> tuple[jax.Array, jax.Array]:
+    """In a primitive's body, the `[..., m, r]` and `[..., r, n]` factors."""
+    if isinstance(a, Rank1):
+        return a.col[..., :, None], a.row[..., None, :]
+    return a.left, a.right
+
+
+def of_same_class(a: Rank1 | LowRank, left: jax.Array, right: jax.Array) -> Any:
+    return Rank1(left[..., 0], right[..., 0, :]) if isinstance(a, Rank1) else LowRank(left, right)
+
+
+def _promoted(*factors: Any) -> list[jax.Array]:
+    arrays = list(map(jnp.asarray, factors))
+    return [array.astype(jnp.result_type(*arrays)) for array in arrays]
+
+
+@hijax.primitive(name="outer")
+def outer_p(col: jax.Array, row: jax.Array) -> Rank1:
+    return Rank1(col, row)
+
+
+@hijax.primitive(name="low_rank")
+def low_rank_p(left: jax.Array, right: jax.Array) -> LowRank:
+    return LowRank(left, right)
+
+
+def _outer_jvp(primals: Any, tangents: Any) -> Any:
+    # Written as products, the transpose is products with the cotangent, which may then stay lazy.
+    col, row = primals
+    dots = [
+        t if isinstance(t, hijax.Zero) else jnp.expand_dims(t, n)
+        for t, n in zip(tangents, (-1, -2))
+    ]
+    result = outer_p(col, row)
+    return result, _product_tangent(result, (col[..., None], row[..., None, :]), dots)
+
+
+def _low_rank_jvp(primals: Any, tangents: Any) -> Any:
+    result = low_rank_p(*primals)
+    return result, _product_tangent(result, primals, tangents)
+
+
+def _product_tangent(result: Any, factors: Any, dots: Any) -> jax.Array:
+    batch = tuple(range(result.ndim - 2))
+    product = hijax.operations.Dot(
+        ((result.ndim - 1,), (result.ndim - 2,)),
+        (batch, batch),
+        out_sharding=explicit_sharding(result),
+    )
+    pairs = (dots[0], factors[1]), (factors[0], dots[1])
+    terms = [product(*pair) for pair in pairs if not any(isinstance(x, hijax.Zero) for x in pair)]
+    return sum(terms[1:], terms[0])
+
+
+outer_p.defjvp(_outer_jvp, symbolic_zeros=True)
+low_rank_p.defjvp(_low_rank_jvp, symbolic_zeros=True)
+
+
+def outer(col: Any, row: Any) -> Rank1:
+    """The rank-1 matrix with entries `col[..., i] * row[..., j]`."""
+    return outer_p(*_promoted(col, row))
+
+
+def low_rank(left: Any, right: Any) -> LowRank:
+    """The matrix `left @ right`, from factors of shapes `[..., m, r]` and `[..., r, n]`."""
+    return low_rank_p(*_promoted(left, right))
+
+
+def factors(a: Rank1 | LowRank) -> tuple[jax.Array, jax.Array]:
+    """`(col, row)` of a `Rank1`, or `(left, right)` of a `LowRank`, in traced code too.
+
+    Differentiating them is an error. A matrix does not determine its factors, since `(2 * col,
+    row / 2)` is the same matrix, so its dense tangent cannot say how they change.
+    """
+    first, second = hijax.unpack(require_factored("factors", a))
+    return first, second
