@@ -1,0 +1,126 @@
+"""The `hijax-qarray` command."""
+
+import os
+import shlex
+from importlib import metadata
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import hijax
+from hijax_qarray import QArray, quantize
+
+main = metadata.distribution("hijax-qarray").entry_points["hijax-qarray"].load()
+
+W = np.random.default_rng(0).normal(size=(70, 6)).astype(np.float32)
+TENSORS = {
+    "h.0.weight": W,
+    "h.1.weight": W.astype(jnp.bfloat16),
+    "h.bias": W[0],
+    "h.ids": np.array([[2**40, 1]]),
+    "h.small": W.astype(jnp.float8_e4m3fn),
+    "embedding": W + 1,
+}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    safetensors.numpy.save_file(TENSORS, "in")
+
+    def run(arguments):
+        try:
+            status = main(shlex.split(arguments))
+        except SystemExit as exit:
+            status = exit.code
+        out, err = capsys.readouterr()
+        return status, [" ".join(line.split()) for line in out.splitlines()], err.splitlines()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--axis -2", dict(axis=-2)),
+        ("--format int4 --group-size 32 --axis -2", dict(format="int4", group_size=32, axis=-2)),
+        ("--format nf4 --axis -2,-1 --group-size 4", dict(format="nf4", axis=(0, 1), group_size=4)),
+        ("--format fp8_e4m3 --axis none", dict(format="fp8_e4m3", axis=None)),
+        ("--axis 0 --asymmetric", dict(axis=0, symmetric=False)),
+        (
+            "--axis 0 --format int4 --calibration mse",
+            dict(axis=0, format="int4", calibration="mse"),
+        ),
+    ],
+)
+def test_flags_reach_quantize(run, flags, options):
+    assert run(f"in out --select 0.weight {flags}")[0] == 0
+    found, expected = hijax.load("out")["h.0.weight"], quantize(W, **options)
+    assert jax.typeof(found) == jax.typeof(expected)
+    np.testing.assert_array_equal(hijax.materialize(found), hijax.materialize(expected))
+
+
+def test_the_other_tensors_are_copied_and_the_table_is_right(run):
+    status, out, err = run("in out --select ^h --axis 0")
+    assert (status, err) == (0, [])
+    tree = hijax.load("out")
+    assert tree.keys() == TENSORS.keys()
+    assert isinstance(tree["h.1.weight"], QArray) and tree["h.1.weight"].dtype == jnp.bfloat16
+    assert isinstance(tree["embedding"], jax.Array)
+    for name in ("h.bias", "h.ids", "h.small", "embedding"):
+        assert tree[name].dtype == TENSORS[name].dtype
+        assert np.asarray(tree[name]).tobytes() == TENSORS[name].tobytes()
+    error = np.linalg.norm(hijax.materialize(tree["h.0.weight"]) - W) / np.linalg.norm(W)
+    assert out[1] == f"h.0.weight q8[70,6] {error:.2%} 1,680 444"
+    assert out[4:] == [
+        "Copied h.bias unchanged: it has fewer than two axes.",
+        "Copied h.ids unchanged: its dtype is I64.",
+        "Copied h.small unchanged: its dtype is F8_E4M3.",
+        "Wrote out: 2 of 6 tensors quantized, 4,660 -> 3,028 bytes (65.0%).",
+    ]
+
+
+def test_zero_empty_and_non_finite_tensors(run):
+    hijax.save("odd", {"a": {"zero": 0 * W, "empty": W[:0], "nan": W * np.nan}, "step": 3})
+    status, out, _ = run("odd out --select a/ --axis 1")
+    assert status == 0
+    assert [line.split()[2] for line in out[1:4]] == ["0.00%", "nan%", "0.00%"]
+    assert "without its other leaves" in out[5]
+    assert out[6].startswith("Warning: a/nan holds NaN or infinity")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("in out --select kernel --axis 0", "matches none of the 6 tensors, such as ['embedding',"),
+        ("in out --select bias --axis 0", "matches only tensors such as ['h.bias']"),
+        ("in out --select ( --axis 0", "is not a regular expression"),
+        ("in out --select h --axis 2", "Cannot quantize h.0.weight, of shape [70, 6]: axis=2"),
+        ("in out --select h --axis 0 --group-size 0", "must be a positive integer"),
+        ("in out --select h --axis none --group-size 4", "With group_size, name the axis"),
+        ("in out --select h --axis rows", "'rows' is not an integer"),
+        ("in out --select h --axis 0 --format int3", "nf4"),
+        ("in out", "required: --select, --axis"),
+        ("in ./in --select h --axis 0", "OUT is the same file as IN"),
+        ("in link --select h --axis 0", "OUT is the same file as IN"),
+        ("in . --select h --axis 0", ". is a folder"),
+        ("in absent/out --select h --axis 0", "The folder absent does not exist"),
+        ("absent out --select h --axis 0", "absent is not a file"),
+        ("text out --select h --axis 0", "text is not a whole safetensors file"),
+        ("quantized out --select h --axis 0", "quantized is already quantized"),
+        ("keys out --select h --axis 0", "dtypes that safetensors lacks. Use hijax.load"),
+    ],
+)
+def test_mistakes_take_one_line_and_write_nothing(run, tmp_path, arguments, message):
+    os.link("in", "link")
+    (tmp_path / "text").write_text("plain text")
+    hijax.save("quantized", {"h": quantize(W)})
+    hijax.save("keys", {"h": W, "key": jax.random.key(0)})
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    status, out, (line,) = run(arguments)
+    assert status != 0 and not out
+    assert line.startswith("hijax-qarray: ") and message in line
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
