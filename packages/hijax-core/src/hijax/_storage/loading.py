@@ -98,7 +98,8 @@ def _weak(array: Any) -> Any:
     """The array as if it came from a Python number, so that it promotes as the saved one did."""
     for example in map(jnp.asarray, (0, 0.0, 0j)):
         if example.dtype == array.dtype:
-            return jax.lax.full_like(example, array, shape=array.shape)
+            weaken = jax.vmap(functools.partial(jax.lax.full_like, example))
+            return weaken(array.reshape(-1)).reshape(array.shape)
     return array
 
 
