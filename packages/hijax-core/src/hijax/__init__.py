@@ -20,8 +20,10 @@ from hijax._plugins.manager import plugins, register_plugin, unregister_plugin
 from hijax._primitives.base import HiPrim
 from hijax._primitives.derive import jvp_from_lin, linearize_from_jvp, vjp_from_jvp, vjp_from_lin
 from hijax._primitives.fields import pack, unpack
+from hijax._primitives.inspection import primitives_of
 from hijax._primitives.kernels import use_kernels
 from hijax._primitives.opened import move_batch_axis
+from hijax._selection import map_selected
 from hijax._short.hitype import component, hitype
 from hijax._short.primitive import primitive
 from hijax._storage.loading import load
@@ -81,6 +83,7 @@ __all__ = [
     "lift",
     "linearize_from_jvp",
     "load",
+    "map_selected",
     "materialize",
     "move_batch_axis",
     "nbytes",
@@ -88,6 +91,7 @@ __all__ = [
     "pack",
     "plugins",
     "primitive",
+    "primitives_of",
     "register_hitype",
     "register_plugin",
     "reshard",

@@ -58,7 +58,7 @@ def for_product(dot: Dot, types: Sequence[Any], result: Any) -> Callable[..., An
     options: dict[str, Any] = {
         **weight._asdict(),
         "m": x.size // weight.shape[contract],
-        "format": q.format,
+        "format": q.format_name,
         "contract": contract,
         "symmetric": q.symmetric,
     }
@@ -80,14 +80,14 @@ def _is_distributed(ty: Any) -> bool:
 
 def _are_exact_integers(dot: Dot, types: Sequence[Any]) -> bool:
     return all(
-        ty.format == "int8" and ty.symmetric and all(ty.blocks[axis] is None for axis in axes)
+        ty.format_name == "int8" and ty.symmetric and all(ty.blocks[axis] is None for axis in axes)
         for ty, axes in zip(types, dot.contracting)
     )
 
 
 def _activation_block(x: Any, order: tuple[int, ...], contracted: int) -> int | None:
     """If `x` is int8 with scales that run along its rows, how many values share one."""
-    if not isinstance(x, QArrayTy) or x.format != "int8" or not x.symmetric:
+    if not isinstance(x, QArrayTy) or x.format_name != "int8" or not x.symmetric:
         return None
     if contracted != 1 or order != tuple(range(x.ndim)) or set(x.blocks[:-1]) - {1}:
         return None
@@ -123,7 +123,7 @@ def _run(plan: _Plan, *operands: Any) -> jax.Array:
     q: QArray = operands[plan.side]
     x = operands[1 - plan.side]
     arrays = (x.qvalue, x.scale) if plan.x_block else (hijax.materialize(x), None)
-    return _product(*arrays, q.qvalue, q.affine, plan, q.format, q.symmetric, q.levels)
+    return _product(*arrays, q.qvalue, q.affine, plan, q.format_name, q.symmetric, q.levels)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))

@@ -40,9 +40,9 @@ class _Integers(Format):
 
     @property
     def reach(self) -> float:
-        # With so few levels the negative one that symmetry would waste is worth using. The largest
-        # value is then still within half a step of the top code.
-        return self.high + 0.5 if self.bits == 4 else self.high
+        # With so few levels, the outer halves of the last steps are worth using. Stopping just
+        # short of them keeps the largest value off a tie, which a last bit would decide.
+        return self.high + 0.499 if self.bits == 4 else self.high
 
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
         codes = _round(x, noise).astype(jnp.int8)

@@ -23,7 +23,8 @@ from hijax_qarray._type import QArray, QArrayTy, assemble, coding_of
 def scale(q: QArray, factor: jax.Array) -> QArray:
     factor = factor.astype(q.affine.dtype)
     if not q.symmetric:
-        factor = jnp.stack([factor, jnp.ones_like(factor)]).reshape((1,) * q.scale.ndim + (2,))
+        is_scale = (jnp.arange(2) == 0).reshape((1,) * q.scale.ndim + (2,))
+        factor = jnp.where(is_scale, factor, 1)
     return assemble(q.qvalue, q.affine * factor, coding_of(q), q.dtype)
 
 

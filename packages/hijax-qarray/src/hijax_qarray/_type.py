@@ -18,7 +18,7 @@ def static_fields(coding: Coding, dtype: Any) -> dict[str, Any]:
     """A `QArray`'s static fields. Axes count from the end, so stacking values changes none."""
     packed = coding.packed_axis
     return {
-        "format": coding.format,
+        "format_name": coding.format,
         "dtype": jnp.dtype(dtype),
         "symmetric": coding.symmetric,
         "trailing_blocks": tuple(itertools.dropwhile(lambda block: block == 1, coding.blocks)),
@@ -47,7 +47,7 @@ class QArrayTy(hijax.DerivedType):
         if packed is not None:
             shape[packed] = 2 * shape[packed] - self.padded
             packed += len(shape)
-        return Coding(self.format, tuple(shape), blocks, packed, self.symmetric)
+        return Coding(self.format_name, tuple(shape), blocks, packed, self.symmetric)
 
     @property
     def blocks(self) -> tuple[int | None, ...]:
@@ -65,7 +65,7 @@ class QArrayTy(hijax.DerivedType):
         for name, aval, (shape, dtype) in zip(("codes", "scales"), (codes, affine), expected):
             if (aval.shape, aval.dtype) != (shape, dtype):
                 raise TypeError(
-                    f"The {name} of a {self.format} QArray of shape {coding.shape} with blocks "
+                    f"The {name} of a {self.format_name} QArray of shape {coding.shape} with blocks "
                     f"{coding.blocks} must be {dtype}{list(shape)}, but are {aval.str_short()}."
                 )
         axes = tuple(range(codes.ndim)), coding.scale_axes + (None,) * len(pair)
@@ -76,7 +76,7 @@ class QArrayTy(hijax.DerivedType):
 
     def _check_static(self) -> None:
         codes, blocks, packed = self.components[0], self.trailing_blocks, self.packed_axis
-        is_4_bit = _formats.lookup(self.format).bits == 4
+        is_4_bit = _formats.lookup(self.format_name).bits == 4
         if not jnp.issubdtype(self.static["dtype"], jnp.floating):
             raise TypeError(f"A QArray stands for floats, not for {self.static['dtype']}.")
         if len(blocks) > codes.ndim or not all(
@@ -86,7 +86,7 @@ class QArrayTy(hijax.DerivedType):
         fits = type(packed) is int and -codes.ndim <= packed < 0 if is_4_bit else packed is None
         if not fits or self.padded not in (False, is_4_bit and codes.shape[packed] > 0):
             raise ValueError(
-                f"{self.format} codes of shape {codes.shape} cannot have packed_axis={packed} and "
+                f"{self.format_name} codes of shape {codes.shape} cannot have packed_axis={packed} and "
                 f"padded={self.padded}."
             )
 
@@ -103,7 +103,7 @@ class QArrayTy(hijax.DerivedType):
         check_piece(self._coding, axis, size)
 
     def type_name(self) -> str:
-        return "q8" if self.format == "int8" else f"q{self.format}"
+        return "q8" if self.format_name == "int8" else f"q{self.format_name}"
 
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
         notes = [] if self.dtype == jnp.float32 else [self.dtype.name]
@@ -135,7 +135,7 @@ class QArray:
     Attributes:
         qvalue: The codes. Those of 4 bits are two to a uint8, the even index in the low bits.
         affine: The scales. If there are zero points, a last axis holds each scale and zero point.
-        format: The name of the number format.
+        format_name: The name of the number format.
         dtype: The dtype of the array that this stands for.
         symmetric: Whether there are no zero points.
         trailing_blocks: `blocks`, without its leading ones.
@@ -145,7 +145,7 @@ class QArray:
 
     qvalue: jax.Array = hijax.component()
     affine: jax.Array = hijax.component()
-    format: str
+    format_name: str
     dtype: Any
     symmetric: bool
     trailing_blocks: tuple[int | None, ...]
@@ -171,7 +171,7 @@ class QArray:
         self.__dict__.update(
             qvalue=qvalue,
             affine=scale,
-            format=format,
+            format_name=format,
             dtype=jnp.dtype(dtype),
             symmetric=zero_point is None,
             trailing_blocks=tuple(itertools.dropwhile(lambda block: block == 1, blocks)),
@@ -197,7 +197,7 @@ class QArray:
     @property
     def levels(self) -> tuple[float, ...] | None:
         """For a format whose codes index a table, as nf4's do, that table."""
-        return getattr(_formats.FORMATS[self.format], "levels", None)
+        return getattr(_formats.FORMATS[self.format_name], "levels", None)
 
     def materialize(self) -> jax.Array:
         return _dense(self.qvalue, self.affine, coding_of(self), self.dtype)

@@ -7,14 +7,18 @@ import jax
 import jax.numpy as jnp
 
 import hijax
+from hijax_rank1._algebra import transpose
 from hijax_rank1._linalg import widened
-from hijax_rank1._products import times_tangent
+from hijax_rank1._products import matmul_r1, times_tangent
 from hijax_rank1._types import LowRank, as_matrices, is_factored, require_factored
 
 
 @hijax.primitive
-def thin_svd(a: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """U, S and V with `a = U diag(S) V^T`, and no more columns than a factored `a` has rank."""
+def thin_svd(a: Any, *, order: int = 0) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """U, S and V with `a = U diag(S) V^T`, and no more columns than a factored `a` has rank.
+
+    `order` counts the derivatives that have already been taken.
+    """
     if not is_factored(a):
         u, s, vt = jnp.linalg.svd(widened(a), full_matrices=False)
         return u, s, vt.mT
@@ -43,8 +47,13 @@ def _gaps(first: jax.Array, second: jax.Array, top: jax.Array) -> jax.Array:
 
 
 @thin_svd.defjvp
-def _svd_jvp(primals: Any, tangents: Any) -> Any:
-    u, s, v = thin_svd(*primals)
+def _svd_jvp(primals: Any, tangents: Any, *, order: int) -> Any:
+    if order and is_factored(*primals):
+        # The formula below ignores singular values that a dense tangent would raise from zero.
+        raise NotImplementedError(
+            "recompress has two derivatives. For more, use approximate(hijax.materialize(a), rank)."
+        )
+    u, s, v = thin_svd(*primals, order=order + 1)
     forward, backward, core = _projections(u, v, *tangents)
     rows, columns, top = s[..., :, None], s[..., None, :], s[..., :1, None]
     gaps, inverse = _gaps(columns, rows, top), _inverse(columns, top)
@@ -76,6 +85,12 @@ def _truncate_jvp(primals: Any, tangents: Any, *, rank: int) -> Any:
     rows = backward[..., :rank].mT + (weight * (dropped * above + kept * below)) @ v[..., rank:].mT
     columns = forward[..., :rank] - u_kept @ core[..., :rank, :rank]
     columns += u[..., rank:] @ (weight * (dropped * below + kept * above)).mT
+    if is_factored(a):
+        # The part of `a` outside U and V is zero, but a second derivative needs its tangent.
+        inverse = _inverse(s[..., None, :rank], s[..., :1, None])
+        outside = lambda a, u, v, x: matmul_r1(a, x) - u @ (s[..., None] * (v.mT @ x))
+        rows += (outside(transpose(a), v, u, forward[..., :rank]) * inverse).mT
+        columns += outside(a, u, v, backward[..., :rank]) * inverse
     return truncate_p(a, rank=rank), (u_kept @ rows + columns @ v_kept.mT).astype(a.dtype)
 
 

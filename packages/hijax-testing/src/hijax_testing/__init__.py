@@ -1,0 +1,35 @@
+"""Conformance checks for hijax types and primitives."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hijax_testing._case import Case
+    from hijax_testing._collection import parametrize_with_checks
+    from hijax_testing._nox import nox_sessions
+    from hijax_testing._runner import ConformanceError, check, check_names
+
+__all__ = [
+    "Case",
+    "ConformanceError",
+    "check",
+    "check_names",
+    "nox_sessions",
+    "parametrize_with_checks",
+]
+
+# pytest imports this package in every project that has it installed, so nothing here imports JAX.
+_MODULES = {
+    "Case": "_case",
+    "ConformanceError": "_runner",
+    "check": "_runner",
+    "check_names": "_runner",
+    "nox_sessions": "_nox",
+    "parametrize_with_checks": "_collection",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

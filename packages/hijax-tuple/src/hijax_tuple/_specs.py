@@ -27,13 +27,6 @@ class TupSpec(hijax.MappingSpec):
         return hash(self.val[0] if len(set(self.val)) == 1 else self.val or 0)
 
 
-def combined(dims: Iterable[Any]) -> Any:
-    """One integer if the elements agree, since only an integer survives JAX's control flow."""
-    dims = tuple(dims)
-    agree = dims and type(dims[0]) is int and all(dim == dims[0] for dim in dims)
-    return dims[0] if agree else TupSpec(dims)
-
-
 @dataclasses.dataclass(frozen=True)
 class TupP(hijax.HiPspec):
     """For `shard_map`: each element's `jax.P` or `HiPspec`."""

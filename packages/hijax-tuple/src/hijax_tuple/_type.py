@@ -9,7 +9,7 @@ import jax
 
 import hijax
 from hijax_tuple import _value
-from hijax_tuple._specs import TupP, TupSpec, combined
+from hijax_tuple._specs import TupP, TupSpec
 
 
 class TupTy(hijax.HiType):
@@ -21,7 +21,6 @@ class TupTy(hijax.HiType):
 
     tys: tuple[Any, ...]
     _hash: int
-    maps_along_integers = True
 
     def __new__(cls, tys: Iterable[Any]) -> "TupTy":
         return _instance(tuple(ty.strip_weak_type() for ty in tys))
@@ -35,7 +34,8 @@ class TupTy(hijax.HiType):
         return self is other or (isinstance(other, TupTy) and self.tys == other.tys)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TupTy, (self.tys,)
+        # An array type does not equal its own pickled copy on every JAX.
+        return _unpickle, ([t if _is_hi(t) else (t.shape, t.dtype, t.sharding) for t in self.tys],)
 
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
         return (
@@ -117,7 +117,21 @@ class TupTy(hijax.HiType):
         return list(map(method, self.tys, specs))
 
     def leading_axis_spec(self) -> Any:
-        return combined(ty.leading_axis_spec() for ty in self.tys) if self.tys else 0
+        specs = [ty.leading_axis_spec() for ty in self.tys]
+        return 0 if all(type(spec) is int for spec in specs) else TupSpec(specs)
+
+    def axis_spec(self, axis: int) -> Any:
+        return self.spec_of([axis] * len(self.tys))
+
+    def spec_of(self, dims: Sequence[Any]) -> Any:
+        """The spec that maps each element along its dim.
+
+        It is one integer if that can say the same, since only an integer survives JAX's control flow.
+        """
+        specs = list(map(element_spec, self.tys, dims))
+        first, *rest = [spec for spec, ty in zip(specs, self.tys) if ty.lo_ty()] or [None]
+        agree = type(first) is int and all(type(spec) is int and spec == first for spec in rest)
+        return first if agree and 0 <= first < self.ndim else TupSpec(specs)
 
     def dec_rank(self, size: Any, spec: Any) -> "TupTy":
         def one(ty: Any, axis: Any) -> Any:
@@ -144,7 +158,7 @@ class TupTy(hijax.HiType):
                         f"Cannot put a batch axis at {axis} in the element {ty} of {self}."
                     )
                 return ty.inc_rank(size, axis % (ty.ndim + 1))
-            return ty.inc_rank(size, element_spec(ty, axis))
+            return ty.inc_rank(size, ty.leading_axis_spec() if type(axis) is int and not axis else axis)
 
         return TupTy(self._each(spec, TupSpec, one))
 
@@ -190,6 +204,10 @@ def _instance(tys: tuple[Any, ...]) -> TupTy:
     return ty
 
 
+def _unpickle(parts: list[Any]) -> TupTy:
+    return TupTy(hijax.ShapedArray(*p[:2], sharding=p[2]) if type(p) is tuple else p for p in parts)
+
+
 def _is_hi(ty: Any) -> bool:
     return isinstance(ty, hijax.HiType)
 
@@ -200,5 +218,9 @@ def _comparable(ty: Any) -> Any:
 
 
 def element_spec(ty: Any, axis: Any) -> Any:
-    """An integer axis as an element's type understands it."""
-    return ty.leading_axis_spec() if type(axis) is int and axis == 0 else axis
+    """An integer axis of an element, as that element's type understands it."""
+    if type(axis) is not int:
+        return axis
+    if _is_hi(ty):
+        return ty.axis_spec(axis)
+    return axis + ty.ndim if -ty.ndim <= axis < 0 else axis

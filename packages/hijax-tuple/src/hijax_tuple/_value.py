@@ -11,7 +11,7 @@ import numpy as np
 
 import hijax
 import hijax_tuple._type as _type
-from hijax_tuple._specs import TupSpec, combined
+from hijax_tuple._specs import TupSpec
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,10 +92,6 @@ def _dims(tup: Any, spec: Any) -> Sequence[Any]:
     return spec.val if isinstance(spec, TupSpec) else [spec] * len(tup)
 
 
-def _element_dim(element: Any, dim: Any) -> Any:
-    return None if dim is None else _type.element_spec(jax.typeof(element), dim)
-
-
 @hijax.primitive(out_type=lambda *tys: _type.TupTy(tys), name="make_tup")
 def make_p(*elements: Any) -> HiTup:
     return assemble(map(_as_element, elements))
@@ -126,7 +122,8 @@ def _make_transpose(cotangent: Any, *elements: Any) -> None:
 
 @make_p.defbatch
 def _make_batch(axis_data: Any, args: Any, dims: Any) -> Any:
-    return make_p(*args), combined(dims)
+    result = make_p(*args)
+    return result, jax.typeof(result).spec_of(dims)
 
 
 @hijax.primitive(out_type=lambda ty, *, index: ty.tys[index], name="get_tuple_element")
@@ -164,7 +161,7 @@ def _get_transpose(cotangent: Any, total: Any, *, index: int) -> None:
 @get_p.defbatch
 def _get_batch(axis_data: Any, args: Any, dims: Any, *, index: int) -> Any:
     element = get_p(*args, index=index)
-    return element, _element_dim(element, _dims(*args, *dims)[index])
+    return element, _type.element_spec(jax.typeof(element), _dims(*args, *dims)[index])
 
 
 @hijax.primitive(out_type=lambda ty, _, *, index: ty, name="add_to_tuple_element")

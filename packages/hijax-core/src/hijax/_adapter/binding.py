@@ -58,6 +58,11 @@ def rules_of(equation: Any) -> Any:
     return equation.params["rules"] if equation.primitive is hijax_p else None
 
 
+def saves_only_arrays(primitive: Any, *_: Any, **params: Any) -> bool:
+    """A checkpoint policy that recomputes hi values and nothing else."""
+    return primitive is not hijax_p or not any(a.is_high for a in params["rules"].out_avals)
+
+
 def _stage(trace: Any, source: Any, *args: Any, rules: Rules) -> list[Any]:
     # JAX's default would keep `rules`, and whatever its params hold, in a global cache.
     params = {"rules": rules}

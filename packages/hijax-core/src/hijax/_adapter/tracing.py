@@ -91,6 +91,11 @@ class Program(NamedTuple):
         local = effects.JaxprInputEffect, core.InternalMutableArrayEffect
         return frozenset(e for e in self.jaxpr.effects if not isinstance(e, local))
 
+    @property
+    def has_state(self) -> bool:
+        """Whether it has effects that `jax.checkpoint` cannot differentiate or would repeat."""
+        return any(not isinstance(e, core.NamedAxisEffect) for e in self.jaxpr.effects)
+
     def __call__(self, *args: Any) -> list[Any]:
         return core.eval_jaxpr(self.opened(), (), *self.consts, *args)
 

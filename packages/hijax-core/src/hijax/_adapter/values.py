@@ -42,6 +42,10 @@ def varying_axes(aval: Any) -> frozenset[Any]:
     return aval.mat.varying
 
 
+def manual_axis_type(varying: frozenset[Any]) -> Any:
+    return core.ManualAxisType(varying=varying)
+
+
 def with_varying_axes(aval: Any, axes: frozenset[Any]) -> Any:
     return aval.update(manual_axis_type=aval.mat.update(varying=axes))
 

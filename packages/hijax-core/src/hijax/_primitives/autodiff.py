@@ -115,7 +115,7 @@ def _null_accumulators(primitive: Any) -> list[Any]:
 def jvp(application: Any, primals: Values, tangents: Values) -> tuple[Values, Values]:
     primitive = application.primitive
     reverse = rules.written(primitive, "vjp") if tracing.is_staging() else None
-    if reverse is None or reverse.origin == "derived":
+    if reverse is None or (reverse.origin == "derived" and rules.find(primitive, "jvp")):
         return call_jvp(primitive, primals, tangents)
     # checkpoint and cond get their gradients by transposing a jvp. Recording the tangent as one
     # equation lets that transpose be the backward rule, which may differ from the forward rule.

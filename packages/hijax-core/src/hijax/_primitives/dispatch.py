@@ -140,6 +140,8 @@ class Application:
                     )
             element = whole if dim is None else whole.dec_rank(axis.size, dim)
             checks.check(primitive, "batch", "elements", self.out_avals[index], element)
+            if lowering.is_hi_type(whole) and not hasattr(whole, "shape") and not whole.lo_ty():
+                out_dims[index] = None  # Nothing in it could carry the axis.
         return outputs, out_dims
 
     def dce(self, used: Sequence[bool]) -> Any:

@@ -62,7 +62,7 @@ def move_batch_axis(axis_data: Any, value: Any, source: Any, destination: Any = 
     if not lowering.is_hi_type(ty):
         return batching.move_axis(axis_data, value, source, destination)
     element = ty if source is None else ty.dec_rank(axis_data.size, source)
-    destination = mapping.resolve(element, destination, element.ndim + 1)
+    destination = mapping.new_axis_spec(element, destination)
     old, new = (mapping.component_dims(element, spec) for spec in (source, destination))
     if old == new:
         return value

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from hijax._adapter import tracing
+from hijax._adapter import binding, tracing
 from hijax._primitives.opened import close_tree, open_tree
 
 
@@ -25,22 +25,30 @@ class Boundary:
     def open(self, tree: Any, only: Callable[[Any], bool] = lambda ty: True) -> Any:
         return open_tree(tree, self.carry, only)
 
-    def run(self, body: Callable[..., Any], *args: Any) -> Any:
-        """Call a body, with the hi values that it closes over opened outside and joined inside."""
+    def run(self, body: Callable[..., Any], *args: Any, saves_arrays: bool = False) -> Any:
+        """Call a body on opened arguments, and open its result.
+
+        The hi values that it closes over are opened outside and joined inside. With `saves_arrays`,
+        a derivative keeps no hi value for its backward pass, but joins it again from arrays.
+        """
         if tracing.current_trace() is self._outside:
-            return body(*args)
+            return self.open(body(*close_tree(args)))
         trees = []
 
         def flat() -> list[Any]:
-            leaves, tree = jax.tree.flatten(body(*args))
+            leaves, tree = jax.tree.flatten(self.open(body(*close_tree(args))))
             trees.append(tree)
             return leaves
 
         program = tracing.trace(flat, ())
-        consts = []
-        for const in program.consts:
-            if not tracing.is_traced_here(const) and jax.typeof(const).is_high:
-                with tracing.under_trace(self._outside), jax.sharding.use_abstract_mesh(self._mesh):
-                    const = self.open(const, self._closed_over)
-            consts.append(close_tree(const))
-        return trees[0].unflatten(tracing.Program(program.jaxpr, consts)())
+        inside = list(map(tracing.is_traced_here, program.consts))
+        with tracing.under_trace(self._outside), jax.sharding.use_abstract_mesh(self._mesh):
+            pairs = zip(program.consts, inside)
+            consts = [x if local else self.open(x, self._closed_over) for x, local in pairs]
+
+        def evaluate(consts: Any) -> list[Any]:
+            return tracing.Program(program.jaxpr, close_tree(consts))()
+
+        if saves_arrays and self.carry and program.jaxpr.is_high and not program.has_state:
+            evaluate = jax.checkpoint(evaluate, prevent_cse=False, policy=binding.saves_only_arrays)
+        return trees[0].unflatten(evaluate(consts))

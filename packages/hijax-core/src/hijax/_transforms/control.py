@@ -26,13 +26,14 @@ def _needs_opening_in_loop(ty: Any) -> bool:
     return not isinstance(ty, DerivedType) or has_explicit_axes() or jax.config.jax_disable_jit
 
 
-def _wrap(boundary: Boundary, body: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap(boundary: Boundary, body: Callable[..., Any], is_branch: bool = False) -> Callable[..., Any]:
     if not callable(body):
         raise TypeError(f"Expected a function, but got {body!r}.")
 
     @functools.wraps(body, updated=())
     def wrapped(*args: Any) -> Any:
-        return boundary.open(boundary.run(body, *close_tree(args)))
+        # vmap turns a batched branch into a select, of its residuals too.
+        return boundary.run(body, *args, saves_arrays=is_branch)
 
     return wrapped
 
@@ -86,14 +87,14 @@ def cond(
 ) -> Any:
     """`jax.lax.cond`, with hi values even when `vmap` batches the predicate."""
     boundary = Boundary()
-    branches = _wrap(boundary, true_fun), _wrap(boundary, false_fun)
+    branches = [_wrap(boundary, branch, is_branch=True) for branch in (true_fun, false_fun)]
     return close_tree(lax.cond(pred, *branches, *boundary.open(operands)))
 
 
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
     """`jax.lax.switch`, with hi values even when `vmap` batches the index."""
     boundary = Boundary()
-    wrapped = [_wrap(boundary, branch) for branch in branches]
+    wrapped = [_wrap(boundary, branch, is_branch=True) for branch in branches]
     return close_tree(lax.switch(index, wrapped, *boundary.open(operands)))
 
 

@@ -74,7 +74,7 @@ class _Call:
         left = []
 
         def inner(*parts: Any) -> Any:
-            result = boundary.run(self.body, *close_tree(parts))
+            result = close_tree(boundary.run(self.body, *parts, saves_arrays=True))
             outputs, tree = jax.tree.flatten(result)
             specs = per_leaf("shard_map's out_specs", self.out_specs, result)
             types = [values.typeof(out) if is_hi(out) else None for out in outputs]

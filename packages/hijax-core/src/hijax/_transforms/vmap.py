@@ -36,9 +36,9 @@ def vmap(
         leaves, tree = jax.tree.flatten((args, kwargs))
         specs = per_leaf("vmap's in_axes", positional, args) + [0] * len(jax.tree.leaves(kwargs))
         hi = {
-            index: mapping.resolve(ty := values.typeof(leaf), spec, ty.ndim)
+            index: values.typeof(leaf).axis_spec(spec) if type(spec) is int else spec
             for index, (leaf, spec) in enumerate(zip(leaves, specs))
-            if spec is not None and is_hi(leaf)
+            if spec is not None and is_hi(leaf) and values.typeof(leaf).lo_ty()
         }
         stand_ins = [s for index, spec in hi.items() if (s := _stand_in(leaves[index], spec))]
         arrays = [
@@ -107,7 +107,7 @@ def _check_sizes(arrays: Sequence[Any], axes: Sequence[Any], stand_ins: Any, siz
 def _finish(axis: Any, value: Any, source: Any, destination: Any, may_sum: bool) -> Any:
     ty = values.typeof(value)
     element = ty if source is None else ty.dec_rank(axis.size, source)
-    destination = mapping.resolve(element, destination, element.ndim + 1)
+    destination = mapping.new_axis_spec(element, destination)
     old, new = (mapping.component_dims(element, spec) for spec in (source, destination))
     if not may_sum and any(a is not None and b is None for a, b in zip(old, new)):
         raise ValueError(

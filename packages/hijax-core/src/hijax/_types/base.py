@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 
 from hijax._adapter import tracing, values
 from hijax._errors import PluginConflictError
-from hijax._types import partition, scope
-from hijax._types.lowering import retype
+from hijax._types import mapping, partition, scope
+from hijax._types.lowering import retype, varying_axes
 from hijax._types.specs import ComponentSpec, HiPspec, missing
 
 
@@ -73,6 +74,18 @@ class HiType(values.HiType):
         """The mapping spec of the first axis. Return 0 if every integer axis is a valid spec."""
         raise missing(self, "leading_axis_spec", "Scanning, or mapping along an integer axis,")
 
+    def axis_spec(self, axis: int) -> Any:
+        """The mapping spec that `hijax.vmap` uses for an integer in `in_axes`.
+
+        A type that overrides this must also accept integers, negative too, in `inc_rank`.
+        """
+        leading = self.leading_axis_spec()
+        if axis in (0, -self.ndim):
+            return leading
+        if type(leading) is int and -self.ndim <= axis < self.ndim:
+            return axis % self.ndim
+        raise mapping.unmappable(self, axis)
+
     def shard(self, mesh: Any, manual_axes: Any, check_vma: bool, spec: Any) -> Any:
         """The type of one shard, as the body of a `shard_map` sees it."""
         if not isinstance(spec, ComponentSpec):
@@ -119,8 +132,13 @@ class HiType(values.HiType):
         raise NotImplementedError(f"Loading needs `{cls.__name__}.from_json`. Define it.")
 
     def __getattr__(self, name: str) -> Any:
+        # JAX reads these of every type. They are not properties, so that a field can replace one.
         if name == "ndim":
             return len(getattr(self, "shape", ()))
+        if name == "dtype":
+            return np.dtype(object)
+        if name == "mat":
+            return values.manual_axis_type(varying_axes(self))
         if name in _field_names:
             return unreadable_component(name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")

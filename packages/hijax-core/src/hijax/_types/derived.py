@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import values
-from hijax._types import layout, lowering, mapping, partition
+from hijax._types import layout, lowering, partition
 from hijax._types.base import HiType, unreadable_component
 from hijax._types.layout import Layout, Pattern
 from hijax._types.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
@@ -140,7 +140,9 @@ class DerivedType(HiType):
         return self is other or (type(self) is type(other) and self._key == other._key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._declaration.value_class, *self._key)
+        # An array type does not equal its own pickled copy on every JAX.
+        parts = [c if lowering.is_hi_type(c) else (c.shape, c.dtype, c.sharding) for c in self.components]
+        return _unpickle, (self._declaration.value_class, parts, self.static)
 
     def normalize(self) -> Self:
         """The type as JAX compares it: an unsharded array is the same on any mesh, or none."""
@@ -187,8 +189,6 @@ class DerivedType(HiType):
         if self._declaration.dense_tangent:
             return self.dense.to_ct_aval()
         return self._with(aval.to_ct_aval() for aval in self.components)
-
-    maps_along_integers = True
 
     def leading_axis_spec(self) -> int:
         return 0
@@ -343,8 +343,9 @@ def _instance(cls: Any, components: tuple[Any, ...], static: tuple[Any, ...]) ->
     return ty
 
 
-def _unpickle(value_class: Any, components: tuple[Any, ...], static: tuple[Any, ...]) -> Any:
-    return _instance(value_class.Type, components, static)
+def _unpickle(value_class: Any, parts: list[Any], static: dict[str, Any]) -> Any:
+    avals = [values.ShapedArray(*p[:2], sharding=p[2]) if type(p) is tuple else p for p in parts]
+    return value_class.Type.of(*avals, **static)
 
 
 def _without_idle_mesh(aval: Any) -> Any:
@@ -367,9 +368,9 @@ def _restructure(aval: Any, sources: tuple[int | None, ...], sizes: Mapping[int,
     if sources == axes:
         return aval
     if sources == axes[1:]:
-        return aval.dec_rank(aval.shape[0], mapping.resolve(aval, 0, aval.ndim))
+        return aval.dec_rank(aval.shape[0], aval.leading_axis_spec())
     if sources == (None, *axes):
-        return aval.inc_rank(sizes[0], mapping.resolve(aval, 0, aval.ndim + 1))
+        return aval.inc_rank(sizes[0], aval.leading_axis_spec())
     raise ValueError(f"Only the leading axis of the component {aval} can be mapped.")
 
 

@@ -21,23 +21,25 @@ def component_dims(element: Any, spec: Any) -> list[int | None]:
     return marked_axes(lo_types(element.inc_rank(MARKER, spec)))
 
 
-def resolve(ty: Any, spec: Any, rank: int) -> Any:
-    """The spec that a type understands for `spec`, which may be an axis of a rank-`rank` value."""
+def new_axis_spec(element: Any, spec: Any) -> Any:
+    """The spec for `inc_rank` that stands for `spec`, which may be an integer."""
     if type(spec) is not int:
         return spec
-    leading = ty.leading_axis_spec()
-    if spec == 0 or (spec == -rank and not takes_integers(ty)):
+    leading = element.leading_axis_spec()
+    if spec == 0:
         return leading
-    if takes_integers(ty):
+    if type(leading) is int or "axis_spec" in vars(type(element)):
         return spec
-    raise ValueError(
-        f"Cannot map {ty} along axis {spec}: its type has a spec only for the leading axis. Use "
-        "axis 0, or one of the type's own mapping specs."
+    if spec == -element.ndim - 1:
+        return leading
+    raise unmappable(element, spec)
+
+
+def unmappable(ty: Any, axis: int) -> ValueError:
+    return ValueError(
+        f"Cannot map {ty} along axis {axis}: its type has no spec for that axis. Use axis 0, or "
+        "one of the type's own mapping specs."
     )
-
-
-def takes_integers(ty: Any) -> bool:
-    return getattr(ty, "maps_along_integers", False) or type(ty.leading_axis_spec()) is int
 
 
 def batched_type(axis_data: Any, aval: Any) -> Any:

@@ -1,0 +1,45 @@
+"""The table of checks, which the modules beside this one fill."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., None])
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """`function` takes a `Subject` or, if `of_type`, that and a function from seeds to values."""
+
+    name: str
+    function: Callable[..., None]
+    suspects: str
+    of_type: bool
+
+
+CHECKS: dict[str, Check] = {}
+
+Values = Callable[[int], Any]
+
+
+def _register(suspects: str, of_type: bool) -> Callable[[F], F]:
+    def add(function: F) -> F:
+        name = ("type_" if of_type else "") + function.__name__.rstrip("_")
+        CHECKS[name] = Check(name, function, suspects, of_type)
+        return function
+
+    return add
+
+
+def operation_check(suspects: str) -> Callable[[F], F]:
+    """Register a check of a case's operation. `suspects` names the rules that a failure points to."""
+    return _register(suspects, of_type=False)
+
+
+def type_check(suspects: str) -> Callable[[F], F]:
+    """Register a check that runs for the type of each hi value in a case."""
+    return _register(suspects, of_type=True)
+
+
+def several(values: Values, count: int) -> Sequence[Any]:
+    return [values(seed) for seed in range(count)]

@@ -1,0 +1,182 @@
+"""Running checks on a case, and judging the outcomes."""
+
+import dataclasses
+import re
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import jax
+
+import hijax
+from hijax_testing import _platform
+from hijax_testing._case import Case
+from hijax_testing._checks import CHECKS, Check
+from hijax_testing._platform import NotApplicable
+from hijax_testing._subject import Mismatch, Subject
+
+Status = Literal["passed", "failed", "skipped", "unsupported", "known fault"]
+STATUSES: tuple[Status, ...] = ("passed", "failed", "skipped", "unsupported", "known fault")
+
+_platform.request_cpu_devices()
+
+
+class ConformanceError(AssertionError):
+    """A case failed one or more checks."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What came of one check of one case."""
+
+    case: str
+    check: str
+    status: Status
+    detail: str = ""
+    error: BaseException | None = dataclasses.field(default=None, repr=False, compare=False)
+
+
+class Report(list[Outcome]):
+    """The outcomes of a run. It prints as their counts."""
+
+    def __repr__(self) -> str:
+        counts = {status: sum(o.status == status for o in self) for status in STATUSES}
+        return ", ".join(f"{count} {status}" for status, count in counts.items())
+
+    def raise_failures(self) -> None:
+        if failed := [outcome for outcome in self if outcome.status == "failed"]:
+            raise ConformanceError("\n\n".join(outcome.detail for outcome in failed)) from failed[
+                0
+            ].error
+
+
+def check_names() -> list[str]:
+    """The name of every check. Those that start with "type_" check types, not operations."""
+    return list(CHECKS)
+
+
+def select(cases: Sequence[Case], names: Iterable[str] | None) -> list[Check]:
+    """The named checks, once the cases are known to be fit to run."""
+    names = list(CHECKS) if names is None else [names] if isinstance(names, str) else list(names)
+    if not cases or not names:
+        raise ValueError(
+            f"There are no {'checks' if cases else 'cases'}, so nothing would be tested."
+        )
+    for case in cases:
+        if not isinstance(case, Case):
+            raise TypeError(f"Expected a hijax_testing.Case, but got {case!r}.")
+    titles = [case.name for case in cases]
+    if repeated := sorted({title for title in titles if titles.count(title) > 1}):
+        raise ValueError(f"Several cases are named {repeated}. Give each a name of its own.")
+    marked = [name for case in cases for name in (*case.unsupported, *case.known_faults)]
+    if unknown := sorted({*names, *marked} - set(CHECKS)):
+        raise ValueError(f"There is no check named {unknown}. The checks are {', '.join(CHECKS)}.")
+    return [CHECKS[name] for name in names]
+
+
+_subjects: weakref.WeakKeyDictionary[Case, Subject] = weakref.WeakKeyDictionary()
+_types_passed: set[Any] = set()
+
+
+def _run_on_types(check: Check, subject: Subject) -> None:
+    types = [jax.typeof(value) for value in subject.hi_values(0)]
+    ran, reason = False, "the case has no hi values"
+    for index, ty in enumerate(types):
+        # Cases share types, and a check that one has passed need not run again.
+        key = check.name, ty, subject.case.view, subject.rtol, subject.case.atol
+        try:
+            if key not in _types_passed:
+                check.function(subject, lambda seed, n=index: subject.hi_values(seed)[n])
+            _types_passed.add(key)
+            ran = True
+        except NotApplicable as skipped:
+            reason = str(skipped)
+        except Exception as error:
+            error.add_note(f"The type is {ty}.")
+            raise
+    if not ran:
+        raise NotApplicable(reason)
+
+
+def run(case: Case, check: Check) -> Outcome:
+    _platform.platform()
+    subject = _subjects.get(case) or _subjects.setdefault(case, Subject(weakref.proxy(case)))
+    error: Exception | None = None
+    try:
+        subject.prepare()
+        _run_on_types(check, subject) if check.of_type else check.function(subject)
+    except Exception as raised:
+        error = raised
+    return _judge(case, check, error)
+
+
+def _judge(case: Case, check: Check, error: Exception | None) -> Outcome:
+    def outcome(status: Status, detail: str = "") -> Outcome:
+        if status == "failed":
+            detail = f"The case {case.name!r} fails the check {check.name!r}. {detail}"
+        return Outcome(case.name, check.name, status, detail, error)
+
+    said = "" if error is None else "\n".join([str(error), *getattr(error, "__notes__", ())[-1:]])
+    if isinstance(error, NotApplicable):
+        return outcome("skipped", said)
+    if (pattern := case.unsupported.get(check.name)) is not None:
+        if error is None or isinstance(error, AssertionError) or not re.search(pattern, str(error)):
+            happened = "it passed" if error is None else f"it gave {type(error).__name__}: {said}"
+            return outcome(
+                "failed", f"As unsupported, it must raise an error like {pattern!r}, but {happened}"
+            )
+        return outcome("unsupported", str(error))
+    if (reason := case.known_faults.get(check.name)) is not None:
+        if error is None:
+            return outcome(
+                "failed", f"It passes, but is listed as a known fault ({reason}). Remove that."
+            )
+        return outcome("known fault", reason)
+    if error is None:
+        return outcome("passed")
+    kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
+    owner = "" if check.of_type or case.primitive is None else f" of {case.primitive.__name__}"
+    return outcome("failed", f"Look at {check.suspects}{owner}.\n{kind}{said}")
+
+
+def check(case: Case, checks: Iterable[str] | None = None) -> Report:
+    """Run every check, or the named ones, on one case. Raise `ConformanceError` if any fails.
+
+    Returns a list of outcomes, each with a `check`, a `status` and a `detail`.
+    """
+    report = Report(run(case, chosen) for chosen in select([case], checks))
+    report.raise_failures()
+    return report
+
+
+def plugin_cases(name: str) -> tuple[Any, list[Case]]:
+    """The record and the cases of the installed plugin with this name or distribution."""
+    plugins = hijax.plugins()
+    plugin = next((p for p in plugins if name in (p.name, p.distribution)), None)
+    if plugin is None:
+        raise ValueError(
+            f"No plugin is named {name!r}. The plugins are {[p.name for p in plugins]}."
+        )
+    if plugin.error:
+        raise ValueError(f"The plugin {plugin} did not load: {plugin.error}")
+    cases = [
+        case for owner, found in hijax.call_hook("hijax_cases") if owner == plugin for case in found
+    ]
+    if not cases:
+        raise ValueError(
+            f"The plugin {plugin} has no cases. Return some from its hijax_cases hook."
+        )
+    return plugin, cases
+
+
+def coverage(plugin: Any, cases: Sequence[Case]) -> Outcome:
+    """Whether each primitive that a plugin lists is the `primitive` of one of its cases."""
+    listed = [
+        p for owner, found in hijax.call_hook("hijax_primitives") if owner == plugin for p in found
+    ]
+    if missing := [p.__name__ for p in listed if not any(case.primitive is p for case in cases)]:
+        detail = (
+            f"The plugin {plugin} has no case for {missing}. Add one with `primitive=` for each."
+        )
+        return Outcome(plugin.name, "coverage", "failed", detail)
+    return Outcome(plugin.name, "coverage", "passed")

@@ -1,0 +1,185 @@
+"""A case with its inputs built, and the comparison of results."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import hijax
+from hijax_testing import _platform, _trees
+from hijax_testing._case import Case
+from hijax_testing._platform import NotApplicable
+
+
+class Mismatch(AssertionError):
+    """A result is not what the reference gives."""
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise Mismatch(message)
+
+
+def require_equal(what: str, actual: Any, expected: Any) -> None:
+    require(actual == expected, f"{what} differs.\n  expected: {expected}\n  actual:   {actual}")
+
+
+def describe(aval: Any) -> tuple[Any, ...]:
+    return aval.shape, str(aval.dtype), tuple(aval.sharding.spec.partitions)
+
+
+def require_identical(what: str, actual: Any, expected: Any) -> None:
+    """Two hi values have one type, wherever they are, and the same bits."""
+    left, right = hijax.to_arrays(actual), hijax.to_arrays(expected)
+    require_equal(f"The type of {what}", jax.tree.structure(left), jax.tree.structure(right))
+    for got, want in zip(jax.tree.leaves(left), jax.tree.leaves(right)):
+        require(not isinstance(got, jax.core.Tracer), f"{what} holds a leaked tracer: {got}")
+        same = np.asarray(got).tobytes() == np.asarray(want).tobytes()
+        require(same, f"A component of {what} changed.\n  expected: {want}\n  actual:   {got}")
+
+
+def _rounding(dtype: Any) -> float:
+    """Narrow floats are usually summed in float32, and so lose only a few of their own last bits."""
+    info = jnp.finfo(dtype)
+    return float(info.eps) * (4 if info.bits <= 16 else 200)
+
+
+def _no_mesh() -> Any:
+    is_set = not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if is_set else contextlib.nullcontext()
+
+
+class Subject:
+    """`actual`, `expected` and `smooth` all take the case's arguments, and return arrays."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self._samples: dict[int, tuple[Any, ...]] = {}
+        self._hi_values: dict[int, list[Any]] = {}
+
+    def sample(self, seed: int) -> tuple[Any, ...]:
+        if seed not in self._samples:
+            with _no_mesh():
+                built = self.case.inputs(jax.random.key(seed))
+            if not isinstance(built, tuple | list):
+                raise TypeError(
+                    f"The `inputs` of {self.case.name!r} must return a tuple of arguments."
+                )
+            self._samples[seed] = tuple(built)
+        return self._samples[seed]
+
+    def samples(self, count: int) -> list[tuple[Any, ...]]:
+        return [self.sample(seed) for seed in range(count)]
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self.sample(0)
+
+    def view(self, tree: Any) -> Any:
+        def one(leaf: Any) -> Any:
+            if not _trees.is_hi(leaf):
+                return leaf
+            seen = (self.case.view or hijax.materialize)(leaf)
+            if _trees.hi_leaves(seen):
+                raise TypeError(f"{jax.typeof(leaf)} does not materialize. Give the case a `view`.")
+            return seen
+
+        return jax.tree.map(one, tree)
+
+    def actual(self, *args: Any) -> Any:
+        return self.view(self.case.operation(*args))
+
+    def expected(self, *args: Any) -> Any:
+        return self.case.reference(*self.view(args))
+
+    def smooth(self, *args: Any) -> Any:
+        """The function whose derivatives the operation's should equal."""
+        return (self.case.surrogate or self.case.reference)(*self.view(args))
+
+    def loss(self, *args: Any) -> Any:
+        return _trees.weighted_sum(self.actual(*args))
+
+    @functools.cached_property
+    def _compiled(self) -> dict[str, Callable[..., Any]]:
+        gradient = _trees.grad(lambda *args: _trees.weighted_sum(self.smooth(*args)))
+        return {
+            "value": jax.jit(self.expected),
+            "gradient": jax.jit(gradient),
+            "tangent": jax.jit(lambda args, dots: jax.jvp(self.smooth, args, dots)[1]),
+        }
+
+    def value(self, args: Sequence[Any]) -> Any:
+        with _no_mesh():
+            return self._compiled["value"](*args)
+
+    def gradient(self, args: Sequence[Any]) -> Any:
+        """What the gradient of `loss` should be."""
+        with _no_mesh():
+            return self._compiled["gradient"](*args)
+
+    def tangent(self, args: Sequence[Any], dots: Sequence[Any]) -> Any:
+        with _no_mesh():
+            return self._compiled["tangent"](tuple(args), tuple(dots))
+
+    @functools.cached_property
+    def is_differentiable(self) -> bool:
+        return _trees.is_differentiable(self.args) and bool(_trees.floats(self.value(self.args)))
+
+    def prepare(self) -> None:
+        """Compute, outside any transformation, what checks may ask for inside one."""
+        _ = self.is_differentiable, self.rtol
+
+    def require_differentiable(self) -> None:
+        if not self.is_differentiable:
+            raise NotApplicable("no float result depends on a differentiable argument")
+
+    def hi_values(self, seed: int) -> list[Any]:
+        """The hi values among a sample's arguments and results."""
+        if seed not in self._hi_values:
+            args = self.sample(seed)
+            with _no_mesh():
+                self._hi_values[seed] = _trees.hi_leaves((args, self.case.operation(*args)))
+        return self._hi_values[seed]
+
+    @functools.cached_property
+    def rtol(self) -> float:
+        if (rtol := self.case.rtol) is None:
+            arrays = _trees.floats((self.view(self.args), self.value(self.args)))
+            rtol = max((_rounding(x.dtype) for x in arrays), default=0.0)
+        return max(rtol, _platform.matmul_error())
+
+    def close(self, what: str, actual: Any, expected: Any, coarsest: Any = None) -> None:
+        """Compare two trees, which may hold hi values, component by component.
+
+        `coarsest` is a dtype that the check itself rounds to, whatever the case's own dtypes.
+        """
+        rtol = max(self.rtol, 0 if coarsest is None else _rounding(coarsest))
+        got, want = (jax.tree.leaves(hijax.to_arrays(tree)) for tree in (actual, expected))
+        require(
+            not any(isinstance(x, jax.core.Tracer) for x in got), f"{what} holds a leaked tracer."
+        )
+        signatures = [[(np.shape(x), str(jax.typeof(x).dtype)) for x in xs] for xs in (got, want)]
+        require_equal(f"The shape or dtype of {what}", *signatures)
+        for x, y in zip(got, want):
+            if jax.typeof(y).dtype != jax.dtypes.float0:
+                self._close_arrays(what, np.asarray(x), np.asarray(y), rtol)
+
+    def _close_arrays(
+        self, what: str, actual: np.ndarray, expected: np.ndarray, rtol: float
+    ) -> None:
+        if jnp.issubdtype(expected.dtype, jnp.inexact):
+            x, y = actual.astype(complex), expected.astype(complex)
+            allowed = self.case.atol + rtol * np.abs(y[np.isfinite(y)]).max(initial=0)
+            same = np.isclose(x, y, rtol=0, atol=allowed, equal_nan=True)
+        else:
+            allowed, same = 0, actual == expected
+        if not same.all():
+            where = tuple(int(n) for n in np.argwhere(~same)[0])
+            raise Mismatch(
+                f"{what} is wrong in {(~same).sum()} of {same.size} entries, beyond the {allowed:.2g} "
+                f"allowed. The first is at {where}.\n  expected: {expected[where]}\n  actual:   {actual[where]}"
+            )

@@ -1,0 +1,92 @@
+"""Making and rearranging pytrees of hi values, without the rules that are under test."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import hijax
+
+
+def is_hi(x: Any) -> bool:
+    return isinstance(jax.typeof(x), hijax.HiType)
+
+
+def hi_leaves(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if is_hi(leaf)]
+
+
+def is_float(aval: Any) -> bool:
+    return aval.dtype != jax.dtypes.float0 and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def components(value: Any) -> list[Any]:
+    return list(jax.typeof(value).lower_val(value))
+
+
+def is_differentiable(tree: Any) -> bool:
+    types = [jax.typeof(leaf).to_tangent_aval() for leaf in jax.tree.leaves(tree)]
+    return any(is_float(aval) for ty in types for aval in ty.lo_ty())
+
+
+def random_like(types: Any, seed: int) -> Any:
+    """Values of a tree of tangent types. They depend on the seed and the shapes alone."""
+    rng = np.random.default_rng(seed)
+
+    def array(aval: Any) -> Any:
+        if aval.dtype == jax.dtypes.float0:
+            return np.zeros(aval.shape, aval.dtype)
+        sample = rng.standard_normal(aval.shape) * (1 if is_float(aval) else 4)
+        placed = aval.sharding.spec if any(aval.sharding.spec) else None
+        return jax.device_put(np.asarray(sample).astype(aval.dtype), placed)
+
+    return jax.tree.map(lambda ty: ty.raise_val(*map(array, ty.lo_ty())), types)
+
+
+def tangents(tree: Any, seed: int = 1) -> Any:
+    return random_like(jax.tree.map(lambda x: jax.typeof(x).to_tangent_aval(), tree), seed)
+
+
+def stack(trees: Sequence[Any], axis: int = 0) -> Any:
+    """Stack like trees, component by component."""
+    join = lambda *arrays: np.stack(arrays, axis)
+    put = lambda x: x if x.dtype == jax.dtypes.float0 else jnp.asarray(x)
+    stacked = jax.tree.map(join, *map(hijax.to_arrays, trees))
+    return hijax.from_arrays(jax.tree.map(put, stacked))
+
+
+def floats(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if is_float(jax.typeof(leaf))]
+
+
+def weighted_sum(tree: Any) -> Any:
+    """A fixed linear function of every float in a tree of arrays, with unequal weights."""
+    total = jnp.zeros((), jnp.float32)
+    for index, leaf in enumerate(floats(tree)):
+        weights = np.cos(np.arange(leaf.size) * 1.7 + index).reshape(leaf.shape)
+        total += jnp.sum(
+            leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)).real
+            * weights.astype(np.float32)
+        )
+    return total
+
+
+def dot(first: Any, second: Any) -> np.ndarray:
+    """The products of matching components of a tangent and a cotangent, in float64."""
+    arrays = (floats(hijax.to_arrays(tree)) for tree in (first, second))
+    products = [
+        (np.asarray(a, complex) * np.asarray(b, complex)).real.ravel() for a, b in zip(*arrays)
+    ]
+    return np.concatenate([np.zeros(1), *products])
+
+
+def grad(f: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradient of a scalar function with respect to all of its arguments."""
+
+    def gradient(*args: Any) -> Any:
+        result, pull = jax.vjp(f, *args)
+        return pull(jnp.ones_like(result))
+
+    return gradient
