@@ -155,7 +155,7 @@ def test_any_quantized_array(path, format, shape, dtype, **options):
 @pytest.mark.parametrize("format", FORMATS)
 def test_zero_points_that_are_all_zero_stay(path, format):
     q = quantize(jnp.arange(8.0).reshape(2, 4), format)
-    fields = {"format_name": format, "packed_axis": q.packed_axis}
+    fields = {"format": format, "packed_axis": q.packed_axis}
     asymmetric = QArray(q.qvalue, q.scale, jnp.zeros_like(q.scale), **fields)
     loaded = again(path, asymmetric)
     assert not loaded.symmetric

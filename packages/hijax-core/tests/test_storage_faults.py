@@ -201,7 +201,11 @@ def test_a_module_that_the_file_names_is_not_imported(path, monkeypatch, name):
         ('"shape":[2,3]}', '"shape":[2,4000000000000]}', r"'w' do not fit.*they are int8\[2, 3\]"),
         ('"shape":[2,3]}', '"shape":[-2,3]}', r"\[-2, 3\] is not a shape"),
         ('"dtype":"int8"', '"dtype":"object"', "has no dtype 'object'"),
-        ('"format_name","int8"', '"format_name","int3"', "do not make a hijax-qarray/QArray.*Unknown format"),
+        (
+            '"format_name","int8"',
+            '"format_name","int3"',
+            "do not make a hijax-qarray/QArray.*Unknown format",
+        ),
         ('"static"', '"other"', "do not make a hijax-qarray/QArray .KeyError"),
         ('"w/affine"', '"w/qvalue"', "'w/qvalue' is not a tensor of this file, or is used twice"),
     ],

@@ -38,7 +38,14 @@ def with_floats(
 
     def in_pieces(x: jax.Array, stored: jax.Array, affine: jax.Array) -> jax.Array:
         wide = max(x.dtype, affine.dtype, dot.dtype, key=_width)
-        decode = lambda *parts: _codec.decode(*parts).astype(wide)
+        storage = stored.dtype
+        if jnp.issubdtype(storage, jnp.floating):
+            # XLA would widen a whole float8 array before slicing it.
+            stored = lax.bitcast_convert_type(stored, jnp.uint8)
+
+        def decode(piece: jax.Array, affine: jax.Array, coding: Coding) -> jax.Array:
+            return _codec.decode(piece.view(storage), affine, coding).astype(wide)
+
         exact = dataclasses.replace(dot, dtype=wide)
         return _loop(x.astype(wide), stored, affine, coding, exact, side, decode).astype(dot.dtype)
 

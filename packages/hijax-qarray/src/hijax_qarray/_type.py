@@ -224,18 +224,17 @@ def is_quantized(x: Any) -> bool:
     return isinstance(x, QArray) or isinstance(getattr(x, "aval", None), QArrayTy)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class QArraySpec(hijax.MappingSpec):
-    """Maps a `QArray` along its leading axis. It equals 0, which does the same."""
+class QArraySpec(int, hijax.MappingSpec):
+    """Maps a `QArray` along its leading axis. It is the integer 0, so it survives control flow."""
 
-    def __index__(self) -> int:
-        return 0
+    def __new__(cls) -> "QArraySpec":
+        return super().__new__(cls, 0)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, QArraySpec) or (type(other) is int and other == 0)
+    def __getnewargs__(self) -> Any:
+        return ()
 
-    def __hash__(self) -> int:
-        return hash(0)
+    def __repr__(self) -> str:
+        return "QArraySpec()"
 
 
 @dataclasses.dataclass(frozen=True)

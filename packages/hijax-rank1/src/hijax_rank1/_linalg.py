@@ -17,6 +17,14 @@ def widened(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+def orthogonalized(a: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """In a primitive's body: U, a small matrix C and V, with orthonormal columns and a = U C V^T."""
+    left, right = map(widened, as_matrices(a))
+    # QR would do, but before JAX 0.11 it cannot be batched along a sharded axis.
+    (u, s, vt), (v, t, ut) = (jnp.linalg.svd(x, full_matrices=False) for x in (left, right.mT))
+    return u, (s[..., None] * vt) @ (t[..., None] * ut).mT, v
+
+
 def _is_zero(tangent: Any) -> bool:
     return isinstance(tangent, hijax.Zero)
 
@@ -41,8 +49,7 @@ def trace(a: Any) -> jax.Array:
 @hijax.primitive(name="norm_lr")
 def norm_p(a: Any) -> jax.Array:
     # Gram matrices would square the cancellation in a difference of nearly equal matrices.
-    left, right = map(widened, as_matrices(a))
-    core = jnp.linalg.qr(left, mode="r") @ jnp.linalg.qr(right.mT, mode="r").mT
+    _, core, _ = orthogonalized(a)
     return jnp.linalg.norm(core, axis=(-2, -1)).astype(a.dtype)
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 import hijax
 from hijax_rank1._algebra import transpose
-from hijax_rank1._linalg import widened
+from hijax_rank1._linalg import orthogonalized, widened
 from hijax_rank1._products import matmul_r1, times_tangent
-from hijax_rank1._types import LowRank, as_matrices, is_factored, require_factored
+from hijax_rank1._types import LowRank, is_factored, require_factored
 
 
 @hijax.primitive
@@ -22,10 +22,9 @@ def thin_svd(a: Any, *, order: int = 0) -> tuple[jax.Array, jax.Array, jax.Array
     if not is_factored(a):
         u, s, vt = jnp.linalg.svd(widened(a), full_matrices=False)
         return u, s, vt.mT
-    left, right = map(widened, as_matrices(a))
-    (q_left, r_left), (q_right, r_right) = jnp.linalg.qr(left), jnp.linalg.qr(right.mT)
-    u, s, vt = jnp.linalg.svd(r_left @ r_right.mT, full_matrices=False)
-    return q_left @ u, s, q_right @ vt.mT
+    left, core, right = orthogonalized(a)
+    u, s, vt = jnp.linalg.svd(core, full_matrices=False)
+    return left @ u, s, right @ vt.mT
 
 
 def _inverse(x: jax.Array, scale: jax.Array) -> jax.Array:

@@ -158,7 +158,9 @@ class TupTy(hijax.HiType):
                         f"Cannot put a batch axis at {axis} in the element {ty} of {self}."
                     )
                 return ty.inc_rank(size, axis % (ty.ndim + 1))
-            return ty.inc_rank(size, ty.leading_axis_spec() if type(axis) is int and not axis else axis)
+            return ty.inc_rank(
+                size, ty.leading_axis_spec() if type(axis) is int and not axis else axis
+            )
 
         return TupTy(self._each(spec, TupSpec, one))
 

@@ -2,7 +2,7 @@
 
 Operands keep their number and order, but some may change type. `run(body, positions, values)`
 evaluates a body, where `positions[i]` says which operand `values[i]` came from, or is None for a
-loop's carry. Carries and results keep their types.
+loop's carry. Carries and results keep their types, except for those that a scan stacks.
 """
 
 from collections.abc import Callable, Sequence
@@ -160,6 +160,38 @@ def _while(params: dict[str, Any], args: Sequence[Any], run: Run) -> list[Any]:
     # Under vmap the predicate has one entry per example, and finished examples stand still.
     batched = bool(as_program(params["cond_jaxpr"]).out_avals[0].shape)
     return lax.while_loop(lambda c: jax.numpy.any(keep_going(c)), step, list(args[end:]))
+
+
+def stacked_results(equation: Any) -> range:
+    """The positions of the results that a scan stacks. Other equations have none."""
+    is_scan = equation.primitive.name == "scan"
+    return range(_scan_counts(equation.params)[1], len(equation.outvars)) if is_scan else range(0)
+
+
+def run_lowered(program: Program, args: Sequence[Any]) -> list[Any]:
+    """Run a lowered program, without the copies that a scan would make of what it passes through.
+
+    A residual that is a component of a scanned hi value is seen to be an input only once lowered.
+    """
+    env = dict(zip(program.binders, [*program.consts, *args], strict=True))
+    read = lambda atom: atom.val if isinstance(atom, core.Literal) else env[atom]
+    for equation in program.jaxpr.eqns:
+        operands = list(map(read, equation.invars))
+        with equations.context_of(equation):
+            if _passes_inputs_through(equation):
+                results = _scan(equation.params, operands, lambda body, _, values: body(*values))
+            else:
+                results = equations.rebind(equation, operands)
+        env.update(zip(equation.outvars, results))
+    return list(map(read, program.jaxpr.outvars))
+
+
+def _passes_inputs_through(equation: Any) -> bool:
+    if not (positions := stacked_results(equation)):
+        return False
+    body = as_program(equation.params["jaxpr"])
+    inputs = set(map(id, body.binders))
+    return any(id(body.jaxpr.outvars[n]) in inputs for n in positions)
 
 
 def scan_length(equation: Any) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from jax._src import api_util, config, core, effects, source_info_util, traceback_util, util
+from jax._src import api_util, config, core, dtypes, effects, source_info_util, traceback_util, util
 from jax._src import linear_util as lu
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
@@ -112,13 +112,21 @@ class Program(NamedTuple):
         """The same program on components, with every hi primitive expanded."""
         if not self.jaxpr.is_high:
             return self
-        lowered = as_program(pe.lower_jaxpr2(pe.close_jaxpr(self.opened())))
+        opened = Program(self.opened(), ())
+        if config.check_tracer_leaks.value:
+            # Before 0.12, JAX's own lowering keeps tracers in its locals, and reports them.
+            lowered = opened._lowered_by_tracing()
+        else:
+            lowered = as_program(pe.lower_jaxpr2(pe.close_jaxpr(opened.jaxpr)))
         consts = [lo for c in self.consts for lo in core.typeof(c).lower_val(c)]
-        return Program(lowered.jaxpr, [*lowered.consts, *map(_canonical, consts)])
+        return Program(lowered.jaxpr, [*lowered.consts, *map(dtypes.canonicalize_value, consts)])
 
+    def _lowered_by_tracing(self) -> "Program":
+        def run(*arrays: Any) -> list[Any]:
+            outputs = self(*pe.raise_lo_outs(self.in_avals, arrays))
+            return [lo for aval, out in zip(self.out_avals, outputs) for lo in aval.lower_val(out)]
 
-def _canonical(x: Any) -> Any:
-    return core.dtypes.canonicalize_value(x)
+        return trace(run, [lo for aval in self.in_avals for lo in aval.lo_ty()], lower=True)
 
 
 def as_program(jaxpr: Any) -> Program:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jax._src import ad_util, core, dtypes, hijax, tree_util
+from jax._src import ad_util, core, hijax, tree_util
 from jax._src.interpreters import ad
 from jax._src.state.types import AbstractRef
 
@@ -26,7 +26,6 @@ ValAccum = ad.ValAccum
 add_tangents = ad.add_tangents
 instantiate_zeros: Callable[[Any], Any] = ad.instantiate_zeros
 
-canonicalize = dtypes.canonicalize_value
 broadcast_prefix = tree_util.broadcast_prefix
 pvary = core.pvary
 

@@ -86,7 +86,9 @@ def _check(declared: Declaration, type_class: Any) -> None:
             f'{owner} has no components. Declare one, as in `x = hijax.component("n")`.'
         )
     if clash := {"format", "sharding", "aval"} & {*declared.static, *declared.components}:
-        raise TypeError(f"JAX gives `.{clash.pop()}` a meaning of its own. Rename that field of {owner}.")
+        raise TypeError(
+            f"JAX gives `.{clash.pop()}` a meaning of its own. Rename that field of {owner}."
+        )
     if not issubclass(type_class, DerivedType) or "_declaration" in vars(type_class):
         raise TypeError(f"The `type` of {owner} must be a DerivedType subclass of its own.")
     if type_class.describe is not DerivedType.describe:

@@ -16,7 +16,7 @@ from hijax._adapter import tracing, values
 from hijax._primitives.dense import StopGradient
 from hijax._primitives.opened import close_tree, is_opened
 from hijax._transforms.closures import Boundary, has_explicit_axes
-from hijax._types import mapping
+from hijax._types import lowering, mapping
 from hijax._types.base import is_hi
 from hijax._types.derived import DerivedType
 
@@ -26,7 +26,18 @@ def _needs_opening_in_loop(ty: Any) -> bool:
     return not isinstance(ty, DerivedType) or has_explicit_axes() or jax.config.jax_disable_jit
 
 
-def _wrap(boundary: Boundary, body: Callable[..., Any], is_branch: bool = False) -> Callable[..., Any]:
+def _has_hi_tangent(ty: Any) -> bool:
+    return lowering.is_hi_type(lowering.tangent_or_none(ty))
+
+
+def _needs_opening_as_constant(ty: Any) -> bool:
+    # A constant's cotangent is a carry of the backward loop, which vmap may have to broadcast.
+    return _needs_opening_in_loop(ty) or _has_hi_tangent(ty)
+
+
+def _wrap(
+    boundary: Boundary, body: Callable[..., Any], is_branch: bool = False
+) -> Callable[..., Any]:
     if not callable(body):
         raise TypeError(f"Expected a function, but got {body!r}.")
 
@@ -54,7 +65,7 @@ def scan(
 ) -> tuple[Any, Any]:
     """`jax.lax.scan`, with hi values in the carry, inputs and outputs, and no need for `length`."""
     length = _scan_length(xs, length)
-    boundary = Boundary(_needs_opening_in_loop)
+    boundary = Boundary(_needs_opening_as_constant)
     xs = boundary.open(xs, _needs_opening_in_loop)
     xs = _retemplate(xs, lambda ty: ty.dec_rank(length, ty.leading_axis_spec()))
     carry, ys = lax.scan(
@@ -102,7 +113,7 @@ def while_loop(
     cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
 ) -> Any:
     """`jax.lax.while_loop`, with a hi carry even when `vmap` batches it or the condition."""
-    boundary = Boundary(_needs_opening_in_loop)
+    boundary = Boundary(_needs_opening_as_constant)
     functions = _wrap(boundary, cond_fun), _wrap(boundary, body_fun)
     return close_tree(lax.while_loop(*functions, boundary.open(init_val)))
 
@@ -116,7 +127,7 @@ def fori_loop(
     unroll: int | bool | None = None,
 ) -> Any:
     """`jax.lax.fori_loop`, with a hi carry even when `vmap` batches it or the bounds."""
-    boundary = Boundary(_needs_opening_in_loop)
+    boundary = Boundary(_needs_opening_as_constant)
     body, init = _wrap(boundary, body_fun), boundary.open(init_val)
     return close_tree(lax.fori_loop(lower, upper, body, init, unroll=unroll))
 
@@ -133,12 +144,14 @@ def checkpoint(
 
     @functools.wraps(fun, updated=())
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        boundary = Boundary()
+        # Before JAX 0.12 no hi value can be a result, and cotangents are the backward pass's.
+        boundary = Boundary(_has_hi_tangent)
 
         @functools.wraps(fun, updated=())
         def body(*args: Any, **kwargs: Any) -> Any:
-            return boundary.open(fun(*args, **kwargs))
+            return boundary.run(lambda args, kwargs: fun(*args, **kwargs), args, kwargs)
 
+        args, kwargs = boundary.open((args, kwargs), _has_hi_tangent)
         names: dict[str, Any] = {"static_argnames": static_argnames} if static_argnames else {}
         rematerialized = jax.checkpoint(
             body, prevent_cse=prevent_cse, policy=policy, static_argnums=static_argnums, **names

@@ -70,12 +70,25 @@ def _enter(equation: Any, operands: list[Any], roles: Sequence[Any]) -> list[Any
     passed = [_passed(x, role, equation) for x, role in zip(operands, roles)]
     orders = {n: x.order for n, x in enumerate(passed) if isinstance(x, Lazy)}
 
+    stacked: dict[int, Any] = {}
+
     def run(body: Program, positions: Sequence[int | None], args: Sequence[Any]) -> list[Any]:
         inputs = [Lazy(x, False, orders[n]) if n in orders else x for n, x in zip(positions, args)]
-        return evaluate_dense(body, inputs)
+        outputs = evaluate(body, inputs)
+        # A derivative of a scan stacks each step's weights for its backward pass. They stay hi.
+        for n in calls.stacked_results(equation):
+            if isinstance(out := outputs[n], Lazy) and _can_stack(values.typeof(out.value)):
+                stacked[n] = out.order and (0, *(axis + 1 for axis in out.order))
+                outputs[n] = out.value
+        return [lazy.force(out, None) for out in outputs]
 
     args = [x.value if isinstance(x, Lazy) else x for x in passed]
-    return calls.reenter(equation, args, run, shard_map)
+    results = calls.reenter(equation, args, run, shard_map)
+    return [Lazy(x, False, stacked[n]) if n in stacked else x for n, x in enumerate(results)]
+
+
+def _can_stack(ty: Any) -> bool:
+    return isinstance(ty, DerivedType) and ty.can_restructure((None, *range(ty.ndim)))
 
 
 def _passed(operand: Any, role: Any, equation: Any) -> Any:

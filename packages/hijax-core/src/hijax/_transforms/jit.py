@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from hijax._adapter import tracing, values
+from hijax._adapter import calls, tracing, values
 from hijax._primitives import packing
 from hijax._primitives.opened import Opened, close_tree, open_tree
 from hijax._transforms import fusion, placement
@@ -248,7 +248,7 @@ def _run_on_arrays(program: tracing.Program, groups: Any, builders: Any) -> tupl
         original = program
         program = tracing.trace(lambda *xs: fusion.evaluate_dense(original, xs), program.in_avals)
     arrays = [x for b, g in zip(builders, groups) for x in (g if b else packing.components_of(g))]
-    flat = iter(program.pruned().lowered()(*arrays))
+    flat = iter(calls.run_lowered(program.pruned().lowered(), arrays))
     outputs, made = [], []
     for ty in program.out_avals:
         is_hi_type = lowering.is_hi_type(ty)
@@ -260,7 +260,9 @@ def _run_on_arrays(program: tracing.Program, groups: Any, builders: Any) -> tupl
 def _spread(group: Any, ty: Any, target: Any) -> Any:
     """The shardings of one leaf's arrays, in the form in which that leaf crosses the boundary."""
     if isinstance(group, Opened):
-        return placement.spread_like(group, ty, target)
+        # A carrier goes wherever its type says. JAX would refuse to move it for `in_shardings`.
+        spread = placement.spread_like(group, ty, target)
+        return dataclasses.replace(spread, carriers=[None] * len(group.carriers))
     return tuple(placement.spread(ty, target, 0)[0]) if isinstance(group, tuple) else target
 
 

@@ -141,7 +141,9 @@ class DerivedType(HiType):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An array type does not equal its own pickled copy on every JAX.
-        parts = [c if lowering.is_hi_type(c) else (c.shape, c.dtype, c.sharding) for c in self.components]
+        parts = [
+            c if lowering.is_hi_type(c) else (c.shape, c.dtype, c.sharding) for c in self.components
+        ]
         return _unpickle, (self._declaration.value_class, parts, self.static)
 
     def normalize(self) -> Self:

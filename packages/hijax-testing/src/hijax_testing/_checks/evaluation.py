@@ -63,9 +63,9 @@ def declared_types(s: Subject) -> None:
 def no_leaks(s: Subject) -> None:
     """Tracing under `jax.checking_leaks` and `jax.enable_checks`."""
     with jax.checking_leaks(), jax.enable_checks(True):
-        jax.jit(lambda *args: s.case.operation(*args)).lower(*s.args)
+        hijax.jit(lambda *args: s.case.operation(*args)).lower(*s.args)
         if s.is_differentiable:
-            jax.jit(_trees.grad(s.loss)).lower(*s.args)
+            hijax.jit(_trees.grad(s.loss)).lower(*s.args)
 
 
 @operation_check("hijax_kernel")

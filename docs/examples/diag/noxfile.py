@@ -1,0 +1,3 @@
+from hijax_testing import nox_sessions
+
+nox_sessions(install=[".[test]"])

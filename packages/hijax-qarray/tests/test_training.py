@@ -1,0 +1,44 @@
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import hijax
+from hijax_qarray import QArray, QuantizedOptimizer, dequantize, quantize, quantize_like
+
+
+def problem(dtype=jnp.float32):
+    keys = jax.random.split(jax.random.key(0), 3)
+    x = jax.random.normal(keys[0], (256, 32))
+    target, start = (jax.random.normal(key, (32, 8)) / 32**0.5 for key in keys[1:])
+    loss = lambda p: jnp.mean((x @ p["w"] + p["b"] - x @ target) ** 2)
+    return hijax.lift(loss), {"w": quantize(start.astype(dtype), axis=0), "b": jnp.ones(8)}
+
+
+def train(step, carry):
+    return hijax.jit(lambda carry: hijax.fori_loop(0, 3000, lambda _, c: step(*c), carry))(carry)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_small_updates_add_up(stochastic, dtype):
+    loss, params = problem(dtype)
+    optimizer = QuantizedOptimizer(optax.adam(7e-4), key=jax.random.key(1) if stochastic else None)
+    step = lambda params, state: optimizer.step(jax.grad(loss)(params), state, params)
+    trained, state = train(step, (params, optimizer.init(params)))
+    assert jax.typeof(trained["w"]) == jax.typeof(params["w"])
+    assert (state.master is None) == stochastic
+    assert loss(params) > 2 and loss(trained) < 0.02
+
+
+def test_plain_requantizing_loses_them():
+    loss, params = problem()
+    optimizer = optax.adam(7e-4)
+
+    def step(params, state):
+        updates, state = optimizer.update(jax.grad(loss)(params), state)
+        w = quantize_like(dequantize(params["w"]) + updates["w"], params["w"])
+        return {"w": w, "b": params["b"] + updates["b"]}, state
+
+    trained, _ = train(step, (params, optimizer.init(hijax.materialize(params))))
+    assert isinstance(trained["w"], QArray) and loss(trained) > 0.5

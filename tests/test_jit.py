@@ -1,0 +1,148 @@
+"""The options of `hijax.jit`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hijax
+from hijax_qarray import dequantize, matmul_q, quantize
+
+P = jax.P
+close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6)
+
+
+def weight(offset=0.0, format="int8"):
+    return quantize(jnp.arange(64.0).reshape(8, 8) + offset, format)
+
+
+def test_static_arguments_by_position_and_by_name():
+    traces = []
+
+    @hijax.jit(static_argnames="mode")
+    def f(q, mode, scale=1.0):
+        traces.append(mode)
+        return scale * getattr(dequantize(q), mode)()
+
+    close(
+        [
+            f(weight(), "max"),
+            f(weight(1), "max"),
+            f(weight(), mode="max", scale=2.0),
+            f(weight(), "min"),
+        ],
+        [63, 64, 126, 0],
+    )
+    assert traces == ["max", "max", "min"]
+    close(jax.grad(f)(weight(), "sum"), np.ones((8, 8)))
+    with pytest.raises(ValueError, match="Non-hashable static"):
+        f(weight(), ["max"])
+
+
+def test_a_new_type_is_traced_anew():
+    f = hijax.jit(lambda q: dequantize(q))
+    for q in weight(), weight(format="int4"), weight(format="nf4"), weight().T:
+        close(f(q), dequantize(q))
+
+
+def test_donation_by_name_spares_the_other_arguments():
+    kept, given = weight(), weight(1)
+    hijax.jit(lambda kept, given: (given * 2, kept.sum()), donate_argnames="given")(
+        kept, given=given
+    )
+    assert given.qvalue.is_deleted() and not kept.qvalue.is_deleted()
+
+
+def test_a_closure_over_a_tracer_with_concrete_arguments():
+    q = weight()
+    f = lambda scale: hijax.jit(lambda q: (scale * dequantize(q)).sum())(q)
+    close(jax.grad(f)(1.0), dequantize(q).sum())
+    close(jax.jit(jax.vmap(f))(jnp.ones(2)), [dequantize(q).sum()] * 2)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_shardings_with_gradients(kind):
+    mesh = jax.make_mesh((4,), ("i",), (kind,))
+    rows, whole = jax.NamedSharding(mesh, P("i")), jax.NamedSharding(mesh, P())
+    f = hijax.jit(
+        lambda n, q: {"q": q * n, "sum": q.sum()},
+        static_argnums=0,
+        in_shardings=[rows],
+        out_shardings={"q": whole, "sum": None},
+    )
+    with jax.set_mesh(mesh):
+        q = hijax.device_put(weight(), rows)
+        out = f(2.0, q)
+        gradient = jax.grad(lambda q: f(2.0, q)["q"].sum())(q)
+    assert out["q"].qvalue.sharding.is_fully_replicated
+    close(dequantize(out["q"]), 2 * dequantize(weight()))
+    close(gradient, np.full((8, 8), 2))
+
+
+def test_ahead_of_time_from_types():
+    f, x, q = hijax.jit(lambda x, q, n: n * (x @ q), static_argnums=2), jnp.ones(8), weight()
+    traced = f.trace(jax.ShapeDtypeStruct(x.shape, x.dtype), jax.typeof(q), 2)
+    assert "q8[8,8]" in str(traced.jaxpr)
+    compiled = traced.lower().compile()
+    close(compiled(x, q), 2 * matmul_q(x, q))
+    with pytest.raises(TypeError, match="hi values of other types"):
+        compiled(x, weight(format="fp8_e4m3"))
+    assert hijax.jit(quantize).eval_shape(jnp.ones((8, 8))) == jax.typeof(q)
+
+
+def test_as_a_method_and_clear_cache():
+    class Layer:
+        traces = 0
+
+        @hijax.jit(static_argnums=0)
+        def total(self, q):
+            self.traces += 1
+            return q.sum()
+
+    layer = Layer()
+    layer.total(weight()), layer.total(weight())
+    Layer.total.clear_cache()
+    close(layer.total(weight()), dequantize(weight()).sum())
+    assert layer.traces == 2
+
+
+def test_disable_jit_runs_python_on_values():
+    with jax.disable_jit():
+        close(hijax.jit(lambda q: q.scale if q.scale[0] > 0 else None)(weight()), weight().scale)
+        close(
+            hijax.scan(lambda c, q: (c + q.sum(), None), 0.0, weight())[0],
+            dequantize(weight()).sum(),
+        )
+
+
+def test_errors_name_the_users_function_and_argument():
+    def choose(flag):
+        return 1 if flag else 0
+
+    with pytest.raises(
+        jax.errors.TracerBoolConversionError, match="(?s)function choose.*argument flag"
+    ):
+        hijax.jit(choose)(True)
+
+
+def test_it_compiles_to_the_operations_of_a_pytree_twin():
+    def operations(compiled):
+        lines = compiled.as_text().splitlines()
+        return sorted(
+            line.split(" = ")[1].split("(")[0]
+            for line in lines
+            if " = " in line and "parameter(" not in line
+        )
+
+    @hijax.hitype("... m n")
+    class Scaled:
+        codes: jax.Array = hijax.component("... m n")
+        scale: jax.Array = hijax.component("... n")
+
+    product = hijax.primitive(lambda x, w: (x @ w.codes) * w.scale)
+    x, parts = jnp.ones((4, 8)), (jnp.ones((8, 8)), jnp.ones(8))
+    hi = hijax.jit(lambda x, w: product(jnp.tanh(product(x, w)), w)).lower(x, Scaled(*parts))
+    twin = jax.jit(lambda x, w: (jnp.tanh((x @ w[0]) * w[1]) @ w[0]) * w[1]).lower(x, parts)
+    assert operations(hi.compile()) == operations(twin.compile())
