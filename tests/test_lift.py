@@ -167,11 +167,14 @@ def test_explain(capsys):
     assert "1 fused, 1 materialized (128 bytes)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("f", [lambda x, q: x @ q, lambda x, q: jnp.einsum("bi,ji->bj", x, q)])
+@pytest.mark.parametrize(
+    "f", [lambda x, q: x @ q, lambda x, q: x @ q.T, lambda x, q: jnp.einsum("bi,ji->bj", x, q)]
+)
 def test_hijax_jit_fuses(f):
     x, q = normal(2, 8), quantize(normal(8, 8))
-    names = [type(p).__name__ for p in hijax.primitives_of(hijax.jit(f), x, q)]
-    assert names == ["matmul_q"]
+    names = [repr(p).partition("[")[0] for p in hijax.primitives_of(hijax.jit(f), x, q)]
+    assert names[-1] == "matmul_q" and "materialize" not in names
+    assert "transpose" not in hijax.jit(f).lower(x, q).compile().as_text()
     close(hijax.jit(functools.partial(f, q=q))(x), f(x, dequantize(q)))
 
 

@@ -69,6 +69,10 @@ def fetch(name, file):
     return hf_hub_download(name, file)
 
 
+def read_tokenizer(name):
+    return Tokenizer.from_file(fetch(name, "tokenizer.json")).compile()
+
+
 def read_params(path):
     """The parameters in a checkpoint, quantized or not, with the layers as a list."""
     params, layers = {}, {}
@@ -90,7 +94,8 @@ def stacked(params):
 def quantized(params, format="int8", **options):
     """Each block matrix with scales along its input axis, and the tied embedding in int8."""
     params = quantize_tree(params, format, select=BLOCK_MATRICES, axis=-2, **options)
-    return quantize_tree(params, "int8", select="wte", axis=-1)
+    # A few features are huge after the last norm, so each feature needs a scale of its own.
+    return quantize_tree(params, "int8", select="wte", axis=0, symmetric=False)
 
 
 @hijax.jit
@@ -140,7 +145,7 @@ def main():
     parser.add_argument("--generate", type=int, default=32, help="how many tokens to add")
     options = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(fetch(options.model, "tokenizer.json"))
+    tokenizer = read_tokenizer(options.model)
     limit = json.loads(pathlib.Path(fetch(options.model, "config.json")).read_text())["n_positions"]
     text = np.array(tokenizer.encode(options.text.read_text("utf-8-sig")).ids)[: options.tokens + 1]
     prompt = np.array(tokenizer.encode(options.prompt).ids, np.int32)

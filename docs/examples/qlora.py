@@ -14,7 +14,6 @@ import gpt2
 import jax
 import numpy as np
 import optax
-from tokenizers import Tokenizer
 from tqdm import trange
 
 import hijax
@@ -47,9 +46,7 @@ def main():
     # The reference repeats some sections under several topics, and no window may be in both sets.
     paragraphs = dict.fromkeys(p for name in sorted(topics) for p in topics[name].split("\n\n"))
     text = options.text.read_text("utf-8-sig") if options.text else "\n\n".join(paragraphs)
-    ids = np.array(
-        Tokenizer.from_file(gpt2.fetch(options.model, "tokenizer.json")).encode(text).ids
-    )
+    ids = np.array(gpt2.read_tokenizer(options.model).encode(text).ids)
     if len(ids) < 10 * (WINDOW + 1):
         parser.error(f"the text has {len(ids)} tokens, and needs {10 * (WINDOW + 1)}")
     windows = ids[: len(ids) - len(ids) % (WINDOW + 1)].reshape(-1, WINDOW + 1)

@@ -127,7 +127,9 @@ def test_narrow_and_extreme_floats(format, dtype):
 def test_fp8_saturates(format, top):
     coding = _codec.Coding(format, (3,), (None,), None, True)
     codes = _codec._codes(jnp.array([1.1 * top, -9.0 * top, 1]), jnp.ones(()), coding, None)
-    np.testing.assert_array_equal(codes.astype(jnp.float32), [top, -top, 1])
+    np.testing.assert_array_equal(
+        codes.view(FORMATS[format].float8).astype(jnp.float32), [top, -top, 1]
+    )
     assert np.isfinite(roundtrip(normal(64, 64), format, calibration="mse")).all()
 
 

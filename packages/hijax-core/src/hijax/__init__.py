@@ -1,6 +1,8 @@
 """New types and primitives for JAX."""
 
+import importlib as _importlib
 import os as _os
+import typing as _typing
 
 from hijax import operations
 from hijax._adapter import tracing as _tracing
@@ -26,8 +28,6 @@ from hijax._primitives.opened import move_batch_axis
 from hijax._selection import map_selected
 from hijax._short.hitype import component, hitype
 from hijax._short.primitive import primitive
-from hijax._storage.loading import load
-from hijax._storage.saving import save
 from hijax._transforms.control import (
     checkpoint,
     cond,
@@ -47,6 +47,10 @@ from hijax._types.base import HiType, register_hitype
 from hijax._types.derived import DerivedType
 from hijax._types.layout import Layout
 from hijax._types.specs import HiPspec, MappingSpec
+
+if _typing.TYPE_CHECKING:
+    from hijax._storage.loading import load
+    from hijax._storage.saving import save
 
 _tracing.hide_frames(_os.path.dirname(__file__) + _os.sep)
 
@@ -110,3 +114,16 @@ __all__ = [
     "while_loop",
     "with_sharding_constraint",
 ]
+
+# Most programs never store anything, so these are imported on first use.
+_LAZY = {"load": "hijax._storage.loading", "save": "hijax._storage.saving"}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'hijax' has no attribute {name!r}")
+    return getattr(_importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -16,11 +16,10 @@ from hijax_qarray._codec import Coding
 
 Decode = Callable[[jax.Array, jax.Array, Coding], jax.Array]
 
-# A piece of the weight has at most 1/_PIECES of its entries, unless that is under _SMALLEST.
-_PIECES = 32
-_SMALLEST = 2**12
-# With few rows, decoding takes most of the time, and is fastest when a piece stays in cache.
-_FEW_ROWS, _CACHED = 16, 2**16
+# A weight of up to _SMALLEST entries is decoded whole, and a larger one in this many pieces. With
+# many rows the pieces are fewer, since each one adds to the whole result.
+_SMALLEST, _LARGEST = 2**12, 2**18
+_PIECES, _PIECES_FOR_MANY_ROWS, _MANY_ROWS = 32, 16, 64
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
@@ -38,16 +37,14 @@ def with_floats(
 
     def in_pieces(x: jax.Array, stored: jax.Array, affine: jax.Array) -> jax.Array:
         wide = max(x.dtype, affine.dtype, dot.dtype, key=_width)
-        storage = stored.dtype
-        if jnp.issubdtype(storage, jnp.floating):
-            # XLA would widen a whole float8 array before slicing it.
-            stored = lax.bitcast_convert_type(stored, jnp.uint8)
+        last = len(coding.shape) - 1
+        in_halves = coding.packed_axis == last and (coding.blocks[last] or 2) % 2 == 0
+        exact, loop = dataclasses.replace(dot, dtype=wide), _by_nibbles if in_halves else _loop
 
-        def decode(piece: jax.Array, affine: jax.Array, coding: Coding) -> jax.Array:
-            return _codec.decode(piece.view(storage), affine, coding).astype(wide)
+        def decode(stored: jax.Array, affine: jax.Array, coding: Coding) -> jax.Array:
+            return _codec.decode(stored, affine, coding, on_cpu=True).astype(wide)
 
-        exact = dataclasses.replace(dot, dtype=wide)
-        return _loop(x.astype(wide), stored, affine, coding, exact, side, decode).astype(dot.dtype)
+        return loop(x.astype(wide), stored, affine, coding, exact, side, decode).astype(dot.dtype)
 
     return _by_platform(in_pieces, whole, x, stored, affine)
 
@@ -104,11 +101,60 @@ def _apply(dot: Dot, side: int, x: jax.Array, weight: jax.Array) -> jax.Array:
 def _plan(coding: Coding, rows: int) -> tuple[int, int]:
     """The axis to walk, and how many of its units make a piece."""
     size = math.prod(coding.shape)
-    target = max(_SMALLEST, min(size // _PIECES, _CACHED if rows <= _FEW_ROWS else size))
+    share = size // (_PIECES if rows < _MANY_ROWS else _PIECES_FOR_MANY_ROWS)
+    target = min(max(share, _SMALLEST), _LARGEST if rows < _MANY_ROWS else 4 * _LARGEST)
     per_unit = [size // n * coding.unit(axis) for axis, n in enumerate(coding.shape)]
-    limit = max(min(per_unit), size // _PIECES, target)
+    limit = max(min(per_unit), target)
     axis = next(axis for axis, entries in enumerate(per_unit) if entries <= limit)
     return axis, max(1, target // per_unit[axis])
+
+
+def _follow(
+    dot: Dot, side: int, x_ndim: int, ndim: int, axis: int
+) -> tuple[int | None, int | None]:
+    """Which axis of `x`, and which of the result, an axis of the weight is. One may be None."""
+    if axis in dot.contracting[side]:
+        return dot.contracting[1 - side][dot.contracting[side].index(axis)], None
+    if axis in dot.batch[side]:
+        return dot.batch[1 - side][dot.batch[side].index(axis)], dot.batch[side].index(axis)
+    before = len(dot.batch[side]) + side * len(dot.free(1 - side, x_ndim))
+    return None, before + dot.free(side, ndim).index(axis)
+
+
+def _by_nibbles(
+    x: jax.Array,
+    stored: jax.Array,
+    affine: jax.Array,
+    coding: Coding,
+    dot: Dot,
+    side: int,
+    decode: Decode,
+) -> jax.Array:
+    """Even and odd entries of the last axis as two weights, since XLA interleaves them slowly."""
+    size, block = coding.shape[-1], coding.blocks[-1]
+    half = Coding(
+        coding.format,
+        stored.shape,
+        (*coding.blocks[:-1], block and block // 2),
+        None,
+        coding.symmetric,
+    )
+    x_axis, out_axis = _follow(dot, side, x.ndim, stored.ndim, stored.ndim - 1)
+    parts = []
+    for n in (0, 1):
+        own = (
+            x
+            if x_axis is None
+            else lax.index_in_dim(_codec.in_groups(x, x_axis, 2), n, x_axis + 1, False)
+        )
+
+        def nibble(piece: jax.Array, affine: jax.Array, coding: Coding, n: int = n) -> jax.Array:
+            return decode((piece >> 4 * n) & 15, affine, coding)
+
+        parts.append(_loop(own, stored, affine, half, dot, side, nibble))
+    if out_axis is None:
+        return parts[0] + parts[1]
+    return _codec.ungrouped(jnp.stack(parts, out_axis + 1), out_axis, size)
 
 
 def _loop(
@@ -120,34 +166,47 @@ def _loop(
     side: int,
     decode: Decode,
 ) -> jax.Array:
-    """Decode and multiply a piece of the weight at a time, since XLA's CPU dot fuses nothing."""
+    """The product, with the weight on the side where XLA's CPU dot need not transpose it."""
+    ndim = len(coding.shape)
     if math.prod(coding.shape) <= _SMALLEST or not x.size:
         return _apply(dot, side, x, decode(stored, affine, coding))
-    x_free, free = dot.free(1 - side, x.ndim), dot.free(side, len(coding.shape))
-    axis, units = _plan(coding, math.prod(x.shape[n] for n in x_free))
-    step = units * coding.unit(axis)
-    shared = dict(
-        zip(
-            dot.contracting[side] + dot.batch[side], dot.contracting[1 - side] + dot.batch[1 - side]
-        )
+    if side == int(ndim - 1 not in dot.contracting[side]):
+        return _by_pieces(x, stored, affine, coding, dot, side, decode)
+    swapped = dataclasses.replace(dot, contracting=dot.contracting[::-1], batch=dot.batch[::-1])
+    result = _by_pieces(x, stored, affine, coding, swapped, 1 - side, decode)
+    batch, first = len(dot.batch[0]), len(dot.free(1, ndim if side else x.ndim))
+    axes = range(result.ndim)
+    return lax.transpose(
+        result, (*axes[:batch], *axes[batch + first :], *axes[batch : batch + first])
     )
-    if axis in free:
-        out_axis = len(dot.batch[side]) + side * len(x_free) + free.index(axis)
-    else:
-        out_axis = dot.batch[side].index(axis) if axis in dot.batch[side] else -1
+
+
+def _by_pieces(
+    x: jax.Array,
+    stored: jax.Array,
+    affine: jax.Array,
+    coding: Coding,
+    dot: Dot,
+    side: int,
+    decode: Decode,
+) -> jax.Array:
+    """Decode and multiply a piece of the weight at a time, since XLA's CPU dot fuses nothing."""
+    axis, units = _plan(coding, math.prod(x.shape[n] for n in dot.free(1 - side, x.ndim)))
+    step = units * coding.unit(axis)
+    x_axis, out_axis = _follow(dot, side, x.ndim, len(coding.shape), axis)
 
     def add_piece(index: Any, total: jax.Array, size: int = step) -> jax.Array:
         weight = decode(*_codec.cut(stored, affine, coding, axis, index * units, size))
-        part = (
-            lax.dynamic_slice_in_dim(x, index * step, size, shared[axis]) if axis in shared else x
-        )
+        part = x if x_axis is None else lax.dynamic_slice_in_dim(x, index * step, size, x_axis)
         product = _apply(dot, side, part, weight)
-        if out_axis < 0:
+        if out_axis is None:
             return total + product
         return lax.dynamic_update_slice_in_dim(total, product, index * step, out_axis)
 
-    # Zeros like the result have its varying axes, which a loop's carry must keep.
-    total = jnp.zeros_like(_apply(dot, side, x, decode(stored, affine, coding)))
+    # Zeros that depended on nothing would be allocated for every layer at the program's start. A
+    # loop's carry must also keep its varying axes, which `zeros_like` gives.
+    x, zero = lax.optimization_barrier((x, jnp.zeros_like(x, dot.dtype, shape=())))
+    total = jnp.zeros_like(_apply(dot, side, x, decode(stored, affine, coding))) + zero
     count, rest = divmod(coding.shape[axis], step)
     if count:
         total = lax.fori_loop(0, count, add_piece, total)

@@ -62,19 +62,19 @@ def _reshape(x: jax.Array, axis: int, count: int, sizes: tuple[int, ...]) -> jax
     return lax.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + count :]), out_sharding=out)
 
 
-def _in_groups(x: jax.Array, axis: int, size: int) -> jax.Array:
+def in_groups(x: jax.Array, axis: int, size: int) -> jax.Array:
     x = _pad(x, axis, size)
     return _reshape(x, axis, 1, (x.shape[axis] // size, size))
 
 
-def _ungrouped(x: jax.Array, axis: int, size: int) -> jax.Array:
+def ungrouped(x: jax.Array, axis: int, size: int) -> jax.Array:
     x = _reshape(x, axis, 2, (x.shape[axis] * x.shape[axis + 1],))
     return x if x.shape[axis] == size else lax.slice_in_dim(x, 0, size, axis=axis)
 
 
 def pack(codes: jax.Array, axis: int) -> jax.Array:
     """Put 4-bit codes two to a byte along `axis`, the even index in the low bits."""
-    pairs = _in_groups(codes, axis, 2)
+    pairs = in_groups(codes, axis, 2)
     even, odd = (lax.index_in_dim(pairs, n, axis + 1, keepdims=False) for n in (0, 1))
     return even | (odd << 4)
 
@@ -82,7 +82,7 @@ def pack(codes: jax.Array, axis: int) -> jax.Array:
 def unpack(packed: jax.Array, axis: int, size: int) -> jax.Array:
     shifts = jnp.arange(2, dtype=jnp.uint8) * 4
     shifts = shifts.reshape(_with((1,) * packed.ndim, axis, 1, 2))
-    return _ungrouped((jnp.expand_dims(packed, axis + 1) >> shifts) & 15, axis, size)
+    return ungrouped((jnp.expand_dims(packed, axis + 1) >> shifts) & 15, axis, size)
 
 
 def _per_group(reduce: Any, x: jax.Array, coding: Coding) -> jax.Array:
@@ -91,7 +91,7 @@ def _per_group(reduce: Any, x: jax.Array, coding: Coding) -> jax.Array:
         if block is None:
             x = reduce(x, axis=axis, initial=0)
         elif block > 1:
-            x = reduce(_in_groups(x, axis, block), axis=axis + 1, initial=0)
+            x = reduce(in_groups(x, axis, block), axis=axis + 1, initial=0)
     return x
 
 
@@ -103,7 +103,7 @@ def per_element(per_group: jax.Array, coding: Coding) -> jax.Array:
             x = jnp.expand_dims(x, axis)
         elif block > 1:
             shape = _with(x.shape, axis, x.shape[axis], block)
-            x = _ungrouped(jnp.broadcast_to(jnp.expand_dims(x, axis + 1), shape), axis, size)
+            x = ungrouped(jnp.broadcast_to(jnp.expand_dims(x, axis + 1), shape), axis, size)
     return x
 
 
@@ -141,10 +141,12 @@ def _codes(x: jax.Array, affine: jax.Array, coding: Coding, noise: jax.Array | N
     return coding.grid.encode(jnp.clip(on_grid, coding.grid.low, coding.grid.high), noise)
 
 
-def values_of(codes: jax.Array, affine: jax.Array, coding: Coding) -> jax.Array:
+def values_of(
+    codes: jax.Array, affine: jax.Array, coding: Coding, on_cpu: bool = False
+) -> jax.Array:
     """The numbers that unpacked codes stand for, in the dtype of the scales."""
     scale, zero_point = _split(affine, coding)
-    on_grid = coding.grid.decode(codes, affine.dtype)
+    on_grid = (coding.grid.decode_on_cpu if on_cpu else coding.grid.decode)(codes, affine.dtype)
     return (on_grid if zero_point is None else on_grid - zero_point) * scale
 
 
@@ -186,10 +188,10 @@ def encode(
     return (codes if coding.packed_axis is None else pack(codes, coding.packed_axis)), affine
 
 
-def decode(stored: jax.Array, affine: jax.Array, coding: Coding) -> jax.Array:
+def decode(stored: jax.Array, affine: jax.Array, coding: Coding, on_cpu: bool = False) -> jax.Array:
     axis = coding.packed_axis
     codes = stored if axis is None else unpack(stored, axis, coding.shape[axis])
-    return values_of(codes, affine, coding)
+    return values_of(codes, affine, coding, on_cpu)
 
 
 def in_dtype(x: jax.Array, dtype: Any) -> jax.Array:

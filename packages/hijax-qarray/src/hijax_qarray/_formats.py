@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Format:
     def decode(self, codes: jax.Array, dtype: Any) -> jax.Array:
         raise NotImplementedError
 
+    def decode_on_cpu(self, codes: jax.Array, dtype: Any) -> jax.Array:
+        """`decode`, for a piece of a weight on one CPU device."""
+        return self.decode(codes, dtype)
+
 
 class _Integers(Format):
     is_integer = True
@@ -53,17 +58,26 @@ class _Integers(Format):
         return signed.astype(dtype)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Floats(Format):
+    """Stored as bit patterns, since XLA on CPU widens a whole float8 array in order to slice it."""
+
+    float8: Any
+
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
         if noise is not None:
-            info = jnp.finfo(self.storage)
+            info = jnp.finfo(self.float8)
             exponent = jnp.maximum(jnp.frexp(x)[1] - 1, info.minexp)
             step = jnp.ldexp(jnp.ones_like(x), exponent - info.nmant)
             x = _round(x / step, noise) * step
-        return x.astype(self.storage)
+        return lax.bitcast_convert_type(x.astype(self.float8), jnp.uint8)
 
     def decode(self, codes: jax.Array, dtype: Any) -> jax.Array:
-        return codes.astype(dtype)
+        # The fields fit in those of a float16, which processors convert far faster than float8.
+        info, half, bits = jnp.finfo(self.float8), jnp.finfo(jnp.float16), codes.astype(jnp.uint16)
+        bits = (bits & 0x80) << 8 | (bits & 0x7F) << (half.nmant - info.nmant)
+        value = lax.bitcast_convert_type(bits, jnp.float16).astype(dtype)
+        return value * 2.0 ** (info.minexp - half.minexp)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,13 +91,16 @@ class _Table(Format):
         return sum(above[1:], above[0])
 
     def decode(self, codes: jax.Array, dtype: Any) -> jax.Array:
-        # A tree of selects vectorizes, and unlike a gather it needs no sharding rule.
+        # Unlike a gather, a tree of selects can be fused into a product and needs no sharding rule.
         def pick(levels: Sequence[float]) -> jax.Array:
             if (half := len(levels) // 2) == 0:
                 return jnp.asarray(levels[0], dtype)
             return jnp.where(codes & half != 0, pick(levels[half:]), pick(levels[:half]))
 
         return pick(self.levels)
+
+    def decode_on_cpu(self, codes: jax.Array, dtype: Any) -> jax.Array:
+        return jnp.asarray(self.levels, dtype).at[codes].get(mode="promise_in_bounds")
 
 
 def _round(x: jax.Array, noise: jax.Array | None) -> jax.Array:
@@ -117,8 +134,8 @@ FORMATS: dict[str, Format] = {
     "int8": _Integers(8, jnp.int8, -128, 127),
     "int4": _Integers(4, jnp.uint8, -8, 7),
     "nf4": _Table(4, jnp.uint8, -1, 1, NF4_LEVELS),
-    "fp8_e4m3": _Floats(8, jnp.float8_e4m3fn, -448, 448),
-    "fp8_e5m2": _Floats(8, jnp.float8_e5m2, -57344, 57344),
+    "fp8_e4m3": _Floats(8, jnp.uint8, -448, 448, jnp.float8_e4m3fn),
+    "fp8_e5m2": _Floats(8, jnp.uint8, -57344, 57344, jnp.float8_e5m2),
 }
 
 

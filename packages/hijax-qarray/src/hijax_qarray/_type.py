@@ -133,7 +133,8 @@ class QArray:
     one scale per row, and the other arguments describe codes that were quantized in other ways.
 
     Attributes:
-        qvalue: The codes. Those of 4 bits are two to a uint8, the even index in the low bits.
+        qvalue: The codes. Those of 4 bits are two to a uint8, the even index in the low bits, and
+            those of fp8 are their bit patterns as uint8.
         affine: The scales. If there are zero points, a last axis holds each scale and zero point.
         format_name: The name of the number format.
         dtype: The dtype of the array that this stands for.

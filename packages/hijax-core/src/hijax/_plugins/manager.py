@@ -43,6 +43,7 @@ class _Registry:
         self.complaints: list[str] = []
         self.records: list[Plugin] = []
         self.implementations: dict[str, list[tuple[Plugin, Any]]] = {}
+        self.generation = 0
 
     def load(self) -> None:
         # Loading waits for the first hook call. During `import hijax`, a plugin that the user
@@ -128,6 +129,7 @@ class _Registry:
 
     def reindex(self) -> None:
         records = {record.name: record for record in self.records if not record.error}
+        self.generation += 1
         self.implementations = {
             name: [
                 (records[i.plugin_name], i)
@@ -232,6 +234,11 @@ def unregister_plugin(name: str) -> None:
         _registry.manager.unregister(name=name)
         _registry.records.remove(record)
         _registry.reindex()
+
+
+def generation() -> int:
+    """A number that changes whenever the set of plugins does."""
+    return _registry.generation
 
 
 def is_implemented(hook: str) -> bool:

@@ -9,6 +9,7 @@ import jax
 from jax import lax
 
 from hijax._adapter import binding, tracing, values
+from hijax._plugins import manager
 from hijax._primitives import autodiff, checks, kernels, rules
 from hijax._types import lowering, scope
 from hijax._types.derived import DerivedType
@@ -29,6 +30,14 @@ def _as_single_values(flat: Values) -> list[Any]:
     from hijax._primitives.fields import as_one_value  # Its primitives are built on this module.
 
     return list(map(as_one_value, flat))
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled_choice(application: "Application", plugins: int) -> Any:
+    """Layers of one shape then share one trace of each kernel and of `expand`."""
+    choose = lambda *components: application._by_platform(*components)
+    choose.__name__ = application.name
+    return jax.jit(choose)
 
 
 class Application:
@@ -63,22 +72,28 @@ class Application:
 
     def expand(self, args: Values) -> Values:
         primitive = self.primitive
-        found = kernels.find(primitive)
-        if not found:
+        if not kernels.find(primitive):
             return self._run("expand", primitive.expand, args)
-
-        def on_components(method: str, function: Callable[..., Any], *arrays: Any) -> list[Any]:
-            result = self._run(method, function, lowering.raise_all(primitive._in_types, arrays))
-            return _as_single_values(result)
-
-        branches = {
-            platform: functools.partial(on_components, f"hijax_kernel({platform})", kernel)
-            for platform, kernel in found.items()
-        }
-        default = functools.partial(on_components, "expand", primitive.expand)
         components = lowering.lower_all(primitive._in_types, args)
         with scope.expanding():
-            return lax.platform_dependent(*components, default=default, **branches)
+            if not tracing.is_staging():
+                return self._by_platform(*components)
+            return _compiled_choice(self, manager.generation())(*components)
+
+    def _by_platform(self, *components: Any) -> Values:
+        primitive = self.primitive
+
+        def run(method: str, function: Callable[..., Any], *arrays: Any) -> list[Any]:
+            args = lowering.raise_all(primitive._in_types, arrays)
+            with scope.expanding():
+                return _as_single_values(self._run(method, function, args))
+
+        branches = {
+            platform: functools.partial(run, f"hijax_kernel({platform})", kernel)
+            for platform, kernel in kernels.find(primitive).items()
+        }
+        default = functools.partial(run, "expand", primitive.expand)
+        return lax.platform_dependent(*components, default=default, **branches)
 
     def expansion(self, args: Values) -> tracing.Program:
         """The array operations that these arguments lead to, as a program of constants alone."""

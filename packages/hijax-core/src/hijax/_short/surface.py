@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import values
+from hijax._primitives.axes import transpose as permute
 from hijax._primitives.dense import materialize_value
-from hijax._transforms import overloads
 from hijax._transforms.lift import lift
 from hijax._types.base import is_hi
 
@@ -58,7 +58,7 @@ def transpose(self: Any, *axes: Any) -> Any:
     batch = ty._layout.movable
     if ty.can_restructure(order) or (axes and set(order[:batch]) != set(range(batch))):
         # The second case is an error. vmap moves axes with this method, and needs the same type.
-        return overloads.transpose(self, order)
+        return permute(self, order)
     return lift(lambda x: x.transpose(order))(self)
 
 

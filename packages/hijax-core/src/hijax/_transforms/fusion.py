@@ -7,18 +7,21 @@ import jax
 
 from hijax._adapter import binding, calls, equations, tracing, values
 from hijax._adapter.tracing import Program
+from hijax._primitives.axes import Permute
 from hijax._primitives.dense import Materialize
+from hijax._primitives.dispatch import Application
 from hijax._transforms import lazy, rewrite
 from hijax._transforms.lazy import Lazy
 from hijax._transforms.shard_map import shard_map
 from hijax._types.derived import DerivedType
 
 
-def _is_materialize(equation: Any) -> bool:
-    return isinstance(getattr(binding.rules_of(equation), "primitive", None), Materialize)
+def _primitive_of(equation: Any) -> Any:
+    rules = binding.rules_of(equation)
+    return rules.primitive if isinstance(rules, Application) else None
 
 
-materializes = equations.searcher(_is_materialize)
+materializes = equations.searcher(lambda eqn: isinstance(_primitive_of(eqn), Materialize))
 
 
 def evaluate(program: Program, args: Sequence[Any]) -> list[Any]:
@@ -29,11 +32,21 @@ def evaluate(program: Program, args: Sequence[Any]) -> list[Any]:
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, equations.Literal) else env[atom]
 
+    # What to use if a transposed hi value is materialized, so that a product need not move data.
+    transposed: dict[Any, Lazy] = {}
     last_use = {id(var): eqn for eqn in program.jaxpr.eqns for var in eqn.invars}
     last_use.update((id(var), None) for var in program.jaxpr.outvars)
     for equation in program.jaxpr.eqns:
+        operands, primitive = list(map(read, equation.invars)), _primitive_of(equation)
+        if isinstance(primitive, Materialize | Permute):
+            array = transposed.get(equation.invars[0]) or Lazy(operands[0], returnable=False)
+        if isinstance(primitive, Materialize):
+            env[equation.outvars[0]] = array
+            continue
+        if isinstance(primitive, Permute):
+            transposed[equation.outvars[0]] = array.transposed(primitive.permutation)
         with equations.context_of(equation):
-            env.update(zip(equation.outvars, _step(equation, list(map(read, equation.invars)))))
+            env.update(zip(equation.outvars, _step(equation, operands)))
         for var in equation.invars:
             if last_use[id(var)] is equation and not isinstance(var, equations.Literal):
                 env.pop(var, None)
@@ -51,8 +64,6 @@ def fused_tangent(function: Callable[..., Sequence[Any]], args: Sequence[Any]) -
 
 
 def _step(equation: Any, operands: list[Any]) -> Sequence[Any]:
-    if _is_materialize(equation):
-        return [Lazy(operands[0], returnable=False)]
     has_lazy = any(isinstance(x, Lazy) for x in operands)
     if has_lazy or any(map(materializes, equations.sub_jaxprs(equation))):
         if body := calls.inlinable_body(equation):

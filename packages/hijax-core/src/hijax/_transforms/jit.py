@@ -166,8 +166,11 @@ class Jitted:
             if jax.config.jax_disable_jit:
                 args, kwargs = with_static(list(map(_build, builders, close_tree(groups))))
                 return fun(*args, **kwargs)
-            leaves = close_tree(list(groups)) if mode is _OPENED else _joined(builders, groups)
-            program, out_tree = tracing.trace_call(plain, *with_static(leaves))
+            if mode is _AS_ARRAYS:
+                program, out_tree = _trace_apart(plain, with_static, builders, groups)
+            else:
+                leaves = close_tree(list(groups))
+                program, out_tree = tracing.trace_call(plain, *with_static(leaves))
             types = program.out_avals
             traced_results[:] = [(out_tree, types)]
             if mode is _AS_ARRAYS:
@@ -237,10 +240,19 @@ class Jitted:
         self._plain.clear_cache()
 
 
-def _joined(builders: Sequence[Any], groups: Sequence[Any]) -> list[Any]:
+def _trace_apart(plain: Any, arguments: Any, builders: Sequence[Any], groups: Sequence[Any]) -> Any:
+    """Trace on hi values, in a trace of its own. One hi equation in the function that is being
+    compiled would cost it fast dispatch before JAX 0.12."""
     with scope.expanding():
-        types = [b and values.typeof(_build(b, group)) for b, group in zip(builders, groups)]
-    return [group if ty is None else packing.join(ty, group) for ty, group in zip(types, groups)]
+        types = [values.typeof(_build(builder, group)) for builder, group in zip(builders, groups)]
+    found = []
+
+    def run(*leaves: Any) -> list[Any]:
+        found.append(tracing.trace_call(plain, *arguments(leaves)))
+        return []
+
+    tracing.trace(run, types)
+    return found[0]
 
 
 def _run_on_arrays(program: tracing.Program, groups: Any, builders: Any) -> tuple[list[Any], Any]:

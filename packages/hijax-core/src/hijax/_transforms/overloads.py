@@ -1,19 +1,18 @@
 """Applying an array operation to hi operands: a plugin's overload, or one that every type has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from jax import lax
 
 from hijax import operations
-from hijax._adapter import tracing, values
+from hijax._adapter import values
 from hijax._plugins import manager
-from hijax._primitives import checks, packing
+from hijax._primitives import checks
+from hijax._primitives.axes import Axes, componentwise, transpose
 from hijax._types import lowering
 from hijax._types.base import stands_for_array
 from hijax._types.derived import DerivedType
-
-Axes = Sequence[int | None]
 
 
 def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
@@ -55,16 +54,14 @@ def _on_batch_axes(operation: Any, ty: Any) -> Callable[..., Any] | None:
         case operations.Transpose(permutation) if ty.can_restructure(permutation):
             return lambda value: transpose(value, permutation)
         case operations.Take(axis) if _is_plain_batch_axis(ty, axis):
-            return lambda value, indices: _componentwise(
+            return lambda value, indices: componentwise(
                 value, ty, lambda x, axes: operations.Take(axes.index(axis))(x, indices)
             )
         case operations.Slice(start, stop, step):
             cuts = {a: (start[a], stop[a], step[a]) for a in whole}
             cuts = {a: cut for a, cut in cuts.items() if cut != (0, ty.shape[a], 1)}
             if all(_is_plain_batch_axis(ty, axis) for axis in cuts):
-                return lambda value: _componentwise(
-                    value, ty, lambda x, axes: _slice(x, axes, cuts)
-                )
+                return lambda value: componentwise(value, ty, lambda x, axes: _slice(x, axes, cuts))
         case operations.Reshape(shape):
             return _reshaper(ty, shape)
     return None
@@ -73,34 +70,6 @@ def _on_batch_axes(operation: Any, ty: Any) -> Callable[..., Any] | None:
 def _is_plain_batch_axis(ty: DerivedType, axis: int) -> bool:
     on_all = all(axis in axes for axes in ty.component_axes())
     return ty.is_batch_axis(axis) and on_all and values.partitions(ty.dense)[axis] is None
-
-
-def _componentwise(value: Any, template: Any, change: Callable[[Any, Axes], Any]) -> Any:
-    """Apply `change(array, axes)` to each component and carrier, where `axes` are the value's."""
-    ty = values.typeof(value)
-    components, carriers = packing.split(value, tracing.may_be_differentiated())
-    components = list(map(change, components, ty.component_axes()))
-    if carriers:
-        tangent = ty.to_tangent_aval()
-        axes = tangent.component_axes() if lowering.is_hi_type(tangent) else [tuple(range(ty.ndim))]
-        carriers = list(map(change, carriers, packing.for_carriers(ty, axes)))
-    return packing.join(template, components, carriers)
-
-
-def transpose(value: Any, permutation: tuple[int, ...]) -> Any:
-    """Reorder the movable axes of a `@hitype` value."""
-    ty = values.typeof(value)
-    if permutation == tuple(range(ty.ndim)):
-        return value
-    moved = {axis for place, axis in enumerate(permutation) if axis != place}
-    span = range(min(moved), max(moved) + 1)
-
-    def change(array: Any, axes: Axes) -> Any:
-        slots = [n for n, axis in enumerate(axes) if axis in span]
-        order = iter(sorted(slots, key=lambda n: permutation.index(axes[n])))  # type: ignore[arg-type]
-        return lax.transpose(array, [next(order) if n in slots else n for n in range(len(axes))])
-
-    return _componentwise(value, ty.restructured(permutation), change)
 
 
 def _slice(array: Any, axes: Axes, cuts: dict[int, tuple[int, int, int]]) -> Any:
@@ -132,4 +101,4 @@ def _reshaper(ty: DerivedType, shape: tuple[int, ...]) -> Callable[[Any], Any] |
         first = sum(axis is not None and axis < head for axis in axes)
         return lax.reshape(array, (*array.shape[:first], *sizes, *array.shape[first + len(run) :]))
 
-    return lambda value: _componentwise(value, template, change)
+    return lambda value: componentwise(value, template, change)

@@ -1,0 +1,28 @@
+"""Timing contenders in turn, so that a machine's moods affect them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+
+def interleaved(
+    contenders: Mapping[str, Callable[[], Any]], rounds: int, calls: int = 1
+) -> dict[str, float]:
+    """The median seconds of one call of each, after a round that warms up."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, run in contenders.items():
+            began = time.perf_counter()
+            for _ in range(calls):
+                result = run()
+            jax.block_until_ready(result)
+            times[name].append((time.perf_counter() - began) / calls)
+    return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def table(header: list[str], rows: list[list[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
