@@ -15,7 +15,7 @@ import hijax
 from hijax_qarray import matmul_q, quantize
 
 SIZE, DEPTH = 4096, 8
-ROUNDS = {1: 31, 8: 11, 256: 5}
+ROUNDS = {1: 15, 8: 7, 256: 3}
 DENSE = "dense float32"
 Runner = Callable[[Any], Any]
 
@@ -121,7 +121,7 @@ def run() -> tuple[str, dict[str, dict[int, float]]]:
     for batch, rounds in ROUNDS.items():
         x = jax.random.normal(jax.random.key(1), (batch, SIZE))
         seconds[batch] = interleaved(
-            {k: functools.partial(f, x) for k, f in runners.items()}, rounds
+            {k: functools.partial(f, x) for k, f in runners.items()}, rounds, settle=True
         )
     # BLAS keeps its threads spinning after a call, so it is timed apart from the others.
     read, count = memory_reader()

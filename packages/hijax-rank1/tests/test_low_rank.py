@@ -187,7 +187,8 @@ def test_a_third_derivative_of_recompress_is_refused():
 
 def test_shardings_come_from_the_factors(hijax_mesh):
     col = jax.device_put(normal(8), jax.P("i"))
-    assert str(jax.typeof(a := outer(col, normal(5)))) == "r1[8@i,5]"
+    a = outer(col, normal(5))
+    assert str(jax.typeof(a)) == "r1[8@i,5]"
     with pytest.raises(TypeError, match="uses a mesh axis twice"):
         outer(col, col)
     x = jax.device_put(normal(2, 8), jax.P(None, "i"))

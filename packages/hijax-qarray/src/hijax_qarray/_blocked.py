@@ -18,7 +18,7 @@ Decode = Callable[[jax.Array, jax.Array, Coding], jax.Array]
 
 # A weight of up to _SMALLEST entries is decoded whole, and a larger one in this many pieces. With
 # many rows the pieces are fewer, since each one adds to the whole result.
-_SMALLEST, _LARGEST = 2**12, 2**18
+_SMALLEST, _LARGEST = 2**12, 2**17
 _PIECES, _PIECES_FOR_MANY_ROWS, _MANY_ROWS = 32, 16, 64
 
 
@@ -102,7 +102,7 @@ def _plan(coding: Coding, rows: int) -> tuple[int, int]:
     """The axis to walk, and how many of its units make a piece."""
     size = math.prod(coding.shape)
     share = size // (_PIECES if rows < _MANY_ROWS else _PIECES_FOR_MANY_ROWS)
-    target = min(max(share, _SMALLEST), _LARGEST if rows < _MANY_ROWS else 4 * _LARGEST)
+    target = min(max(share, _SMALLEST), _LARGEST if rows < _MANY_ROWS else 8 * _LARGEST)
     per_unit = [size // n * coding.unit(axis) for axis, n in enumerate(coding.shape)]
     limit = max(min(per_unit), target)
     axis = next(axis for axis, entries in enumerate(per_unit) if entries <= limit)

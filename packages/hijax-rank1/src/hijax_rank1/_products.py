@@ -28,7 +28,8 @@ def product_p(left: Any, right: Any, *, dot: Dot) -> Any:
         for n, x in enumerate(operands)
     ]
     if not all(map(is_factored, operands)):
-        return contract(sum(sorted(terms, key=len), []), out, dot, result)
+        array, factors = sorted(terms, key=len)
+        return contract([*array, *factors], out, dot, result)
     (near, far), (other_near, other_far) = terms
     free = [dot.free(n, x.ndim) for n, x in enumerate(operands)]
     if len(dot.contracting[0]) == 1 and all(

@@ -11,8 +11,23 @@ from hijax._types import lowering
 from hijax._types.lowering import same_type
 
 _RESERVED = frozenset(
-    "in_avals out_aval params effects expand jvp vjp_fwd vjp_bwd vjp_bwd_retval lin linearized "
-    "transpose batch dce remat".split()
+    [
+        "in_avals",
+        "out_aval",
+        "params",
+        "effects",
+        "expand",
+        "jvp",
+        "vjp_fwd",
+        "vjp_bwd",
+        "vjp_bwd_retval",
+        "lin",
+        "linearized",
+        "transpose",
+        "batch",
+        "dce",
+        "remat",
+    ]
 )
 
 

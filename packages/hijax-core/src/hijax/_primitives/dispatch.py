@@ -145,14 +145,13 @@ class Application:
         out_dims = values.broadcast_prefix(result_dims, result, is_leaf=lambda x: x is None)
         for index, (output, dim) in enumerate(zip(outputs, out_dims)):
             whole = values.typeof(output)
-            if type(dim) is int and dim < 0 and getattr(whole, "shape", ()):
-                out_dims[index] = dim = dim + whole.ndim
-            if type(dim) is int and getattr(whole, "shape", None) is not None:
-                if dim >= whole.ndim or whole.shape[dim] != axis.size:
+            if type(dim) is int and (shape := getattr(whole, "shape", None)) is not None:
+                if not -len(shape) <= dim < len(shape) or shape[dim] != axis.size:
                     raise TypeError(
                         f"{primitive._name}.batch says that axis {dim} of its result, {whole}, is "
                         f"the batch axis, but that must have size {axis.size}."
                     )
+                out_dims[index] = dim = dim % len(shape)
             element = whole if dim is None else whole.dec_rank(axis.size, dim)
             checks.check(primitive, "batch", "elements", self.out_avals[index], element)
             if lowering.is_hi_type(whole) and not hasattr(whole, "shape") and not whole.lo_ty():

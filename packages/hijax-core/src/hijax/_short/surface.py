@@ -14,11 +14,26 @@ from hijax._primitives.dense import materialize_value
 from hijax._transforms.lift import lift
 from hijax._types.base import is_hi
 
-BINARY = "add sub mul truediv floordiv mod pow matmul".split()
-COMPARISONS = "lt le gt ge eq ne".split()
-UNARY = "neg pos abs".split()
+BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
+COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
+UNARY = ["neg", "pos", "abs"]
 OPERATORS = [*BINARY, *(f"r{name}" for name in BINARY), *COMPARISONS, *UNARY, "getitem"]
-_METHODS = "astype reshape squeeze swapaxes take ravel flatten sum mean max min var std dot".split()
+_METHODS = [
+    "astype",
+    "reshape",
+    "squeeze",
+    "swapaxes",
+    "take",
+    "ravel",
+    "flatten",
+    "sum",
+    "mean",
+    "max",
+    "min",
+    "var",
+    "std",
+    "dot",
+]
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:

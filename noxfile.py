@@ -1,0 +1,190 @@
+"""Every task of the project. `nox -l` lists them."""
+
+import os
+import pathlib
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import nox
+
+nox.options.sessions = ["tests"]
+nox.options.error_on_missing_interpreters = True
+
+ROOT = pathlib.Path(__file__).parent.resolve()
+PURE = ["hijax-core", "hijax-qarray", "hijax-rank1", "hijax-tuple", "hijax-testing"]
+KERNELS = "hijax-qarray-cpu"
+# For each supported minor version of JAX: the requirement, and the oldest Python that has it.
+JAX = {"0.10": ("jax==0.10.2", 11), "0.11": ("jax==0.11.*", 12), "0.12": ("jax==0.12.*", 12)}
+TEST_TOOLS = ["pytest-xdist", "hypothesis", "optax", "flax", "equinox", "orbax-checkpoint"]
+EXAMPLE_TOOLS = ["huggingface_hub", "tokenizers>=1", "optax"]
+
+
+def source(package: str) -> str:
+    return str(ROOT / "packages" / package)
+
+
+EDITABLE = [argument for package in PURE for argument in ("-e", source(package))]
+HAS_COMPILER = any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++")))
+WITH_KERNELS = [source(KERNELS)] if HAS_COMPILER else []
+
+
+def install(session: nox.Session, *extra: str) -> None:
+    """Install every package, and the kernels if there is a compiler to build them."""
+    if not HAS_COMPILER:
+        session.warn("There is no C++ compiler, so quantized products will run on XLA alone.")
+    session.install(*EDITABLE, *WITH_KERNELS, *extra)
+
+
+def pytest(session: nox.Session) -> None:
+    absent = [] if HAS_COMPILER else ["--ignore", source(KERNELS)]
+    session.run("pytest", "-q", "-n", "auto", "--dist", "worksteal", *absent, *session.posargs)
+
+
+def find_python(oldest: int) -> str:
+    """An interpreter of at least Python 3.`oldest`: this one, one on the path, or one of pyenv's."""
+    if sys.version_info.minor >= oldest:
+        return sys.executable
+    pyenv = pathlib.Path(os.environ.get("PYENV_ROOT", pathlib.Path.home() / ".pyenv"))
+    for name in (f"python3.{minor}" for minor in range(oldest, oldest + 6)):
+        for path in filter(None, [shutil.which(name), *pyenv.glob(f"versions/*/bin/{name}")]):
+            if subprocess.run([path, "-V"], capture_output=True, check=False).returncode == 0:
+                return str(path)
+    return f"3.{oldest}"  # nox then fails, and says that this is missing.
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Show the plugins, a quantized value in a jaxpr, and a small quantized model."""
+    install(session)
+    session.run("python", "docs/examples/demo.py")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run every test, on the newest JAX that this Python has."""
+    install(session, *TEST_TOOLS)
+    pytest(session)
+
+
+def define_jax_session(minor: str, requirement: str, oldest_python: int) -> None:
+    def run(session: nox.Session) -> None:
+        install(session, requirement, *TEST_TOOLS)
+        pytest(session)
+
+    run.__doc__ = f"Run every test on JAX {minor}."
+    nox.session(name=f"jax-{minor}", python=find_python(oldest_python))(run)
+
+
+for minor, (requirement, oldest_python) in JAX.items():
+    define_jax_session(minor, requirement, oldest_python)
+
+# These are the sessions that downstream noxfiles get, loaded before anything is installed.
+runpy.run_path(f"{source('hijax-testing')}/src/hijax_testing/_nox.py")["nox_sessions"](
+    install=[*EDITABLE, *WITH_KERNELS],
+    pytest_args=["-q", *map(str, sorted(ROOT.glob("packages/*/tests/*_conformance.py")))],
+)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code, and mypy on the packages' source."""
+    session.install(*EDITABLE, "ruff", "mypy", "nox")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+
+
+@nox.session
+def gpt2(session: nox.Session) -> None:
+    """Run GPT-2 on quantized weights, beside float32."""
+    install(session, *EXAMPLE_TOOLS)
+    session.run("python", "docs/examples/gpt2.py", *session.posargs)
+
+
+@nox.session
+def qlora(session: nox.Session) -> None:
+    """Fine-tune LoRA adapters on a 4-bit distilgpt2."""
+    install(session, *EXAMPLE_TOOLS)
+    session.run("python", "docs/examples/qlora.py", *session.posargs)
+
+
+@nox.session
+def multihost(session: nox.Session) -> None:
+    """Shard a quantized weight across two processes."""
+    install(session)
+    session.run("python", "docs/examples/multihost.py")
+
+
+@nox.session(python=find_python(12))
+def bench(session: nox.Session) -> None:
+    """Measure speed, memory and accuracy beside dense JAX, Qwix and ONNX Runtime."""
+    accelerator = ["jax[cuda12]"] if shutil.which("nvidia-smi") else []
+    install(session, *EXAMPLE_TOOLS, "qwix", "onnx", "onnxruntime", "matplotlib", *accelerator)
+    session.run(
+        "python", "benchmarks/run.py", *(session.posargs or ["--chart", "docs/products.png"])
+    )
+
+
+@nox.session
+def asan(session: nox.Session) -> None:
+    """Run the kernels' tests under AddressSanitizer. It needs GCC on Linux."""
+    session.install(*EDITABLE)
+    session.install(
+        "--force-reinstall", "--no-deps", "-Ccmake.define.HIJAX_SANITIZE=ON", source(KERNELS)
+    )
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    session.run("pytest", "-q", "--capture=sys", "-k", "test_cpu_", source(KERNELS), env=env)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/, with warnings as errors."""
+    session.install(*EDITABLE, "sphinx", "myst-parser", "furo")
+    session.run("sphinx-build", "-W", "--keep-going", "-q", "-E", "docs", "site")
+
+
+@nox.session
+def support(session: nox.Session) -> None:
+    """Rewrite the table of types by transformations from a run of the conformance suite."""
+    install(session)
+    session.run("python", "docs/support_table.py")
+
+
+def build_into(session: nox.Session, folder: pathlib.Path, packages: list[str]) -> None:
+    session.install("build")
+    for package in packages:
+        session.run("python", "-m", "build", "--outdir", str(folder), source(package), silent=True)
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Build and check an sdist and a wheel of each package, or of those named, in dist/."""
+    shutil.rmtree(dist := ROOT / "dist", ignore_errors=True)
+    build_into(session, dist, session.posargs or [*PURE, KERNELS])
+    session.install("twine")
+    session.run("twine", "check", "--strict", *map(str, dist.iterdir()))
+
+
+@nox.session
+def installs(session: nox.Session) -> None:
+    """After `build`: run each README's example in a clean environment, installed in each way."""
+    session.run("python", "tests/installs.py", *session.posargs)
+
+
+@nox.session
+def downstream(session: nox.Session) -> None:
+    """Copy the example plugin elsewhere, and run its own noxfile against built wheels."""
+    with tempfile.TemporaryDirectory() as temporary:
+        wheels, project = pathlib.Path(temporary, "wheels"), pathlib.Path(temporary, "diag")
+        build_into(session, wheels, ["hijax-core", "hijax-testing"])
+        shutil.copytree(ROOT / "docs" / "examples" / "diag", project)
+        session.install("nox", *map(str, wheels.glob("*.whl")), str(project))
+        with session.chdir(project):
+            session.run("nox", "--no-venv", "-s", "cpu", "--", "-q")

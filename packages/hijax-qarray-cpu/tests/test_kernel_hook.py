@@ -1,0 +1,51 @@
+"""Which products reach the kernels. hijax-qarray's tests check their numbers."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import hijax
+from hijax_qarray import matmul_q, quantize
+
+
+def uses_kernel(f, *args):
+    return "custom_call" in hijax.jit(hijax.lift(f)).lower(*args).as_text().replace("@Sharding", "")
+
+
+def weight(*shape, format="int8", **options):
+    return quantize(jnp.ones(shape), format, **options)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_products_and_their_gradients_do(dtype, axis):
+    x, q = jnp.ones((2, 64), dtype), weight(64, 64, format="int4", axis=axis, group_size=32)
+    assert uses_kernel(lambda x, w: x @ w.T, x, q)
+    assert uses_kernel(jax.grad(lambda x, w: (x @ w).sum()), x, q)
+    assert uses_kernel(jax.vmap(lambda row, w: w @ row, (0, None)), x, q)
+
+
+def test_attention_weights_do():
+    assert uses_kernel(
+        lambda x, w: jnp.einsum("bhd,hdo->bo", x, w),
+        jnp.ones((2, 4, 16)),
+        weight(4, 16, 64, axis=(0, 1)),
+    )
+
+
+def test_what_they_decline():
+    x, q = jnp.ones((2, 64)), weight(64, 64, axis=0)
+    assert not uses_kernel(jnp.matmul, x, weight(64, 64, format="fp8_e4m3"))
+    assert not uses_kernel(jnp.matmul, x[:, None], weight(2, 64, 64))
+    with hijax.use_kernels(False):
+        assert not uses_kernel(jnp.matmul, x, q)
+
+
+def test_per_shard_on_an_explicit_mesh_and_never_on_an_automatic_one(hijax_auto_mesh):
+    x, q, spec = jnp.ones((2, 64)), weight(64, 256, axis=0), jax.P(None, "i")
+    assert not uses_kernel(
+        jnp.matmul, x, hijax.device_put(q, jax.NamedSharding(hijax_auto_mesh, spec))
+    )
+    with jax.set_mesh(jax.make_mesh((2,), ("i",))):
+        text = hijax.jit(matmul_q).lower(x, hijax.device_put(q, spec)).as_text()
+    assert any("custom_call" in line and "64x128xi8" in line for line in text.splitlines())

@@ -1,0 +1,284 @@
+"""Each check catches a plugin that is broken in the way that the check is for."""
+
+import dataclasses
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import hijax
+from hijax.operations import Dot
+from hijax_testing import Case, ConformanceError, check, check_names
+
+P = jax.P
+LEAKED = []
+
+
+def vectors(key):
+    return tuple(jax.random.normal(key, (2, 2, 3)))
+
+
+def product_case(times=1, **methods):
+    """`x * sin(y)` by hand, with some methods replaced."""
+
+    class Product(hijax.HiPrim):
+        def __init__(self, x, y):
+            self.in_avals, self.out_aval, self.params = (x, y), self.result_type(x), {}
+            super().__init__()
+
+        def result_type(self, x):
+            return x
+
+        def expand(self, x, y):
+            return x * jnp.sin(y)
+
+        def jvp(self, primals, tangents):
+            (x, y), (x_dot, y_dot) = primals, map(hijax.instantiate_zeros, tangents)
+            return self(x, y), x_dot * jnp.sin(y) + x * jnp.cos(y) * y_dot
+
+        lin, linearized = hijax.linearize_from_jvp
+
+        def vjp_fwd(self, nzs_in, x, y):
+            return self(x, y), (x, y)
+
+        def vjp_bwd_retval(self, saved, g):
+            x, y = saved
+            return g * jnp.sin(y), g * x * jnp.cos(y)
+
+        def batch(self, axis_data, args, dims):
+            return apply(*(hijax.move_batch_axis(axis_data, *pair) for pair in zip(args, dims))), 0
+
+    cls = type("Product", (Product,), methods)
+
+    def apply(x, y):
+        x, y = (
+            jnp.broadcast_arrays(x, y)
+            if not jax.sharding.get_abstract_mesh().manual_axes
+            else (x + 0 * y, y + 0 * x)
+        )
+        for _ in range(times):
+            result = cls(jax.typeof(x), jax.typeof(y))(x, y)
+        return result
+
+    return Case(
+        "product",
+        apply,
+        vectors,
+        lambda x, y: x * jnp.sin(y),
+        primitive=cls,
+        shardings=(P("i"), P("i")),
+    )
+
+
+def reversed_batch(self, axis_data, args, dims):
+    x, y = (hijax.move_batch_axis(axis_data, *pair) for pair in zip(args, dims))
+    return x * jnp.sin(y[::-1]), 0
+
+
+def leaky(self, x, y):
+    LEAKED.append(x)
+    return x * jnp.sin(y)
+
+
+WRONG_VALUE = {"expand": lambda self, x, y: -x * jnp.sin(y)}
+WRONG_JVP = {
+    "jvp": lambda self, p, t: (
+        self(*p),
+        -jax.jvp(self.expand, p, tuple(map(hijax.instantiate_zeros, t)))[1],
+    )
+}
+WRONG_VJP = {"vjp_bwd_retval": lambda self, s, g: (g * jnp.sin(s[1]), -g * s[0] * jnp.cos(s[1]))}
+WRONG_BATCH = {"batch": reversed_batch}
+
+# For each check of an operation: the broken methods, and what the failure must say.
+OPERATIONS = {
+    **dict.fromkeys(["eager", "jit", "ahead_of_time"], (WRONG_VALUE, "expand.*expected:.*actual:")),
+    "one_equation": ({"times": 2}, "number of equations"),
+    "declared_types": (
+        {"result_type": lambda self, x: x.update(dtype=jnp.dtype("float16"))},
+        "out_aval.*float16",
+    ),
+    "no_leaks": ({"expand": leaky}, "keeps a tracer.*Leaked"),
+    "lowers_for_accelerators": (
+        {"expand": lambda self, x, y: x * jnp.sin(y) + 0 * jnp.linalg.eigvals(x[:, :2]).real[0]},
+        "not found for platform",
+    ),
+    **dict.fromkeys(
+        ["jvp", "finite_differences"], (WRONG_JVP, "jvp rule of Product.*expected:.*actual:")
+    ),
+    "linearize": (WRONG_JVP, "lin and linearized of Product"),
+    **dict.fromkeys(["vjp", "adjoint"], (WRONG_VJP, "backward rule.*expected:.*actual:")),
+    "second_order": (
+        {"vjp_fwd": lambda self, _, x, y: (self(x, y), lax.stop_gradient((x, y)))},
+        "second derivative is wrong",
+    ),
+    "symbolic_zeros": ({"jvp": lambda self, p, t: jax.jvp(self.expand, p, t)}, "`Zero` tangents"),
+    **dict.fromkeys(
+        ["vmap", "vmap_nested", "vmap_and_derivatives"],
+        (WRONG_BATCH, "batch rule.*expected:.*actual:"),
+    ),
+    "vmap_axes": (
+        {"batch": lambda self, a, xs, d: (xs[0] * jnp.sin(xs[1]), 0)},
+        "axis 0 of its result",
+    ),
+    **dict.fromkeys(
+        ["scan", "cond", "checkpoint", "compositions"], (WRONG_VJP, "gradient.* is wrong")
+    ),
+    "while_loop": (
+        {"expand": lambda self, x, y: x * jnp.sin(y) if x.sum() else x},
+        "only on concrete values",
+    ),
+    "explicit_sharding": (
+        {"result_type": lambda self, x: hijax.ShapedArray(x.shape, x.dtype)},
+        r"sharding in out_aval.*float32\[2@i,3\]",
+    ),
+    "sharded_vmap": (
+        {"batch": lambda self, a, xs, d: (jax.reshard(xs[0] * jnp.sin(xs[1]), P()), 0)},
+        "sharding",
+    ),
+    "shard_map": (
+        {"result_type": lambda self, x: hijax.ShapedArray(x.shape, x.dtype)},
+        "gradient would be wrong",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_broken_primitive(name):
+    methods, message = OPERATIONS[name]
+    assert check(product_case(), [name])[0].status == "passed"
+    with pytest.raises(
+        ConformanceError, match=f"(?s)'product' fails the check '{name}'.*{message}"
+    ):
+        check(product_case(**methods), [name])
+
+
+def pair_case(tangent="dense", **methods):
+    """An array kept as two terms, whose type has some methods replaced."""
+
+    @hijax.hitype("... n", tangent=tangent, type=type("PairTy", (hijax.DerivedType,), methods))
+    class Pair:
+        large: jax.Array = hijax.component("... n")
+        small: jax.Array = hijax.component("... n")
+
+        def materialize(self):
+            return self.large + self.small / 8
+
+    return Case("pair", hijax.materialize, lambda key: (Pair(*vectors(key)),), lambda x: x)
+
+
+base = hijax.DerivedType
+SWAPPED = {"raise_val": lambda self, large, small: base.raise_val(self, small, large)}
+
+
+def hidden_nan(self, value):
+    return jnp.where(True, value.materialize(), jnp.log(-jnp.abs(value.large)))
+
+
+TYPES = {
+    **dict.fromkeys(
+        [
+            "lowering",
+            "jit",
+            "vmap",
+            "vmap_of_control_flow",
+            "control_flow",
+            "refs",
+            "callbacks",
+            "export",
+            "devices",
+            "shardings",
+            "shard_map",
+        ],
+        (SWAPPED, "expected:.*actual:"),
+    ),
+    "equality": (
+        {"__eq__": lambda self, other: True, "__hash__": lambda self: 0},
+        "__eq__ or __hash__",
+    ),
+    "rank": ({"dec_rank": lambda self, size, spec: self}, "dec_rank of inc_rank differs"),
+    "shards": ({"shard": lambda self, *args: self}, "shard differs"),
+    "tangents": (
+        {"to_ct_aval": lambda self: self.dense.update(dtype=jnp.dtype("float16"))},
+        "to_ct_aval.*float16",
+    ),
+    "vector_space": ({"tangent": "self", "vspace_add": lambda self, x, y: x}, r"y \+ x is wrong"),
+    "pickling": ({}, "must both pickle"),
+    "storage": ({}, "hijax_types"),
+    "debug_modes": ({"materialize": hidden_nan}, "NaN"),
+    "custom_derivatives": (
+        {"to_tangent_aval": lambda self: self.dense.update(shape=(1,))},
+        "tangent type",
+    ),
+    "jacobians": (
+        {
+            "materialize": lambda self, value: value.materialize(),
+            "to_tangent_aval": lambda self: self.dense.update(shape=(6,)),
+        },
+        "tangent type",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_a_broken_type(name):
+    methods, message = TYPES[name]
+    if methods:
+        sound = pair_case(methods.get("tangent", "dense"))
+        assert check(sound, [f"type_{name}"])[0].status == "passed"
+    with pytest.raises(ConformanceError, match=f"(?s)fails the check 'type_{name}'.*{message}"):
+        check(pair_case(**methods), [f"type_{name}"])
+
+
+@pytest.fixture
+def hooks():
+    def register(**functions):
+        marked = {name: hijax.hookimpl(function) for name, function in functions.items()}
+        hijax.register_plugin(types.SimpleNamespace(**marked), "broken")
+
+    yield register
+    hijax.unregister_plugin("broken")
+
+
+def test_a_broken_kernel(hooks):
+    case = product_case()
+    hooks(
+        hijax_kernel=lambda primitive, platform: (
+            jnp.add if isinstance(primitive, case.primitive) else None
+        )
+    )
+    with pytest.raises(ConformanceError, match="(?s)hijax_kernel of Product.*expected:.*actual:"):
+        check(case, ["kernels"])
+
+
+def test_a_broken_overload(hooks):
+    negated = lambda dot: lambda *operands: -dot(*hijax.materialize(operands))
+    hooks(
+        hijax_overload=lambda operation, operand_types: (
+            negated(operation) if isinstance(operation, Dot) else None
+        )
+    )
+    with pytest.raises(ConformanceError, match="(?s)hijax_overload.*overload of Dot.*expected:"):
+        check(pair_case(), ["type_overloads"])
+
+
+def test_every_check_has_a_broken_plugin_here():
+    covered = {*OPERATIONS, *(f"type_{name}" for name in TYPES), "kernels", "type_overloads"}
+    assert covered == set(check_names())
+
+
+def test_expected_failures_are_strict():
+    marked = lambda case, **marks: check(dataclasses.replace(case, **marks), ["vmap"])[0].status
+    no_rule, wrong = product_case(batch=hijax.HiPrim.batch), product_case(**WRONG_BATCH)
+    assert marked(no_rule, unsupported={"vmap": "define `batch`"}) == "unsupported"
+    assert marked(wrong, known_faults={"vmap": "it reverses y"}) == "known fault"
+    for case, marks, message in [
+        (product_case(), {"known_faults": {"vmap": "fixed since"}}, "It passes, but is listed"),
+        (product_case(), {"unsupported": {"vmap": "batch"}}, "but it passed"),
+        (wrong, {"unsupported": {"vmap": "wrong"}}, "must raise an error like"),
+        (no_rule, {"unsupported": {"vmap": "something else"}}, "must raise an error like"),
+    ]:
+        with pytest.raises(ConformanceError, match=message):
+            marked(case, **marks)

@@ -1,0 +1,111 @@
+"""The pytest plugin, the command, and the runs that must fail."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import hijax
+from hijax_testing import Case, _cli, check, parametrize_with_checks
+
+double = hijax.primitive(name="double")(lambda x: 2 * x)
+CASE = Case(
+    "double", double, lambda key: (jax.random.normal(key, (2,)),), lambda x: x + x, primitive=double
+)
+
+
+def run_pytest(folder, text, *options, **env):
+    (folder / "test_it.py").write_text(text)
+    clean = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *options]
+    return subprocess.run(command, cwd=folder, env=clean | env, capture_output=True, text=True)
+
+
+def test_an_unrelated_project_is_left_alone(tmp_path):
+    text = """
+import os, sys
+def test_it():
+    assert "hijax_testing._pytest_plugin" in sys.modules
+    assert not {"jax", "hijax"} & set(sys.modules) and "XLA_FLAGS" not in os.environ
+"""
+    only_ours = "-p", "hijax_testing._pytest_plugin"
+    done = run_pytest(tmp_path, text, *only_ours, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert done.returncode == 0, done.stdout
+    assert "hijax conformance" not in done.stdout
+
+
+DOWNSTREAM = """
+import jax
+from hijax_testing import Case, parametrize_with_checks
+
+case = Case("sine", jax.numpy.sin, lambda key: (jax.random.normal(key, (2,)),), jax.lax.sin)
+
+@parametrize_with_checks(case, checks=["eager", "kernels"])
+def test_it(case, check, hijax_case):
+    assert hijax_case is case
+    check(case)
+
+def test_fixtures(hijax_platform, hijax_mesh, hijax_auto_mesh, hijax_key):
+    assert (hijax_platform, hijax_mesh.size, hijax_auto_mesh.auto_axes) == ("cpu", 8, ("i",))
+    assert jax.random.uniform(hijax_key) < 1
+"""
+
+
+def test_ids_fixtures_and_the_summary(tmp_path):
+    done = run_pytest(tmp_path, DOWNSTREAM, "-v", JAX_PLATFORMS="cpu")
+    assert done.returncode == 0, done.stdout
+    assert "test_it[sine-eager] PASSED" in done.stdout
+    assert "hijax conformance: 1 passed, 0 failed, 1 skipped" in done.stdout
+
+
+def test_the_wrong_platform_never_passes(monkeypatch):
+    monkeypatch.setenv("HIJAX_PLATFORM", "tpu" if jax.default_backend() != "tpu" else "cpu")
+    with pytest.raises(RuntimeError, match="HIJAX_PLATFORM asks for .pu, but JAX is running on"):
+        check(CASE)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: parametrize_with_checks(), "There are no cases"),
+        (lambda: parametrize_with_checks("absent"), "No plugin is named 'absent'"),
+        (lambda: parametrize_with_checks(CASE, CASE), "Several cases are named"),
+        (lambda: check(CASE, []), "There are no checks"),
+        (lambda: check(CASE, ["vmpa"]), r"no check named \['vmpa'\]. The checks are eager"),
+        (
+            lambda: check(dataclasses.replace(CASE, known_faults={"jitt": "a typo"})),
+            "no check named",
+        ),
+        (lambda: dataclasses.replace(CASE, known_faults={"jit": ""}), "gives no reason"),
+    ],
+)
+def test_a_run_that_would_test_nothing(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("cases", "status", "text"),
+    [
+        ([CASE], 0, "eager    .\nkernels  -\n"),
+        ([dataclasses.replace(CASE, reference=jnp.sin)], 1, "Look at expand of double"),
+        ([dataclasses.replace(CASE, primitive=None)], 1, "has no case for ['double']"),
+        ([], 2, "has no cases"),
+    ],
+)
+def test_the_command(cases, status, text, capsys):
+    hooks = {
+        "hijax_cases": hijax.hookimpl(lambda: cases),
+        "hijax_primitives": hijax.hookimpl(lambda: [double]),
+    }
+    hijax.register_plugin(types.SimpleNamespace(**hooks), "mine")
+    try:
+        assert _cli.main(["mine", "--check", "eager", "--check", "kernels"]) == status
+    finally:
+        hijax.unregister_plugin("mine")
+    assert text in "".join(capsys.readouterr())
