@@ -67,8 +67,8 @@ def _per_shard(left: Any, right: Any, dot: Dot, result: Any) -> jax.Array:
     mesh, in_specs = result.mesh, tuple(jax.P(*spec) for spec in specs)
     with jax.sharding.use_abstract_mesh(mesh):
         operands = hijax.reshard(operands, list(in_specs))
-        axes = set(mesh.explicit_axes)
-        sharded = hijax.shard_map(local, in_specs=in_specs, out_specs=out_spec, axis_names=axes)
+        names = set(mesh.explicit_axes)
+        sharded = hijax.shard_map(local, in_specs=in_specs, out_specs=out_spec, axis_names=names)
         return jax.reshard(sharded(*operands), result.spec)
 
 

@@ -26,7 +26,8 @@ def quantize_p(x: jax.Array, noise: Any, *, coding: Coding, calibration: str) ->
         names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         if (shards := math.prod(sharding.mesh.shape[name] for name in names)) > 1:
             check_piece(coding, axis, x.shape[axis] // shards)
-    return assemble(*_codec.encode(x, noise, coding, calibration), coding, x.dtype)
+    stored, affine = _codec.encode(x, noise, coding, calibration)
+    return assemble(stored, affine, coding, x.dtype)
 
 
 def _straight_through(primals: Any, tangents: Any, **params: Any) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -153,6 +153,10 @@ class QArray:
     packed_axis: int | None
     padded: bool
 
+    if TYPE_CHECKING:  # `hitype` adds an array's attributes and methods.
+
+        def __getattr__(self, name: str) -> Any: ...
+
     def __init__(
         self,
         qvalue: Any,
@@ -253,5 +257,5 @@ class QArrayP(hijax.HiPspec):
             entries.pop()
         return jax.P(*entries), jax.P(*entries)
 
-    def to_tangent_spec(self) -> jax.P:
+    def to_tangent_spec(self) -> Any:
         return self.spec

@@ -59,7 +59,8 @@ def _top_component(x: jax.Array) -> jax.Array:
 
 
 def _adapted(key: Any) -> Any:
-    return lora(_rank1(key), *_arrays(jax.random.fold_in(key, 3), (N, 2), (2, N)), scale=0.5)
+    left, right = _arrays(jax.random.fold_in(key, 3), (N, 2), (2, N))
+    return lora(_rank1(key), left, right, scale=0.5)
 
 
 _DOT = operations.Dot(((0,), (1,)))

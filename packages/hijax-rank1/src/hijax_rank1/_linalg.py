@@ -56,7 +56,8 @@ def norm_p(a: Any) -> jax.Array:
 @norm_p.defjvp
 def _norm_jvp(primals: Any, tangents: Any) -> Any:
     (a,), result = primals, norm_p(*primals)
-    return result, entrywise(a)(*tangents, hijax.materialize(a)) / jnp.where(result > 0, result, 1)
+    (a_dot,) = tangents
+    return result, entrywise(a)(a_dot, hijax.materialize(a)) / jnp.where(result > 0, result, 1)
 
 
 def norm(a: Any) -> jax.Array:

@@ -82,7 +82,8 @@ def _product(dot: operations.Dot, side: int, *operands: Any) -> jax.Array:
 def _on_parts(operation: Any, on_factors: Callable[..., Any]) -> Callable[..., Any]:
     def apply(w: Any, *rest: Any) -> Any:
         base, left, right = hijax.unpack(w)
-        return lora(hijax.lift(operation)(base, *rest), *on_factors(left, right, *rest), w.scale)
+        left, right = on_factors(left, right, *rest)
+        return lora(hijax.lift(operation)(base, *rest), left, right, w.scale)
 
     return apply
 

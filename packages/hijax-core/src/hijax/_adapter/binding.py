@@ -41,7 +41,7 @@ class Rules(Protocol):
     def remat(self, policy: Any, args: Values) -> tuple[Values, Values, Callable[..., Values]]: ...
 
 
-hijax_p = core.Primitive("hijax")
+hijax_p: Any = core.Primitive("hijax")
 hijax_p.multiple_results = True
 hijax_p.skip_canonicalization = True
 hijax_p.is_high = lambda *_, rules: True

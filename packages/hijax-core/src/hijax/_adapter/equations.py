@@ -63,7 +63,9 @@ def searcher(matches: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 def operation_of(equation: Any) -> Any:
     """The record from `hijax.operations` that equals an equation on the same operands, or None."""
-    params, out = equation.params, equation.outvars[0].aval if equation.outvars else None
+    if not equation.outvars:
+        return None
+    params, out = equation.params, equation.outvars[0].aval
     match equation.primitive.name:
         case "dot_general" if not params.get("reduction_order"):
             contracting, batch = (

@@ -128,6 +128,9 @@ def jvp(application: Any, primals: Values, tangents: Values) -> tuple[Values, Va
 
 def linearize(primitive: Any, is_vjp: bool, mask: Sequence[bool], args: Values) -> Any:
     transformation = "vjp" if is_vjp else "linearize"
+    out_mask: Sequence[bool]
+    outputs: Values
+    apply: Callable[..., Values]
     if rules.require(primitive, transformation) is FROM_JVP:
         rule = functools.partial(call_jvp, primitive)
         outputs, out_mask, residuals, apply = tracing.linearize(rule, mask, args)

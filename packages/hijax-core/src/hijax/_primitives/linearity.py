@@ -24,7 +24,7 @@ def transpose(function: Callable[..., Values], avals: Values, cotangents: Values
     try:
         program = tracing.trace(function, avals).pruned()
         has_offset = linearity.has_offset(program, [True] * len(avals))
-        function = program
+        function = program.__call__
     except jax.errors.ConcretizationTypeError:
         # The function branches in Python on the values that it closes over, so it can be run.
         zeros = [values.instantiate_zeros(values.Zero(aval)) for aval in avals]

@@ -130,7 +130,7 @@ def for_tracers(value_class: type, hidden: Any) -> dict[str, Any]:
     """Attributes for a type that give its tracers the methods and operators of its values."""
     found: dict[str, Any] = {}
     for name in dir(value_class):
-        attribute = getattr(value_class, name, None)
+        attribute: Any = getattr(value_class, name, None)
         if name in hidden or attribute is getattr(object, name, None):
             continue
         if name.strip("_") in (*OPERATORS, "len", "iter") and name.startswith("__"):

@@ -153,7 +153,7 @@ class Jitted:
         self, mode: str, tree: Any, static: Any, avals: Any, builders: Any, groups: list[Any]
     ) -> Any:
         fun, plain, always_flat = self._fun, self._plain, self._out is not _UNSPECIFIED
-        traced_results = []
+        traced_results: list[Any] = []
 
         def with_static(leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
             args, kwargs = tree.unflatten(leaves)
@@ -185,7 +185,7 @@ class Jitted:
             return _Results(open_tree(outputs, carry=True), (out_tree, None))
 
         flat.__name__ = flat.__qualname__ = getattr(fun, "__name__", type(fun).__name__)
-        options = dict(self._options, donate_argnums=self._donated(tree))
+        options: dict[str, Any] = dict(self._options, donate_argnums=self._donated(tree))
         if self._in is not _UNSPECIFIED:
             options["in_shardings"] = tuple(self._in_shardings(tree, static, avals, groups))
         if always_flat:
@@ -237,7 +237,7 @@ class Jitted:
     def clear_cache(self) -> None:
         """Forget everything that was traced and compiled."""
         self._compiled.clear()
-        self._plain.clear_cache()
+        self._plain.clear_cache()  # type: ignore[attr-defined]
 
 
 def _trace_apart(plain: Any, arguments: Any, builders: Sequence[Any], groups: Sequence[Any]) -> Any:

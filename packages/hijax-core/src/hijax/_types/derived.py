@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -88,7 +88,7 @@ class DerivedType(HiType):
                 f"static fields {list(names)}, but got {len(components)} and {list(static)}."
             )
         stripped = tuple(aval.strip_weak_type() for aval in components)
-        return _instance(cls, stripped, tuple(static[name] for name in names))
+        return _instance(cast(Any, cls), stripped, tuple(static[name] for name in names))
 
     def describe(self) -> Layout:
         """Check `components` and `static`, and relate the components' axes to the value's."""
@@ -158,7 +158,7 @@ class DerivedType(HiType):
         return self.str_short()
 
     def _with(self, components: Any) -> Self:
-        return _instance(type(self), tuple(components), self._key[1])
+        return _instance(cast(Any, type(self)), tuple(components), self._key[1])
 
     @functools.cached_property
     def _structure(self) -> Structure:
@@ -192,7 +192,7 @@ class DerivedType(HiType):
             return self.dense.to_ct_aval()
         return self._with(aval.to_ct_aval() for aval in self.components)
 
-    def leading_axis_spec(self) -> int:
+    def leading_axis_spec(self) -> Any:
         return 0
 
     def dec_rank(self, size: Any, spec: Any) -> Self:
