@@ -58,6 +58,10 @@ def mapped_shard_map(m, q):
     jax.jit(m.vmap(m.shard_map(dequantize, in_specs=spec, out_specs=P("i"))))(stack)
 
 
+def mapped_jit(m, q):
+    assert jax.typeof(jax.jit(m.vmap(m.jit(dequantize)))(split(q))).sharding.spec[0] == "i"
+
+
 def eager_shard_map(m, q):
     m.shard_map(dequantize, in_specs=jax.typeof(q).partition_spec(P("i")), out_specs=P("i"))(
         split(q)
@@ -65,9 +69,9 @@ def eager_shard_map(m, q):
 
 
 FLAGS = np.arange(8) % 2 == 0
-ALWAYS = (1,)
+ALWAYS = True
 
-# For each: a call that takes the module to use, and the first JAX whose own function works.
+# For each: a call that takes the module to use, and whether this JAX's own function fails.
 LIMITS = {
     "vmap with a constant result": (lambda m, q: m.vmap(lambda _: q)(FLAGS), ALWAYS),
     "vmap of cond": (
@@ -78,17 +82,15 @@ LIMITS = {
         lambda m, q: m.vmap(lambda x: m.fori_loop(0, 2, lambda *_: x, quantize(jnp.ones(4))))(q),
         ALWAYS,
     ),
-    "vmap of jit along a sharded axis": (
-        lambda m, q: m.vmap(m.jit(lambda q, x: dequantize(q) + x))(
-            split(q), jax.device_put(jnp.ones((8, 4)), P("i"))
-        ),
-        ALWAYS,
-    ),
+    "vmap of jit along a sharded axis": (mapped_jit, ALWAYS),
     "vmap of shard_map": (mapped_shard_map, ALWAYS),
     "scan without length": (lambda m, q: m.scan(lambda c, x: (c, x), 0, q), ALWAYS),
     "stop_gradient": (lambda m, q: jax.jit(lambda q: dequantize(m.stop_gradient(q)))(q), ALWAYS),
-    "in_shardings": (lambda m, q: m.jit(dequantize, in_shardings=rows())(split(q)), ALWAYS),
-    "out_shardings": (lambda m, q: placed(m.jit(lambda q: q, out_shardings=rows())(q)), ALWAYS),
+    "in_shardings": (lambda m, q: m.jit(dequantize, in_shardings=rows())(split(q)), JAX >= (0, 11)),
+    "out_shardings": (
+        lambda m, q: placed(m.jit(lambda q: q, out_shardings=rows())(q)),
+        JAX >= (0, 11),
+    ),
     "device_put": (lambda m, q: placed(m.device_put(q, P("i"))), ALWAYS),
     "device_get": (fetched, ALWAYS),
     "reshard": (lambda m, q: placed(m.reshard(q, P("i"))), ALWAYS),
@@ -100,9 +102,9 @@ LIMITS = {
     "eager shard_map": (eager_shard_map, ALWAYS),
     "checkpoint with a hi result": (
         lambda m, q: jax.jit(lambda q: dequantize(m.checkpoint(lambda q: q * 2)(q)))(q),
-        (0, 12),
+        JAX < (0, 12),
     ),
-    "checking_leaks": (leak_checked, (0, 12)),
+    "checking_leaks": (leak_checked, JAX < (0, 11)),
 }
 
 
@@ -114,8 +116,8 @@ def test_hijax_can(name, hijax_mesh):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=pytest.mark.xfail(since > JAX, reason="use hijax's function"))
-        for name, (_, since) in LIMITS.items()
+        pytest.param(name, marks=pytest.mark.xfail(fails, reason="use hijax's function"))
+        for name, (_, fails) in LIMITS.items()
     ],
 )
 def test_jax_cannot(name, hijax_mesh):

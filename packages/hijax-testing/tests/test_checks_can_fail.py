@@ -199,7 +199,7 @@ TYPES = {
         "__eq__ or __hash__",
     ),
     "rank": ({"dec_rank": lambda self, size, spec: self}, "dec_rank of inc_rank differs"),
-    "shards": ({"shard": lambda self, *args: self}, "shard differs"),
+    "shards": ({"shard": lambda self, *args: self}, "Look at shard, unshard"),
     "tangents": (
         {"to_ct_aval": lambda self: self.dense.update(dtype=jnp.dtype("float16"))},
         "to_ct_aval.*float16",
