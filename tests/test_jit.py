@@ -146,3 +146,16 @@ def test_it_compiles_to_the_operations_of_a_pytree_twin():
     hi = hijax.jit(lambda x, w: product(jnp.tanh(product(x, w)), w)).lower(x, Scaled(*parts))
     twin = jax.jit(lambda x, w: (jnp.tanh((x @ w[0]) * w[1]) @ w[0]) * w[1]).lower(x, parts)
     assert operations(hi.compile()) == operations(twin.compile())
+
+
+def test_a_ref_of_a_hi_value_as_an_argument():
+    q = quantize(jnp.arange(6.0).reshape(2, 3))
+    found = hijax.jit(lambda ref: hijax.materialize(ref[...]))(jax.new_ref(q))
+    np.testing.assert_array_equal(found, hijax.materialize(q))
+
+
+def test_out_shardings_with_jit_disabled(hijax_mesh):
+    q = quantize(jnp.ones((8, 3)))
+    with jax.disable_jit():
+        found = hijax.jit(lambda q: q, out_shardings=jax.P("i"))(q)
+    np.testing.assert_array_equal(found.qvalue, q.qvalue)

@@ -190,3 +190,10 @@ def test_a_wrong_overload_names_its_plugin():
             quantize(normal(4, 4)) @ normal(4)
     finally:
         hijax.unregister_plugin("wrong")
+
+
+def test_a_reshape_keeps_its_out_sharding(hijax_mesh):
+    q = quantize(jnp.ones((16, 8)))
+    f = lambda w: w.reshape(1, 16, 8, out_sharding=jax.P(None, "i"))
+    found = hijax.materialize(hijax.jit(hijax.lift(f))(q))
+    assert jax.typeof(found) == jax.typeof(f(hijax.materialize(q)))

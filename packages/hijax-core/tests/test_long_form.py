@@ -236,3 +236,22 @@ def test_two_packages_cannot_register_one_class():
     rival.__module__ = "rival.types"
     with pytest.raises(hijax.PluginConflictError, match="test_long_form and rival.types"):
         hijax.register_hitype(Centred, rival)
+
+
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_a_gradient_inside_shard_map_is_summed_over_the_shards(made_inside, hijax_mesh):
+    x = jax.device_put(rows(8, 3), P("i"))
+
+    def body(w, value):
+        value = centre(value) if made_inside else value
+        return jax.grad(lambda w: (restore(value) * w).sum())(w)
+
+    f = hijax.shard_map(body, in_specs=(P(), P("i")), out_specs=P())
+    found = f(jnp.ones(3), x if made_inside else centre(x))
+    np.testing.assert_allclose(found, np.sum(np.asarray(x), 0), rtol=1e-5)
+
+
+def test_shard_map_still_checks_that_a_result_is_replicated(hijax_mesh):
+    value = centre(jax.device_put(rows(8, 3), P("i")))
+    with pytest.raises(ValueError, match="require replication"):
+        hijax.shard_map(restore, in_specs=P("i"), out_specs=P())(value)

@@ -243,3 +243,54 @@ def test_materialize_is_checked():
 
     with pytest.raises(TypeError, match=r"Flat.materialize returned float32\[2\].*float32\[2,2\]"):
         hijax.materialize(Flat([1.0, 2.0]))
+
+
+@hijax.hitype("... n")
+class Offset:
+    data: jax.Array = hijax.component("... n")
+    factor: float = 1
+
+    def materialize(self):
+        return self.data + jnp.int8(100) * self.factor
+
+
+def test_an_integer_and_an_equal_float_are_different_static_fields():
+    for factor in 2, 2.0:
+        value = Offset(jnp.ones(2), factor)
+        assert type(hijax.jit(lambda x: x)(value).factor) is type(factor)
+        np.testing.assert_array_equal(jax.jit(hijax.materialize)(value), value.materialize())
+
+
+def test_sum_match_does_not_sum_components():
+    with pytest.raises(ValueError, match="not the sum of its components"):
+        hijax.vmap(lambda x: x, out_axes=None, sum_match=True)(Offset(jnp.ones((3, 2))))
+
+
+def test_branches_take_one_operand_by_keyword():
+    value, same = Offset(jnp.ones(2)), hijax.materialize
+    np.testing.assert_array_equal(hijax.cond(True, same, same, operand=value), [101, 101])
+    np.testing.assert_array_equal(hijax.switch(0, [same], operand=value), [101, 101])
+
+
+def test_materialize_as_a_method_of_a_tracer_names_the_function():
+    with pytest.raises(TypeError, match=r"Use `hijax.materialize\(x\)`"):
+        jax.jit(lambda x: x.materialize())(Offset(jnp.ones(2)))
+
+
+def test_like_is_enough_for_a_product_that_is_also_an_overload():
+    @hijax.primitive(like=jnp.matmul)
+    def product(x, w):
+        return x @ w.materialize()
+
+    class Plugin:
+        @hijax.hookimpl
+        def hijax_overload(self, operation, operand_types):
+            is_dot = isinstance(operation, hijax.operations.Dot)
+            return product if is_dot and isinstance(operand_types[1], Offset.Type) else None
+
+    hijax.register_plugin(Plugin(), "offset")
+    try:
+        found = jax.grad(lambda x: product(x, Offset(jnp.ones((2, 3)))).sum())(jnp.ones((1, 2)))
+    finally:
+        hijax.unregister_plugin("offset")
+    np.testing.assert_array_equal(found, [[303, 303]])

@@ -61,6 +61,15 @@ def searcher(matches: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return search
 
 
+def has_backward_pass(jaxpr: Any) -> bool:
+    """Whether any equation, at any depth, came from reverse-mode differentiation."""
+    return any(
+        "transpose(" in str(equation.source_info.name_stack)
+        or any(map(has_backward_pass, sub_jaxprs(equation)))
+        for equation in jaxpr.eqns
+    )
+
+
 def operation_of(equation: Any) -> Any:
     """The record from `hijax.operations` that equals an equation on the same operands, or None."""
     if not equation.outvars:

@@ -63,6 +63,10 @@ def may_be_differentiated() -> bool:
     return not trace.requires_low
 
 
+def is_jit_disabled() -> bool:
+    return config.disable_jit.value
+
+
 def checks_varying_axes() -> bool:
     """Whether this is the body of a `shard_map` with `check_vma=True`."""
     return config._check_vma.value

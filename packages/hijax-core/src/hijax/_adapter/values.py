@@ -36,6 +36,10 @@ def contents_type(x: Any) -> Any:
     return aval.inner_aval if isinstance(aval, AbstractRef) else aval
 
 
+def is_hi_ref(aval: Any) -> bool:
+    return isinstance(aval, AbstractRef) and aval.is_high
+
+
 def varying_axes(aval: Any) -> frozenset[Any]:
     """The manual mesh axes along which an array differs between shards."""
     return aval.mat.varying

@@ -23,7 +23,26 @@ def apply(primitive: Any, args: tuple[Any, ...]) -> Any:
     flat = checks.arguments(primitive, args)
     if scope.is_expanding() and tracing.keeps_hi_values():
         flat = _as_single_values(flat)
-    return jax.tree.unflatten(primitive._out_tree, binding.bind(Application(primitive), flat))
+    outputs = binding.bind(Application(primitive), flat)
+    if tracing.checks_varying_axes() and not scope.is_expanding():
+        outputs = _assume_varying(primitive, outputs)
+    return jax.tree.unflatten(primitive._out_tree, outputs)
+
+
+def _assume_varying(primitive: Any, outputs: Values) -> Values:
+    """Arrays that come from a type that does not record its varying axes may vary along any."""
+    mesh = jax.sharding.get_abstract_mesh()
+    hi_types = filter(lowering.is_hi_type, primitive._in_types)
+    if not mesh.manual_axes or all(lowering.records_varying_axes(ty, mesh) for ty in hi_types):
+        return outputs
+
+    def mark(output: Any) -> Any:
+        if lowering.is_hi_type(ty := values.typeof(output)):
+            return output
+        known = values.varying_axes(ty)
+        return values.pvary(output, tuple(a for a in mesh.manual_axes if a not in known))
+
+    return list(map(mark, outputs))
 
 
 def _as_single_values(flat: Values) -> list[Any]:

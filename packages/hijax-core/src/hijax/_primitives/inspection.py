@@ -6,6 +6,8 @@ from typing import Any
 import jax
 
 from hijax._adapter import binding, equations, tracing
+from hijax._primitives import rules
+from hijax._types import lowering
 
 
 def primitives_of(f: Callable[..., Any], *args: Any) -> list[Any]:
@@ -17,7 +19,16 @@ def primitives_of(f: Callable[..., Any], *args: Any) -> list[Any]:
 
 def _walk(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        if rules := binding.rules_of(equation):
-            yield rules.primitive
+        if application := binding.rules_of(equation):
+            yield application.primitive
         for inner in equations.sub_jaxprs(equation):
             yield from _walk(inner)
+
+
+def can_transpose(f: Callable[..., Any], *args: Any) -> bool:
+    """Whether each primitive in `f` that combines an array with a hi value has a transpose rule."""
+    return all(
+        rules.find(primitive, "transpose")
+        for primitive in primitives_of(f, *args)
+        if len(set(map(lowering.is_hi_type, primitive._in_types))) == 2
+    )

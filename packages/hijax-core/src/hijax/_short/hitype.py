@@ -153,6 +153,12 @@ def _complete_value_class(declared: Declaration) -> None:
             setattr(cls, name, attribute)
 
 
+def _materialize(self: Any, value: Any = None) -> Any:
+    if value is None:  # A tracer answers `x.materialize` with this method of its type.
+        raise TypeError(f"A traced {self} has no `materialize()`. Use `hijax.materialize(x)`.")
+    return value.materialize()
+
+
 def _vspace_zero(self: Any) -> Any:
     zeros = [values.instantiate_zeros(values.Zero(aval)) for aval in self.components]
     return fields.repack(self, zeros)
@@ -172,7 +178,7 @@ def _complete_type(declared: Declaration, type_class: Any) -> Any:
     type_class._declaration = declared
     derived: dict[str, Any] = {}
     if hasattr(cls, "materialize"):
-        derived["materialize"] = lambda self, value: value.materialize()
+        derived["materialize"] = _materialize
     if not declared.dense_tangent:
         derived |= {"vspace_zero": _vspace_zero, "vspace_add": _vspace_add}
     for name, method in derived.items():

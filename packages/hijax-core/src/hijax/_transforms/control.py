@@ -23,7 +23,7 @@ from hijax._types.derived import DerivedType
 
 def _needs_opening_in_loop(ty: Any) -> bool:
     # An opened value is joined anew at each step, and a gradient would save every step's copy.
-    return not isinstance(ty, DerivedType) or has_explicit_axes() or jax.config.jax_disable_jit
+    return not isinstance(ty, DerivedType) or has_explicit_axes() or tracing.is_jit_disabled()
 
 
 def _has_hi_tangent(ty: Any) -> bool:
@@ -93,17 +93,33 @@ def _scan_length(xs: Any, length: int | None) -> int | None:
     return next(iter(sizes), None)
 
 
+def _with_keyword(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
+    if operand is ...:
+        return operands
+    if operands:
+        raise TypeError("Pass the operands by position, or one as `operand=`, but not both.")
+    return (operand,)
+
+
 def cond(
-    pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
+    pred: Any,
+    true_fun: Callable[..., Any],
+    false_fun: Callable[..., Any],
+    *operands: Any,
+    operand: Any = ...,
 ) -> Any:
     """`jax.lax.cond`, with hi values even when `vmap` batches the predicate."""
+    operands = _with_keyword(operands, operand)
     boundary = Boundary()
     branches = [_wrap(boundary, branch, is_branch=True) for branch in (true_fun, false_fun)]
     return close_tree(lax.cond(pred, *branches, *boundary.open(operands)))
 
 
-def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+def switch(
+    index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = ...
+) -> Any:
     """`jax.lax.switch`, with hi values even when `vmap` batches the index."""
+    operands = _with_keyword(operands, operand)
     boundary = Boundary()
     wrapped = [_wrap(boundary, branch, is_branch=True) for branch in branches]
     return close_tree(lax.switch(index, wrapped, *boundary.open(operands)))

@@ -64,6 +64,10 @@ def _parts(leaf: Any) -> tuple[Any, tuple[Any, ...]]:
     return parts
 
 
+def _has_hi_ref(groups: Any) -> bool:
+    return any(values.is_hi_ref(values.typeof(x)) for x in groups if not isinstance(x, tuple))
+
+
 def _build(builder: Any, group: Any) -> Any:
     if builder is None:
         return group
@@ -103,6 +107,8 @@ class Jitted:
         self._compiled: dict[Any, Any] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._has_shardings and tracing.is_jit_disabled():
+            return self._fun(*args, **kwargs)
         if _at_top_level():
             mode = _AS_ARRAYS
         else:
@@ -163,7 +169,7 @@ class Jitted:
             return args, kwargs
 
         def flat(*groups: Any) -> Any:
-            if jax.config.jax_disable_jit:
+            if tracing.is_jit_disabled() or (mode is _AS_ARRAYS and _has_hi_ref(groups)):
                 args, kwargs = with_static(list(map(_build, builders, close_tree(groups))))
                 return fun(*args, **kwargs)
             if mode is _AS_ARRAYS:

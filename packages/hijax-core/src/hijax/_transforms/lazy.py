@@ -66,8 +66,12 @@ def in_tangent_code() -> Any:
     return _under(_Watch(products_only=True))
 
 
+def is_tangent_code() -> bool:
+    return _watch.get().products_only
+
+
 def may_fuse(operation: Any) -> bool:
-    return not _watch.get().products_only or isinstance(operation, operations.Dot)
+    return not is_tangent_code() or isinstance(operation, operations.Dot)
 
 
 def report(equation: Any, value: Any, fused: bool) -> None:

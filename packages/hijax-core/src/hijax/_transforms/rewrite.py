@@ -9,6 +9,7 @@ from jax import lax
 
 from hijax import operations
 from hijax._adapter import equations, values
+from hijax._primitives.inspection import can_transpose
 from hijax._transforms import control, lazy, overloads, placement
 from hijax._transforms.lazy import Lazy
 from hijax._types import lowering
@@ -24,7 +25,8 @@ def rewrite(equation: Any, operands: Sequence[Any]) -> Any:
             return _dot(equation, operation, operands)
         if _changes_nothing(operation, equation):
             return first
-        return _as_lookup(operation, _apply(equation, operation, *operands))
+        result = _apply(equation, operation, *operands)
+        return _as_lookup(operation, _sharded_like(equation.outvars[0].aval, result))
     if isinstance(first, Lazy) and not any(isinstance(x, Lazy) for x in operands[1:]):
         if move := equations.placement_of(equation):
             return _move(first, *move)
@@ -40,6 +42,18 @@ def rewrite(equation: Any, operands: Sequence[Any]) -> Any:
 def _changes_nothing(operation: Any, equation: Any) -> bool:
     unary = isinstance(operation, operations.Cast | operations.Reshape | operations.Slice)
     return unary and lowering.same_type(equation.invars[0].aval, equation.outvars[0].aval)
+
+
+def _sharded_like(aval: Any, result: Any) -> Any:
+    """Apply the `out_sharding` of a reshape or broadcast, which no overload is told."""
+    if result is None:
+        return None
+    found = lowering.dense_type(values.typeof(result.value if isinstance(result, Lazy) else result))
+    if values.partitions(found) == values.partitions(aval):
+        return result
+    if isinstance(result, Lazy):
+        return _move(result, "reshard", aval.sharding)
+    return placement.reshard(result, aval.sharding)
 
 
 def _as_lookup(operation: Any, result: Any) -> Any:
@@ -63,7 +77,7 @@ def _apply(equation: Any, operation: Any, *operands: Any) -> Any:
     if not lazies:
         return operation(*plain)
     overload = overloads.find(operation, tuple(map(values.typeof, plain)))
-    if overload is None:
+    if overload is None or (lazy.is_tangent_code() and not can_transpose(overload, *plain)):
         return None
     lazy.report(equation, lazies[0].value, fused=True)
     return min(lazies, key=lambda x: x.returnable).derived(overload(*plain))

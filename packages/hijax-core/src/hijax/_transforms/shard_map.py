@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from hijax._adapter import tracing, values
+from hijax._adapter import equations, tracing, values
 from hijax._primitives.opened import close_tree, open_value
 from hijax._transforms.closures import Boundary
 from hijax._transforms.placement import per_leaf, spread_spec
@@ -65,10 +65,17 @@ class _Call:
         return jax.sharding.get_abstract_mesh() if self.given_mesh is None else self.given_mesh
 
     def run(self, check_vma: bool, leaves: list[Any]) -> Any:
+        if check_vma and not self.mesh.empty and not self._all_record_varying_axes(leaves):
+            # No derivative can pass through such a type while varying axes are tracked. So track
+            # them once, for the checks, and then leave them out. That changes no result, unless
+            # the body takes a gradient itself, which is summed over shards only if they are tracked.
+            checked = tracing.trace(lambda: jax.tree.leaves(self._run(True, leaves)), ())
+            check_vma = equations.has_backward_pass(checked.jaxpr)
+        return self._run(check_vma, leaves)
+
+    def _run(self, check_vma: bool, leaves: list[Any]) -> Any:
         boundary = Boundary()
         pairs = [self._enter(x, s, boundary, check_vma) for x, s in zip(leaves, self.in_specs)]
-        if check_vma and not all(map(self._records_varying_axes, filter(is_hi, leaves))):
-            check_vma = False
         late_specs: list[Any] = []  # JAX reads out_specs only after the body has run.
         plain = [spec for spec in jax.tree.leaves(self.out_specs) if isinstance(spec, jax.P)]
         left = []
@@ -105,11 +112,9 @@ class _Call:
                 outputs[index] = dataclasses.replace(outputs[index], ty=whole).close()
         return tree.unflatten(outputs)
 
-    def _records_varying_axes(self, value: Any) -> bool:
-        names = self.mesh.axis_names
-        manual = (jax.sharding.AxisType.Manual,) * len(names)
-        mesh = jax.sharding.AbstractMesh(self.mesh.axis_sizes, names, manual)
-        return lowering.records_varying_axes(values.typeof(value), mesh)
+    def _all_record_varying_axes(self, leaves: list[Any]) -> bool:
+        types = map(values.typeof, filter(is_hi, leaves))
+        return all(lowering.records_varying_axes(ty, self.mesh) for ty in types)
 
     def _enter(self, value: Any, spec: Any, boundary: Boundary, check_vma: bool) -> tuple[Any, Any]:
         if not is_hi(value):
@@ -136,10 +141,10 @@ class _Call:
 
     def _passes_checks(self, leaves: list[Any]) -> bool:
         """Whether tracing again with `check_vma` proves that the shards of the results agree."""
-        if not all(map(self._records_varying_axes, filter(is_hi, leaves))):
+        if not self._all_record_varying_axes(leaves):
             return False
         try:
-            tracing.trace(lambda: jax.tree.leaves(self.run(True, leaves)), ())
+            tracing.trace(lambda: jax.tree.leaves(self._run(True, leaves)), ())
         except (TypeError, ValueError):
             return False
         return True

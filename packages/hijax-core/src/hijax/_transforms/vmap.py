@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from hijax._adapter import batching, values
 from hijax._primitives.opened import move_batch_axis
 from hijax._transforms.placement import per_leaf
-from hijax._types import mapping
+from hijax._types import lowering, mapping
 from hijax._types.base import is_hi
 
 
@@ -109,7 +109,13 @@ def _finish(axis: Any, value: Any, source: Any, destination: Any, may_sum: bool)
     element = ty if source is None else ty.dec_rank(axis.size, source)
     destination = mapping.new_axis_spec(element, destination)
     old, new = (mapping.component_dims(element, spec) for spec in (source, destination))
-    if not may_sum and any(a is not None and b is None for a, b in zip(old, new)):
+    is_summed = any(a is not None and b is None for a, b in zip(old, new))
+    if is_summed and may_sum and lowering.tangent_or_none(element) != element:
+        raise ValueError(
+            f"vmap's sum_match cannot sum a {element}, since that is not the sum of its components. "
+            "Return `hijax.materialize` of it."
+        )
+    if is_summed and not may_sum:
         raise ValueError(
             f"vmap's out_axes say {destination} for a {element}, but that leaves unmapped a part of "
             "it that differs along the batch. Give that part an axis."

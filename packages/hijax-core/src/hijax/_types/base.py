@@ -12,7 +12,7 @@ import numpy as np
 from hijax._adapter import tracing, values
 from hijax._errors import PluginConflictError
 from hijax._types import mapping, partition, scope
-from hijax._types.lowering import retype, varying_axes
+from hijax._types.lowering import records_varying_axes, retype, varying_axes
 from hijax._types.specs import ComponentSpec, HiPspec, missing
 
 
@@ -97,7 +97,8 @@ class HiType(values.HiType):
         if not isinstance(spec, ComponentSpec):
             raise missing(self, "unshard", "jax.shard_map (but not hijax.shard_map)")
         if not spec.for_residual:
-            partition.check_replication(self, spec, check_vma)
+            is_known = check_vma and records_varying_axes(self, mesh)
+            partition.check_replication(self, spec, is_known)
         pairs = zip(self.lo_ty(), spec.to_lo(), strict=True)
         whole = tuple(aval.unshard(mesh, check_vma, part) for aval, part in pairs)
         return _ShardsType(self, whole) if spec.for_residual else retype(self, whole)

@@ -58,7 +58,16 @@ class Structure:
                 )
 
 
-_structure = functools.cache(Structure)
+@functools.cache
+def _structure(cls: type, names: Any, static: Any, nested: Any, kinds: Any) -> Structure:
+    return Structure(cls, names, static, nested)
+
+
+def _kinds(static: Any) -> Any:
+    """What tells 2 from 2.0, which are equal, but promote an array's dtype in different ways."""
+    if isinstance(static, tuple):
+        return tuple(map(_kinds, static))
+    return isinstance(static, float) + 2 * isinstance(static, complex)
 
 
 class DerivedType(HiType):
@@ -88,7 +97,8 @@ class DerivedType(HiType):
                 f"static fields {list(names)}, but got {len(components)} and {list(static)}."
             )
         stripped = tuple(aval.strip_weak_type() for aval in components)
-        return _instance(cast(Any, cls), stripped, tuple(static[name] for name in names))
+        fields = tuple(static[name] for name in names)
+        return _instance(cast(Any, cls), stripped, fields, _kinds(fields))
 
     def describe(self) -> Layout:
         """Check `components` and `static`, and relate the components' axes to the value's."""
@@ -158,7 +168,7 @@ class DerivedType(HiType):
         return self.str_short()
 
     def _with(self, components: Any) -> Self:
-        return _instance(cast(Any, type(self)), tuple(components), self._key[1])
+        return _instance(cast(Any, type(self)), tuple(components), *self._key[1:])
 
     @functools.cached_property
     def _structure(self) -> Structure:
@@ -170,7 +180,9 @@ class DerivedType(HiType):
         )
         declared = self._declaration
         static = tuple(self.static.items())
-        return _structure(declared.value_class, tuple(declared.components), static, nested)
+        return _structure(
+            declared.value_class, tuple(declared.components), static, nested, self._key[2]
+        )
 
     def lo_ty(self) -> list[Any]:
         return [lo for aval in self.components for lo in lowering.lo_types(aval)]
@@ -331,10 +343,10 @@ class DerivedType(HiType):
 
 
 @functools.lru_cache(maxsize=4096)
-def _instance(cls: Any, components: tuple[Any, ...], static: tuple[Any, ...]) -> Any:
+def _instance(cls: Any, components: tuple[Any, ...], static: tuple[Any, ...], kinds: Any) -> Any:
     ty = object.__new__(cls)
     ty.components, ty.static = components, dict(zip(cls._declaration.static, static))
-    ty._key = components, static
+    ty._key = components, static, kinds
     ty._hash = hash((cls, ty._key))
     ty._layout = ty.describe()
     arrays = [lowering.dense_type(aval) for aval in components]

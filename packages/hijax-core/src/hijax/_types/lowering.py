@@ -141,8 +141,9 @@ def is_transparent(ty: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def records_varying_axes(ty: Any, mesh: Any) -> bool:
-    """Whether a type says along which of a manual mesh's axes its components vary."""
-    axes = frozenset(mesh.manual_axes)
+    """Whether a type can say along which of a mesh's axes its components vary."""
+    axes, manual = frozenset(mesh.axis_names), (jax.sharding.AxisType.Manual,) * len(mesh.shape)
+    mesh = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, manual)
     replicated = jax.NamedSharding(mesh, jax.P())
     avals = [values.ShapedArray(a.shape, a.dtype, sharding=replicated) for a in lo_types(ty)]
     probed = retype(ty, [values.with_varying_axes(aval, axes) for aval in avals])
