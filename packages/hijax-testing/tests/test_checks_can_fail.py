@@ -106,9 +106,10 @@ OPERATIONS = {
         "not found for platform",
     ),
     **dict.fromkeys(
-        ["jvp", "finite_differences"], (WRONG_JVP, "jvp rule of Product.*expected:.*actual:")
+        ["jvp", "finite_differences"],
+        (WRONG_JVP, "In Product, look at the jvp rule.*expected:.*actual:"),
     ),
-    "linearize": (WRONG_JVP, "lin and linearized of Product"),
+    "linearize": (WRONG_JVP, "In Product, look at lin and linearized"),
     **dict.fromkeys(["vjp", "adjoint"], (WRONG_VJP, "backward rule.*expected:.*actual:")),
     "second_order": (
         {"vjp_fwd": lambda self, _, x, y: (self(x, y), lax.stop_gradient((x, y)))},
@@ -249,7 +250,9 @@ def test_a_broken_kernel(hooks):
             jnp.add if isinstance(primitive, case.primitive) else None
         )
     )
-    with pytest.raises(ConformanceError, match="(?s)hijax_kernel of Product.*expected:.*actual:"):
+    with pytest.raises(
+        ConformanceError, match="(?s)In Product, look at hijax_kernel.*expected:.*actual:"
+    ):
         check(case, ["kernels"])
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import hijax
-from hijax_testing import Case, _cli, check, parametrize_with_checks
+from hijax_testing import Case, ConformanceError, _cli, check, parametrize_with_checks
 
 double = hijax.primitive(name="double")(lambda x: 2 * x)
 CASE = Case(
@@ -89,11 +89,34 @@ def test_a_run_that_would_test_nothing(call, message):
         call()
 
 
+def failure_blocks(case, checks):
+    with pytest.raises(ConformanceError) as raised:
+        check(case, checks)
+    return str(raised.value).split("\n\n")
+
+
+def test_a_wrong_result_is_reported_once():
+    case = dataclasses.replace(CASE, reference=lambda x: 2.01 * x)
+    (block,) = failure_blocks(case, ["eager", "jit", "vmap"])
+    assert block.count("look at") == 1 and block.endswith("in this way: jit, vmap.")
+    assert "`rtol` or `atol`" in block and "`surrogate`" in block
+
+
+def test_one_error_is_reported_once_and_apart_from_others():
+    def broken(x):
+        raise NotImplementedError("no rule")
+
+    case = dataclasses.replace(CASE, operation=broken, unsupported={"vmap": "another error"})
+    shared, marked = failure_blocks(case, ["eager", "vmap", "jit"])
+    assert "no rule" in shared and shared.endswith("in this way: jit.")
+    assert "must raise an error like" in marked
+
+
 @pytest.mark.parametrize(
     ("cases", "status", "text"),
     [
         ([CASE], 0, "eager    .\nkernels  -\n"),
-        ([dataclasses.replace(CASE, reference=jnp.sin)], 1, "Look at expand of double"),
+        ([dataclasses.replace(CASE, reference=jnp.sin)], 1, "In double, look at expand."),
         ([dataclasses.replace(CASE, primitive=None)], 1, "has no case for ['double']"),
         ([], 2, "has no cases"),
     ],

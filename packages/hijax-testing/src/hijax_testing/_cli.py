@@ -42,6 +42,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"{_MARKS[report[-1].status]:>3}", end="", flush=True)
         print()
     print("\n" + "   ".join(f"{mark} {status}" for status, mark in _MARKS.items()))
-    failures = [outcome.detail for outcome in report if outcome.status == "failed"]
+    failures = _runner.describe_failures(report)
     print(*failures, repr(report), sep="\n\n")
     return int(bool(failures))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import textwrap
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
@@ -13,10 +14,11 @@ from hijax_testing import _platform
 from hijax_testing._case import Case
 from hijax_testing._checks import CHECKS, Check
 from hijax_testing._platform import NotApplicable
-from hijax_testing._subject import Mismatch, Subject
+from hijax_testing._subject import Mismatch, Subject, WrongValues
 
 Status = Literal["passed", "failed", "skipped", "unsupported", "known fault"]
 STATUSES: tuple[Status, ...] = ("passed", "failed", "skipped", "unsupported", "known fault")
+_UNSUPPORTED = "As unsupported"
 
 _platform.request_cpu_devices()
 
@@ -45,9 +47,43 @@ class Report(list[Outcome]):
 
     def raise_failures(self) -> None:
         if failed := [outcome for outcome in self if outcome.status == "failed"]:
-            raise ConformanceError("\n\n".join(outcome.detail for outcome in failed)) from failed[
-                0
-            ].error
+            raise ConformanceError("\n\n".join(describe_failures(failed))) from failed[0].error
+
+
+def describe_failures(outcomes: Iterable[Outcome]) -> list[str]:
+    """One block for each fault of each case: its first failure, and the other checks it fails."""
+    failed = [outcome for outcome in outcomes if outcome.status == "failed"]
+    # A result that is wrong with no transformation is wrong under each, by different numbers.
+    wrong_result = {
+        o.case: o.error.example
+        for o in failed
+        if o.check == "eager" and isinstance(o.error, WrongValues)
+    }
+    groups: dict[tuple[Any, ...], list[Outcome]] = {}
+    for outcome in failed:
+        error = outcome.error
+        if error is None or outcome.detail.startswith(
+            _heading(outcome.case, outcome.check) + _UNSUPPORTED
+        ):
+            cause = outcome.detail  # The fault is in how the case marks this one check.
+        elif not isinstance(error, WrongValues):
+            cause = str(error)
+        elif CHECKS[outcome.check].of_type:
+            cause = error.example
+        else:
+            cause = wrong_result.get(outcome.case, error.example)
+        groups.setdefault((outcome.case, type(error), cause), []).append(outcome)
+
+    blocks = []
+    for first, *others in groups.values():
+        names = ", ".join(outcome.check for outcome in others)
+        also = [textwrap.fill(f"Also failing in this way: {names}.", 100)] if others else []
+        blocks.append("\n".join([first.detail, *also]))
+    return blocks
+
+
+def _heading(case: str, check: str) -> str:
+    return f"The case {case!r} fails the check {check!r}. "
 
 
 def check_names() -> list[str]:
@@ -113,17 +149,18 @@ def run(case: Case, check: Check) -> Outcome:
 def _judge(case: Case, check: Check, error: Exception | None) -> Outcome:
     def outcome(status: Status, detail: str = "") -> Outcome:
         if status == "failed":
-            detail = f"The case {case.name!r} fails the check {check.name!r}. {detail}"
+            detail = _heading(case.name, check.name) + detail
         return Outcome(case.name, check.name, status, detail, error)
 
-    said = "" if error is None else "\n".join([str(error), *getattr(error, "__notes__", ())[-1:]])
+    notes = [note for note in getattr(error, "__notes__", ()) if "JAX_TRACEBACK" not in note]
+    said = "" if error is None else "\n".join([str(error), *notes[-1:]])
     if isinstance(error, NotApplicable):
         return outcome("skipped", said)
     if (pattern := case.unsupported.get(check.name)) is not None:
         if error is None or isinstance(error, AssertionError) or not re.search(pattern, str(error)):
             happened = "it passed" if error is None else f"it gave {type(error).__name__}: {said}"
             return outcome(
-                "failed", f"As unsupported, it must raise an error like {pattern!r}, but {happened}"
+                "failed", f"{_UNSUPPORTED}, it must raise an error like {pattern!r}, but {happened}"
             )
         return outcome("unsupported", str(error))
     if (reason := case.known_faults.get(check.name)) is not None:
@@ -135,8 +172,9 @@ def _judge(case: Case, check: Check, error: Exception | None) -> Outcome:
     if error is None:
         return outcome("passed")
     kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
-    owner = "" if check.of_type or case.primitive is None else f" of {case.primitive.__name__}"
-    return outcome("failed", f"Look at {check.suspects}{owner}.\n{kind}{said}")
+    has_owner = not check.of_type and case.primitive is not None
+    look = f"In {case.primitive.__name__}, look" if has_owner else "Look"
+    return outcome("failed", f"{look} at {check.suspects}.\n{kind}{said}")
 
 
 def check(case: Case, checks: Iterable[str] | None = None) -> Report:

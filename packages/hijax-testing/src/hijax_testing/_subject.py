@@ -19,6 +19,23 @@ class Mismatch(AssertionError):
     """A result is not what the reference gives."""
 
 
+class WrongValues(Mismatch):
+    """Some entries of a result are further from the reference's than is allowed."""
+
+    def __init__(self, summary: str, example: str, advice: str) -> None:
+        super().__init__(summary, example, advice)
+        self.example = example
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, self.args))
+
+
+_TOLERANCE_ADVICE = (
+    "If this is rounding error, raise the Case's `rtol` or `atol`. A lossy operation needs a "
+    "`reference` that rounds in the same way, and a `surrogate` for its derivatives."
+)
+
+
 def require(condition: Any, message: str) -> None:
     if not condition:
         raise Mismatch(message)
@@ -175,11 +192,14 @@ class Subject:
             x, y = actual.astype(complex), expected.astype(complex)
             allowed = self.case.atol + rtol * np.abs(y[np.isfinite(y)]).max(initial=0)
             same = np.isclose(x, y, rtol=0, atol=allowed, equal_nan=True)
+            advice = _TOLERANCE_ADVICE
         else:
-            allowed, same = 0, actual == expected
+            allowed, same, advice = 0, actual == expected, ""
         if not same.all():
             where = tuple(int(n) for n in np.argwhere(~same)[0])
-            raise Mismatch(
+            raise WrongValues(
                 f"{what} is wrong in {(~same).sum()} of {same.size} entries, beyond the {allowed:.2g} "
-                f"allowed. The first is at {where}.\n  expected: {expected[where]}\n  actual:   {actual[where]}"
+                f"allowed. The first is at {where}.",
+                f"  expected: {expected[where]}\n  actual:   {actual[where]}",
+                advice,
             )

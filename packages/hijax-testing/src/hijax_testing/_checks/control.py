@@ -21,7 +21,7 @@ def scan(s: Subject) -> None:
     each = lambda function, args: hijax.scan(lambda _, row: ((), function(*row)), (), args)[1]
     results = jax.jit(lambda args: each(s.case.operation, args))(stack(rows))
     s.close(
-        "The scanned results", hijax.vmap(s.view)(results), stack([s.value(row) for row in rows])
+        "The result of scan", hijax.vmap(s.view)(results), stack([s.value(row) for row in rows])
     )
     if s.is_differentiable:
         gradient = jax.jit(_trees.grad(lambda *args: each(s.loss, args).sum()))(*stack(rows))
@@ -56,7 +56,7 @@ def cond(s: Subject) -> None:
 
     run = jax.jit(both)
     (taken, gradient), (skipped, zeros) = run(True, *s.args), run(False, *s.args)
-    s.close("The results of cond", (taken, skipped), (s.value(s.args), s.value(other)))
+    s.close("The result of cond", (taken, skipped), (s.value(s.args), s.value(other)))
     if s.is_differentiable:
         s.close("The gradient of cond", gradient, s.gradient(s.args))
         arrays = _trees.floats(hijax.to_arrays(zeros))

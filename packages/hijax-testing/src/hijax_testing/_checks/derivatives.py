@@ -95,7 +95,7 @@ def symbolic_zeros(s: Subject) -> None:
         s.close(f"The derivative in argument {n} alone", actual, expected)
 
 
-@operation_check(f"the jvp rule or {_BACKWARD}, which disagree")
+@operation_check(f"the jvp rule and {_BACKWARD}, which disagree")
 def adjoint(s: Subject) -> None:
     """Forward and reverse mode are transposes of each other."""
     s.require_differentiable()

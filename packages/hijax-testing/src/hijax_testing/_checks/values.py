@@ -156,7 +156,7 @@ def jacobians(s: Subject, values: Values) -> None:
         transposed = jax.linear_transpose(linear, array)(jnp.ones(()))
         return jax.jacfwd(size)(x), jax.jacrev(size)(x), jax.hessian(size)(x), transposed
 
-    s.close("The Jacobians", derivatives(value), derivatives(array))
+    s.close("A Jacobian", derivatives(value), derivatives(array))
 
 
 @type_check(f"{_LOWERING}, on refs")
