@@ -24,6 +24,12 @@ def path(tmp_path):
     return tmp_path / "tree.safetensors"
 
 
+def test_swapped_arguments(path):
+    with pytest.raises(TypeError, match=r"hijax.save\(path, tree\).* type dict"):
+        hijax.save({"w": jnp.ones(2)}, path)
+    assert not path.exists()
+
+
 def python(code, path):
     return [sys.executable, "-c", "import sys; path = sys.argv[1]\n" + textwrap.dedent(code), path]
 

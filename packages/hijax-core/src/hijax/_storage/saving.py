@@ -26,10 +26,15 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     of a model that are code, such as its activation functions, are left for `load`'s `like`.
 
     Raises:
-        TypeError: A leaf or key cannot be stored. Nothing has been written.
+        TypeError: `path` is not a path, or a leaf or key cannot be stored. Nothing has been written.
         ValueError: The tree is too deep, or its description too large.
         OSError: The file cannot be written.
     """
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(
+            "The path comes first, as in hijax.save(path, tree), but the first argument is of "
+            f"type {type(path).__name__}."
+        )
     path = os.fsdecode(path)
     encoder = _Encoder()
     document = {"version": contents.VERSION, "tree": encoder.tree(tree, (), False)}
