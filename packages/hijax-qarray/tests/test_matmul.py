@@ -267,3 +267,14 @@ def test_qarrayp_refuses_scales_that_lack_the_axis(hijax_mesh):
     with pytest.raises(ValueError, match="does not fit.*Use hijax.shard_map"):
         jax.jit(jax.shard_map(dequantize, in_specs=spec, out_specs=P("i")))(q)
     close(hijax.shard_map(dequantize, in_specs=spec, out_specs=P("i"))(q), dense(q))
+
+
+@pytest.mark.parametrize("auto", [False, True])
+def test_products_at_the_ends_of_the_range(auto):
+    mesh = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    with jax.set_mesh(mesh) if auto else contextlib.nullcontext():
+        x, q = jnp.full((1, 2), 1e-3, jnp.float16), quantize(jnp.full((2, 2), 1e5))
+        close(hijax.lift(jnp.matmul)(x, q), x @ dequantize(q))
+        np.testing.assert_array_equal(matmul_q(x, q / 0.0), x @ (dequantize(q) / 0.0))
+        top = quantize(jnp.array([[65504, -65504]] * 2, jnp.float16), "int4", symmetric=False)
+        assert jnp.isfinite(matmul_q(x, top)).all()

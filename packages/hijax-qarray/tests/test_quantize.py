@@ -289,3 +289,27 @@ def test_mapping_other_axes(vmap, axis):
     np.testing.assert_array_equal(vmap(dequantize, -1, -1)(q), expected)
     with pytest.raises(ValueError, match="Cannot map axis 1"):
         vmap(dequantize, 1)(q)
+
+
+@every_format
+@pytest.mark.parametrize(
+    "overflow", [lambda w: w / 0.0, lambda w: w * jnp.inf, lambda w: (w * 1e6).astype(jnp.float16)]
+)
+def test_real_overflow_is_infinite(format, overflow):
+    q = quantize(jnp.array([[1.0, -0.5, 0.25, 0.0]]), format)
+    wanted, rows = overflow(dequantize(q)), jnp.array([0])
+    np.testing.assert_array_equal(hijax.materialize(overflow(q)), wanted)
+    np.testing.assert_array_equal(overflow(q)[rows], wanted)
+
+
+@every_format
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
+def test_rounding_alone_does_not_overflow(format, dtype):
+    x = jnp.asarray(np.clip(normal(64, 4), -1, 1) * float(jnp.finfo(dtype).max), dtype)
+    for options in {"calibration": "mse"}, {"key": jax.random.key(0)}:
+        assert jnp.isfinite(roundtrip(x, format, symmetric=False, **options)).all()
+
+
+def test_a_cast_through_16_bits_rounds():
+    q, error = quantize(normal(4, 8)), lambda w: w - w.astype(jnp.bfloat16).astype(jnp.float32)
+    np.testing.assert_array_equal(hijax.lift(error)(q), error(dequantize(q)))

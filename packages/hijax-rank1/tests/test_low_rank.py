@@ -14,6 +14,7 @@ from hijax_rank1 import (
     factors,
     inner,
     logdet,
+    lora,
     low_rank,
     matmul_r1,
     norm,
@@ -195,3 +196,43 @@ def test_shardings_come_from_the_factors(hijax_mesh):
     with pytest.raises(TypeError, match="Pass `out_sharding`"):
         matmul_r1(x, a)
     close(matmul_r1(x, a, out_sharding=jax.P()), normal(2, 8) @ np.asarray(a))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "entry", "weight"), [(jnp.float32, 1 + 2j, 1.0), (jnp.float16, 1e4, 1e-8)]
+)
+def test_gradients_with_mixed_dtypes(dtype, entry, weight):
+    w, x = outer(jnp.ones(2, dtype), jnp.ones(3, dtype)), jnp.array([[entry, entry]])
+    loss = lambda w, product=jnp.matmul: jnp.abs(product(x, w)).sum() * weight
+    wanted = jax.grad(loss)(hijax.materialize(w))
+    close(jax.grad(hijax.lift(loss))(w), wanted)
+    close(jax.grad(loss)(w, matmul_r1), wanted)
+
+
+def test_a_cast_to_a_narrower_range_converts_the_whole_matrix():
+    big, small = jnp.full((2, 1), 1e6), jnp.full((1, 2), 1e-6)
+    cancelling = lora(jnp.full((2, 2), 1e6), big, -jnp.ones((1, 2)))
+    for a in outer(big[:, 0], small[0]), low_rank(big, small), cancelling:
+        wanted = hijax.materialize(a).astype(jnp.float16)
+        np.testing.assert_array_equal(hijax.materialize(a.astype(jnp.float16)), wanted)
+
+
+@pytest.mark.parametrize("rank_axis", [None, "i"])
+def test_materializing_a_batch_of_one_on_a_mesh(hijax_mesh, rank_axis):
+    base, left, right = normal(1, 4, 3), normal(1, 4, 8), normal(1, 8, 3)
+    wanted = np.asarray(left) @ np.asarray(right)
+    left = jax.device_put(left, jax.P(None, None, rank_axis))
+    right = jax.device_put(right, jax.P(None, rank_axis))
+    close(hijax.materialize(low_rank(left, right)), wanted)
+    close(hijax.materialize(lora(base, left, right)), np.asarray(base) + wanted)
+
+
+def test_an_unreduced_product_with_a_lora(hijax_mesh):
+    base, left = (jax.device_put(normal(8, n), jax.P("i")) for n in (4, 2))
+    w, x = lora(base, left, normal(2, 4)), jax.device_put(normal(3, 8), jax.P(None, "i"))
+
+    def product(w):
+        partial = jnp.einsum("ij,jk->ik", x, w, out_sharding=jax.P(unreduced={"i"}))
+        return jax.reshard(partial, jax.P())
+
+    close(jax.jit(hijax.lift(product))(w), np.asarray(x) @ np.asarray(hijax.materialize(w)))

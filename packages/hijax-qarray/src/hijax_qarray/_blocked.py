@@ -22,18 +22,29 @@ _SMALLEST, _LARGEST = 2**12, 2**17
 _PIECES, _PIECES_FOR_MANY_ROWS, _MANY_ROWS = 32, 16, 64
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def with_floats(
-    x: jax.Array, stored: jax.Array, affine: jax.Array, coding: Coding, dot: Dot, side: int
+    x: jax.Array,
+    stored: jax.Array,
+    affine: jax.Array,
+    coding: Coding,
+    q_dtype: Any,
+    dot: Dot,
+    side: int,
 ) -> jax.Array:
-    """`dot` of `x` and the quantized operand, which is on `side`."""
+    """`dot` of `x` and the quantized operand, which is on `side` and has the dtype `q_dtype`."""
 
     def whole(x: jax.Array, stored: jax.Array, affine: jax.Array) -> jax.Array:
         # An accelerator's compiler fuses the decoding into the product.
         dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else dot.dtype
-        return _apply(
-            dot, side, x.astype(dtype), _codec.decode(stored, affine, coding).astype(dtype)
-        )
+        # JAX does not promote 8-bit floats.
+        dtype = jnp.promote_types(dtype, q_dtype) if jnp.dtype(dtype).itemsize > 1 else q_dtype
+        if dtype == jnp.float16:
+            weight = _codec.in_dtype(_codec.unpacked(stored, coding), affine, coding, dtype)
+        else:
+            weight = _codec.decode(stored, affine, coding).astype(dtype)
+        wide = dataclasses.replace(dot, dtype=max(dot.dtype, dtype, key=_width))
+        return _apply(wide, side, x.astype(dtype), weight).astype(dot.dtype)
 
     def in_pieces(x: jax.Array, stored: jax.Array, affine: jax.Array) -> jax.Array:
         wide = max(x.dtype, affine.dtype, dot.dtype, key=_width)

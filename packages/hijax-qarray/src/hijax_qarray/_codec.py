@@ -188,18 +188,28 @@ def encode(
     return (codes if coding.packed_axis is None else pack(codes, coding.packed_axis)), affine
 
 
-def decode(stored: jax.Array, affine: jax.Array, coding: Coding, on_cpu: bool = False) -> jax.Array:
+def unpacked(stored: jax.Array, coding: Coding) -> jax.Array:
     axis = coding.packed_axis
-    codes = stored if axis is None else unpack(stored, axis, coding.shape[axis])
-    return values_of(codes, affine, coding, on_cpu)
+    return stored if axis is None else unpack(stored, axis, coding.shape[axis])
 
 
-def in_dtype(x: jax.Array, dtype: Any) -> jax.Array:
-    """Convert, without letting a value that was rounded past the dtype's range become infinite."""
-    limit = (
-        float(jnp.finfo(dtype).max) if jnp.finfo(dtype).bits <= jnp.finfo(x.dtype).bits else None
-    )
-    return (x if limit is None else jnp.clip(x, -limit, limit)).astype(dtype)
+def decode(stored: jax.Array, affine: jax.Array, coding: Coding, on_cpu: bool = False) -> jax.Array:
+    return values_of(unpacked(stored, coding), affine, coding, on_cpu)
+
+
+def in_dtype(codes: jax.Array, affine: jax.Array, coding: Coding, dtype: Any) -> jax.Array:
+    """`values_of` in `dtype`. A value that only rounding took past its range stays finite."""
+    scale, zero_point = _split(affine, coding)
+    on_grid = coding.grid.decode(codes, affine.dtype)
+    if zero_point is not None:
+        on_grid -= zero_point
+    limit = min(float(jnp.finfo(dtype).max), float(jnp.finfo(affine.dtype).max))
+    # Rounding adds at most a step, and under a quarter to a value that is its group's largest.
+    size = jnp.abs(on_grid)
+    least = size - jnp.minimum(coding.grid.widest_step, size / 4)
+    fits = least * jnp.abs(scale) <= limit
+    values = on_grid * scale
+    return jnp.where(fits, jnp.clip(values, -limit, limit), values).astype(dtype)
 
 
 def scale_dtype(dtype: Any) -> Any:

@@ -34,7 +34,7 @@ def dot_q(left: Any, right: Any, *, dot: Dot) -> jax.Array:
     else:
         side = int(is_quantized(right))
     x, q = hijax.materialize(operands[1 - side]), operands[side]
-    return _blocked.with_floats(x, q.qvalue, q.affine, coding_of(q), dot, side)
+    return _blocked.with_floats(x, q.qvalue, q.affine, coding_of(q), q.dtype, dot, side)
 
 
 def _spec(x: Any) -> list[Any]:

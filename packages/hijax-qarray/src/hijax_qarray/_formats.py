@@ -28,6 +28,11 @@ class Format:
         """Where a group's largest magnitude is put, when rounding to the nearest."""
         return self.high
 
+    @property
+    def widest_step(self) -> float:
+        """The largest distance between neighbours on the grid."""
+        return 1.0
+
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
         """Codes for values within the grid: the nearest, or one drawn by uniform `noise`."""
         raise NotImplementedError
@@ -64,6 +69,11 @@ class _Floats(Format):
 
     float8: Any
 
+    @property
+    def widest_step(self) -> float:
+        info = jnp.finfo(self.float8)
+        return 2.0 ** (info.maxexp - 1 - info.nmant)
+
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
         if noise is not None:
             info = jnp.finfo(self.float8)
@@ -83,6 +93,10 @@ class _Floats(Format):
 @dataclasses.dataclass(frozen=True)
 class _Table(Format):
     levels: tuple[float, ...]
+
+    @property
+    def widest_step(self) -> float:
+        return max(up - below for below, up in zip(self.levels, self.levels[1:]))
 
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
         share = 0.5 if noise is None else noise

@@ -58,7 +58,7 @@ def take(q: QArray, indices: jax.Array, *, take: operations.Take) -> jax.Array:
         affine = operations.Take(coding.scale_axes.index(axis))(affine, indices // block)
         blocks[axis] = 1
     rows = coding._replace(shape=codes.shape, blocks=tuple(blocks))
-    return _codec.in_dtype(_codec.values_of(codes, affine, rows), q.dtype)
+    return _codec.in_dtype(codes, affine, rows, q.dtype)
 
 
 def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
@@ -72,11 +72,10 @@ def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
     sharded = any(types[0].sharding.spec.partitions)
     match operation:
         case operations.Cast(dtype) if jnp.issubdtype(dtype, jnp.floating):
-            return (
-                functools.partial(cast, dtype=jnp.dtype(dtype))
-                if jnp.finfo(dtype).bits >= 16
-                else None
-            )
+            # A cast only relabels, so widening from 16 bits would undo the rounding to them.
+            source, target = jnp.finfo(types[0].dtype).bits, jnp.finfo(dtype).bits
+            fused = target == 16 if source == 16 else target >= 16
+            return functools.partial(cast, dtype=jnp.dtype(dtype)) if fused else None
         case operations.Scale():
             return scale
         case operations.Slice() if not sharded:

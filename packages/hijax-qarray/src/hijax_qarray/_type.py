@@ -213,7 +213,7 @@ class QArray:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _dense(stored: jax.Array, affine: jax.Array, coding: Coding, dtype: Any) -> jax.Array:
-    return _codec.in_dtype(_codec.decode(stored, affine, coding), dtype)
+    return _codec.in_dtype(_codec.unpacked(stored, coding), affine, coding, dtype)
 
 
 def coding_of(q: Any) -> Coding:

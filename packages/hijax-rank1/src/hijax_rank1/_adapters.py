@@ -82,7 +82,7 @@ def merge_adapters(tree: Any, *, convert: Callable[[jax.Array, Any], Any] | None
         if not isinstance(getattr(leaf, "aval", leaf), LoRA | LoRATy):
             return leaf
         base, left, right = hijax.unpack(leaf)
-        dense = merged(base, left, right, leaf.scale)
+        dense = merged(leaf, base, left, right)
         return dense if convert is None else convert(dense, base)
 
     return jax.tree.map(merge, tree)

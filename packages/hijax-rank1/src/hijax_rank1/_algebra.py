@@ -89,6 +89,13 @@ def transposer(ndim: int, permutation: tuple[int, ...], swap: Any) -> Callable[[
     return lambda a: swap(a).transpose((*permutation[:-2], ndim - 2, ndim - 1))
 
 
+def casts_by_parts(source: Any, target: Any) -> bool:
+    """Whether a cast may go to a matrix's parts. In a narrower range, they could overflow alone."""
+    if not jnp.issubdtype(target, jnp.floating):
+        return False
+    return jnp.finfo(target).bits > 8 and jnp.finfo(target).maxexp >= jnp.finfo(source).maxexp
+
+
 def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
     if isinstance(operation, operations.Dot):
         return _find_product(operation, types)
@@ -98,9 +105,7 @@ def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
     match operation:
         case operations.Transpose(permutation):
             return transposer(ty.ndim, permutation, transpose)
-        case operations.Cast(dtype) if (
-            jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits > 8
-        ):
+        case operations.Cast(dtype) if casts_by_parts(ty.dtype, dtype):
             return functools.partial(cast, dtype=jnp.dtype(dtype))
         case operations.Scale():
             return scale

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 
 import hijax
 from hijax import operations
-from hijax_rank1._algebra import slice_factors, take_factors, transposer
+from hijax_rank1._algebra import casts_by_parts, slice_factors, take_factors, transposer
 from hijax_rank1._contract import Term, contract, factor_terms, labels_of
+from hijax_rank1._types import matrix_product
 
 
 class LoRATy(hijax.DerivedType):
@@ -42,11 +43,13 @@ class LoRA:
     scale: float = 1.0
 
     def materialize(self) -> jax.Array:
-        return merged(self.base, self.left, self.right, self.scale).astype(self.base.dtype)
+        return merged(self, self.base, self.left, self.right).astype(self.base.dtype)
 
 
-def merged(base: Any, left: jax.Array, right: jax.Array, scale: float) -> jax.Array:
-    update = scale * (left @ right)
+def merged(w: Any, base: Any, left: jax.Array, right: jax.Array) -> jax.Array:
+    """The matrix that the LoRA `w` with these parts stands for, in the widest of their dtypes."""
+    inner = jnp.promote_types(left.dtype, right.dtype)
+    update = w.scale * matrix_product(w)(left.astype(inner), right.astype(inner))
     dtype = jnp.promote_types(base.dtype, update.dtype)
     return hijax.materialize(base).astype(dtype) + update.astype(dtype)
 
@@ -93,7 +96,9 @@ def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
     if isinstance(operation, operations.Dot) and any(adapted):
         side = adapted.index(True)
         plain = isinstance(types[1 - side], hijax.ShapedArray)
-        return functools.partial(_product, operation, side) if plain else None
+        target = operation.out_sharding
+        unreduced = target is not None and getattr(target, "spec", target).unreduced
+        return functools.partial(_product, operation, side) if plain and not unreduced else None
     if not adapted[0]:
         return None
     ndim, sharded = types[0].ndim, any(types[0].sharding.spec.partitions)
@@ -101,9 +106,7 @@ def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
         case operations.Transpose(permutation):
             swap = _on_parts(jnp.matrix_transpose, lambda left, right: (right.mT, left.mT))
             return transposer(ndim, permutation, swap)
-        case operations.Cast(dtype) if (
-            jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits > 8
-        ):
+        case operations.Cast(dtype) if casts_by_parts(types[0].dtype, dtype):
             return _on_parts(operation, lambda *factors: factors)
         case operations.Scale():
             return _on_parts(operation, lambda left, right, c: (left * c.astype(left.dtype), right))

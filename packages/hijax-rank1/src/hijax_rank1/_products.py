@@ -103,11 +103,17 @@ def _tangent_product_transpose(
     *labels, out = labels_of(dot, ndims)
     own, theirs = labels[side ^ linear], labels[1 - (side ^ linear)]
     terms, aval = [Term(known, theirs), Term(cotangent, out)], total.aval
-    factors = None if linear else _as_factors(terms, own, aval)
-    if factors is None:
-        total.accum(contract(terms, own, dot, aval).astype(aval.dtype))
-    else:
-        total.accum(hijax.materialize(low_rank(*(factor.astype(aval.dtype) for factor in factors))))
+    # Converting each factor is not converting their product: it may underflow, or be complex.
+    mixed = known.dtype != aval.dtype or cotangent.dtype != aval.dtype
+    factors = None if linear or mixed else _as_factors(terms, own, aval)
+    if factors is not None:
+        total.accum(hijax.materialize(low_rank(*factors)))
+        return
+    dtype = jnp.result_type(known.dtype, cotangent.dtype, aval.dtype)
+    product = contract(terms, own, dataclasses.replace(dot, dtype=dtype), aval)
+    if not jnp.issubdtype(aval.dtype, jnp.complexfloating):
+        product = product.real
+    total.accum(product.astype(aval.dtype))
 
 
 def _as_factors(terms: list[Term], labels: list[int], aval: Any) -> list[jax.Array] | None:

@@ -84,7 +84,17 @@ class LowRank:
         return jax.typeof(self).rank
 
     def materialize(self) -> jax.Array:
-        return jnp.matmul(self.left, self.right, out_sharding=explicit_sharding(self))
+        return matrix_product(self)(self.left, self.right)
+
+
+def matrix_product(result: Any) -> hijax.operations.Dot:
+    """The product of a left and a right factor, sharded like the matrix `result`."""
+    batch = tuple(range(result.ndim - 2))
+    return hijax.operations.Dot(
+        ((result.ndim - 1,), (result.ndim - 2,)),
+        (batch, batch),
+        out_sharding=explicit_sharding(result),
+    )
 
 
 def explicit_sharding(x: Any) -> Any:
@@ -150,12 +160,7 @@ def _low_rank_jvp(primals: Any, tangents: Any) -> Any:
 
 
 def _product_tangent(result: Any, factors: Any, dots: Any) -> jax.Array:
-    batch = tuple(range(result.ndim - 2))
-    product = hijax.operations.Dot(
-        ((result.ndim - 1,), (result.ndim - 2,)),
-        (batch, batch),
-        out_sharding=explicit_sharding(result),
-    )
+    product = matrix_product(result)
     pairs = (dots[0], factors[1]), (factors[0], dots[1])
     terms = [product(*pair) for pair in pairs if not any(isinstance(x, hijax.Zero) for x in pair)]
     return sum(terms[1:], terms[0])
