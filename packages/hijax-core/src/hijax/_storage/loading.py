@@ -25,7 +25,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         like: A tree with the saved tree's paths and shapes, which gives the result its classes, its
             shardings and the leaves that are code. Values, dtypes and hi types always come from the
             file, so a float model can be the template of a quantized one. Its leaves may be arrays,
-            hi values, `jax.ShapeDtypeStruct`s or types. Without it, a pytree node other than a
+            hi values, types or `jax.ShapeDtypeStruct`. Without it, a pytree node other than a
             dict, list or tuple comes back as a dict of its children.
 
     Raises:
