@@ -23,7 +23,7 @@ def apply(primitive: Any, args: tuple[Any, ...]) -> Any:
     flat = checks.arguments(primitive, args)
     if scope.is_expanding() and tracing.keeps_hi_values():
         flat = _as_single_values(flat)
-    outputs = binding.bind(Application(primitive), flat)
+    outputs: Values = binding.bind(Application(primitive), flat)
     if tracing.checks_varying_axes() and not scope.is_expanding():
         outputs = _assume_varying(primitive, outputs)
     return jax.tree.unflatten(primitive._out_tree, outputs)
