@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hijax
+from hijax._adapter.version import JAX
 from hijax_testing import Case, parametrize_with_checks
 
 P = jax.P
@@ -142,6 +143,7 @@ CASE = Case(
     view=restore,
     shardings=(P("i"),),
     unsupported={"type_storage": "no plugin"},
+    known_faults={"compositions": "JAX batches a scan's hi residual with an integer axis"} if JAX < (0, 12) else {},
 )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hijax
+from hijax._adapter.version import JAX
 from hijax_testing import Case, parametrize_with_checks
 
 P = jax.P
@@ -94,7 +95,9 @@ def test_the_diagonal_type_takes_at_most_30_lines():
 
 def test_the_diagonal_type_under_jaxs_own_transformations(hijax_mesh):
     x, v = jnp.arange(16.0).reshape(2, 8), jnp.arange(8.0)
-    f = lambda v: jnp.sum(jax.checkpoint(lambda d: matmul(x, d))(diagonal(v)))
+    # Before 0.12, JAX's own cannot return a hi cotangent.
+    checkpoint = jax.checkpoint if JAX >= (0, 12) else hijax.checkpoint
+    f = lambda v: jnp.sum(checkpoint(lambda d: matmul(x, d))(diagonal(v)))
     close(jax.jit(jax.grad(f))(v), x.sum(0))
     stack = jax.vmap(diagonal)(jnp.stack([v, -v]))
     close(jax.lax.scan(lambda c, d: (matmul(c, d), None), x, stack, length=2)[0], -x * v**2)

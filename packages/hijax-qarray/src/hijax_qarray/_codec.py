@@ -135,7 +135,11 @@ def _split(affine: jax.Array, coding: Coding) -> tuple[jax.Array, jax.Array | No
 
 def _codes(x: jax.Array, affine: jax.Array, coding: Coding, noise: jax.Array | None) -> jax.Array:
     scale, zero_point = _split(affine, coding)
-    on_grid = x / _nonzero(scale)
+    # XLA may multiply by a reciprocal, and that of a huge scale would be flushed to zero.
+    shrink = jnp.where(jnp.abs(scale) > jnp.finfo(scale.dtype).max / 8, 0.125, 1).astype(
+        scale.dtype
+    )
+    on_grid = x * shrink / _nonzero(scale * shrink)
     if zero_point is not None:
         on_grid += zero_point
     return coding.grid.encode(jnp.clip(on_grid, coding.grid.low, coding.grid.high), noise)

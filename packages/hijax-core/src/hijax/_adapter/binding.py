@@ -70,7 +70,12 @@ def _stage(trace: Any, source: Any, *args: Any, rules: Rules) -> list[Any]:
 
 
 def _to_lojax(*args: Any, rules: Rules) -> list[Any]:
-    outputs = list(rules.expand(args))
+    expand = lambda *args: list(rules.expand(args))
+    if JAX < (0, 11) and jax.sharding.get_abstract_mesh().manual_axes:
+        # Lowering a shard_map gives no spec to a new array constant, so a jit has to hold it.
+        if not any(aval.is_high for aval in (*map(core.typeof, args), *rules.out_avals)):
+            expand = jax.jit(expand)
+    outputs = expand(*args)
     trace = core.trace_ctx.trace
     if not isinstance(trace, pe.DynamicJaxprTrace):
         return outputs

@@ -202,3 +202,13 @@ def manual_context(equation: Any) -> tuple[Any, Any, bool]:
     """The mesh, manual axes and `check_vma` of a `shard_map`."""
     params = equation.params
     return params["mesh"], params["newly_manual_axes"], params["check_vma"]
+
+
+def plain_checkpoint(equation: Any) -> tuple[Program, dict[str, Any]] | None:
+    """The body and options of a checkpoint that is yet to be differentiated."""
+    params = equation.params
+    if equation.primitive.name != "remat2" or params["differentiated"]:
+        return None
+    barrier = params["prevent_cse"]
+    barrier = any(barrier) if isinstance(barrier, tuple) else barrier
+    return Program(params["jaxpr"], []), {"policy": params["policy"], "prevent_cse": barrier}

@@ -10,7 +10,7 @@ from hijax._adapter.tracing import Program
 from hijax._primitives.axes import Permute
 from hijax._primitives.dense import Materialize
 from hijax._primitives.dispatch import Application
-from hijax._transforms import lazy, rewrite
+from hijax._transforms import control, lazy, rewrite
 from hijax._transforms.lazy import Lazy
 from hijax._transforms.shard_map import shard_map
 from hijax._types.derived import DerivedType
@@ -94,6 +94,11 @@ def _enter(equation: Any, operands: list[Any], roles: Sequence[Any]) -> list[Any
         return [lazy.force(out, None) for out in outputs]
 
     args = [x.value if isinstance(x, Lazy) else x for x in passed]
+    found = calls.plain_checkpoint(equation)
+    if found and any(control.has_hi_tangent(values.typeof(args[n])) for n in orders):
+        # Before JAX 0.12, only hijax's checkpoint can return a hi cotangent.
+        body, options = found
+        return control.checkpoint(lambda *xs: run(body, range(len(xs)), xs), **options)(*args)
     results = calls.reenter(equation, args, run, shard_map)
     return [Lazy(x, False, stacked[n]) if n in stacked else x for n, x in enumerate(results)]
 
