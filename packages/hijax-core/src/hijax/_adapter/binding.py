@@ -5,6 +5,7 @@ same for every JAX version.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -71,10 +72,11 @@ def _stage(trace: Any, source: Any, *args: Any, rules: Rules) -> list[Any]:
 
 def _to_lojax(*args: Any, rules: Rules) -> list[Any]:
     expand = lambda *args: list(rules.expand(args))
-    if JAX < (0, 11) and jax.sharding.get_abstract_mesh().manual_axes:
+    types = itertools.chain(map(core.typeof, args), rules.out_avals)
+    is_affected = JAX < (0, 12) and jax.sharding.get_abstract_mesh().manual_axes
+    if is_affected and not any(aval.is_high for aval in types):
         # Lowering a shard_map gives no spec to a new array constant, so a jit has to hold it.
-        if not any(aval.is_high for aval in (*map(core.typeof, args), *rules.out_avals)):
-            expand = jax.jit(expand)
+        expand = jax.jit(expand)
     outputs = expand(*args)
     trace = core.trace_ctx.trace
     if not isinstance(trace, pe.DynamicJaxprTrace):
