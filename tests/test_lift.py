@@ -57,7 +57,7 @@ FUSED = {
     "lookup per example": lambda x, w: jax.vmap(lambda i: w[0][i])(jnp.array([3, 1])),
     "jit": lambda x, w: jax.jit(lambda w: x @ w[0])(w),
     "scan": lambda x, w: lax.scan(
-        lambda x, layer: (jnp.tanh(x @ layer.T @ w[0]), x), x, w, reverse=True
+        lambda x, layer: (jnp.tanh(x @ layer.T @ w[0] / 16), x), x, w, reverse=True
     ),
     "fori_loop": lambda x, w: lax.fori_loop(0, 3, lambda i, x: jnp.tanh(x @ w[i]), x),
     "cond": lambda x, w: lax.cond(x[0, 0] > 0, lambda w: x @ w[0], lambda w: x @ w[1], w),

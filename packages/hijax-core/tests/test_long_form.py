@@ -143,7 +143,7 @@ CASE = Case(
     view=restore,
     shardings=(P("i"),),
     unsupported={"type_storage": "no plugin"},
-    known_faults={"compositions": "JAX batches a scan's hi residual with an integer axis"}
+    known_faults={"compositions": "scan batches a hi residual with an integer axis"}
     if JAX < (0, 12)
     else {},
 )
