@@ -145,13 +145,20 @@ def _codes(x: jax.Array, affine: jax.Array, coding: Coding, noise: jax.Array | N
     return coding.grid.encode(jnp.clip(on_grid, coding.grid.low, coding.grid.high), noise)
 
 
+def _steps_and_scale(
+    on_grid: jax.Array, affine: jax.Array, coding: Coding
+) -> tuple[jax.Array, jax.Array]:
+    scale, zero_point = _split(affine, coding)
+    return (on_grid if zero_point is None else on_grid - zero_point), scale
+
+
 def values_of(
     codes: jax.Array, affine: jax.Array, coding: Coding, on_cpu: bool = False
 ) -> jax.Array:
     """The numbers that unpacked codes stand for, in the dtype of the scales."""
-    scale, zero_point = _split(affine, coding)
     on_grid = (coding.grid.decode_on_cpu if on_cpu else coding.grid.decode)(codes, affine.dtype)
-    return (on_grid if zero_point is None else on_grid - zero_point) * scale
+    steps, scale = _steps_and_scale(on_grid, affine, coding)
+    return steps * scale
 
 
 def _least_error(x: jax.Array, low: jax.Array, high: jax.Array, coding: Coding) -> jax.Array:
@@ -203,16 +210,13 @@ def decode(stored: jax.Array, affine: jax.Array, coding: Coding, on_cpu: bool = 
 
 def in_dtype(codes: jax.Array, affine: jax.Array, coding: Coding, dtype: Any) -> jax.Array:
     """`values_of` in `dtype`. A value that only rounding took past its range stays finite."""
-    scale, zero_point = _split(affine, coding)
-    on_grid = coding.grid.decode(codes, affine.dtype)
-    if zero_point is not None:
-        on_grid -= zero_point
+    steps, scale = _steps_and_scale(coding.grid.decode(codes, affine.dtype), affine, coding)
     limit = min(float(jnp.finfo(dtype).max), float(jnp.finfo(affine.dtype).max))
     # Rounding adds at most a step, and under a quarter to a value that is its group's largest.
-    size = jnp.abs(on_grid)
+    size = jnp.abs(steps)
     least = size - jnp.minimum(coding.grid.widest_step, size / 4)
     fits = least * jnp.abs(scale) <= limit
-    values = on_grid * scale
+    values = steps * scale
     return jnp.where(fits, jnp.clip(values, -limit, limit), values).astype(dtype)
 
 

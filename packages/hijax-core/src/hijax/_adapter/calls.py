@@ -211,4 +211,4 @@ def plain_checkpoint(equation: Any) -> tuple[Program, dict[str, Any]] | None:
         return None
     barrier = params["prevent_cse"]
     barrier = any(barrier) if isinstance(barrier, tuple) else barrier
-    return Program(params["jaxpr"], []), {"policy": params["policy"], "prevent_cse": barrier}
+    return as_program(params["jaxpr"]), {"policy": params["policy"], "prevent_cse": barrier}

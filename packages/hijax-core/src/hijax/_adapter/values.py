@@ -1,6 +1,6 @@
 """JAX's types, zeros and accumulators, and the operations on array types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jax._src import ad_util, core, hijax, tree_util
@@ -27,7 +27,6 @@ add_tangents = ad.add_tangents
 instantiate_zeros: Callable[[Any], Any] = ad.instantiate_zeros
 
 broadcast_prefix = tree_util.broadcast_prefix
-pvary = core.pvary
 
 
 def contents_type(x: Any) -> Any:
@@ -43,6 +42,12 @@ def is_hi_ref(aval: Any) -> bool:
 def varying_axes(aval: Any) -> frozenset[Any]:
     """The manual mesh axes along which an array differs between shards."""
     return aval.mat.varying
+
+
+def vary(array: Any, axes: Iterable[Any]) -> Any:
+    """Mark an array as varying along those of these manual mesh axes that it does not yet."""
+    known = varying_axes(core.typeof(array))
+    return core.pvary(array, tuple(axis for axis in axes if axis not in known))
 
 
 def manual_axis_type(varying: frozenset[Any]) -> Any:

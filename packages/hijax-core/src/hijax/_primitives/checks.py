@@ -176,7 +176,7 @@ def fit(array: Any, aval: Any) -> Any:
     have, want = values.varying_axes(actual), values.varying_axes(aval)
     if have - want:
         array = lax.psum(array, tuple(sorted(have - want, key=str)))
-    return values.pvary(array, tuple(want - have))
+    return values.vary(array, want)
 
 
 def tangents(primitive: Any, method: str, result: Any) -> list[Any]:

@@ -35,14 +35,10 @@ def _assume_varying(primitive: Any, outputs: Values) -> Values:
     hi_types = filter(lowering.is_hi_type, primitive._in_types)
     if not mesh.manual_axes or all(lowering.records_varying_axes(ty, mesh) for ty in hi_types):
         return outputs
-
-    def mark(output: Any) -> Any:
-        if lowering.is_hi_type(ty := values.typeof(output)):
-            return output
-        known = values.varying_axes(ty)
-        return values.pvary(output, tuple(a for a in mesh.manual_axes if a not in known))
-
-    return list(map(mark, outputs))
+    return [
+        out if lowering.is_hi_type(ty) else values.vary(out, mesh.manual_axes)
+        for out, ty in zip(outputs, primitive._out_types)
+    ]
 
 
 def _as_single_values(flat: Values) -> list[Any]:

@@ -1,6 +1,5 @@
 """`pack` and `unpack`: the component fields of a `@hitype` value, in traced code."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,8 +22,7 @@ def pack(cls: Any, /, *components: Any, **static: Any) -> Any:
     """
     if not issubclass(getattr(cls, "Type", object), DerivedType):
         raise TypeError(f"hijax.pack builds values of a @hitype class, and {cls!r} is not one.")
-    fields = dataclasses.fields(cls)
-    defaults = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+    defaults = cls.Type._declaration.defaults
     return Pack(cls.Type.of(*map(values.typeof, components), **defaults | static))(*components)
 
 

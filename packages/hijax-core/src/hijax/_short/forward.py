@@ -98,7 +98,7 @@ def from_body(primitive: Any, primals: Values, tangents: Values) -> tuple[Values
 
 def _has_own_tangent(x: Any) -> bool:
     ty = values.typeof(x)
-    return lowering.is_hi_type(ty) and lowering.is_hi_type(lowering.tangent_or_none(ty))
+    return lowering.is_hi_type(ty) and lowering.has_hi_tangent(ty)
 
 
 def _readable(x: Any) -> Any:

@@ -26,13 +26,9 @@ def _needs_opening_in_loop(ty: Any) -> bool:
     return not isinstance(ty, DerivedType) or has_explicit_axes() or tracing.is_jit_disabled()
 
 
-def has_hi_tangent(ty: Any) -> bool:
-    return lowering.is_hi_type(lowering.tangent_or_none(ty))
-
-
 def _needs_opening_as_constant(ty: Any) -> bool:
     # A constant's cotangent is a carry of the backward loop, which vmap may have to broadcast.
-    return _needs_opening_in_loop(ty) or has_hi_tangent(ty)
+    return _needs_opening_in_loop(ty) or lowering.has_hi_tangent(ty)
 
 
 def _wrap(
@@ -161,13 +157,13 @@ def checkpoint(
     @functools.wraps(fun, updated=())
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         # Before JAX 0.12 no hi value can be a result, and cotangents are the backward pass's.
-        boundary = Boundary(has_hi_tangent)
+        boundary = Boundary(lowering.has_hi_tangent)
 
         @functools.wraps(fun, updated=())
         def body(*args: Any, **kwargs: Any) -> Any:
             return boundary.run(lambda args, kwargs: fun(*args, **kwargs), args, kwargs)
 
-        args, kwargs = boundary.open((args, kwargs), has_hi_tangent)
+        args, kwargs = boundary.open((args, kwargs), lowering.has_hi_tangent)
         names: dict[str, Any] = {"static_argnames": static_argnames} if static_argnames else {}
         rematerialized = jax.checkpoint(
             body, prevent_cse=prevent_cse, policy=policy, static_argnums=static_argnums, **names

@@ -13,6 +13,7 @@ from hijax._primitives.dispatch import Application
 from hijax._transforms import control, lazy, rewrite
 from hijax._transforms.lazy import Lazy
 from hijax._transforms.shard_map import shard_map
+from hijax._types import lowering
 from hijax._types.derived import DerivedType
 
 
@@ -95,7 +96,7 @@ def _enter(equation: Any, operands: list[Any], roles: Sequence[Any]) -> list[Any
 
     args = [x.value if isinstance(x, Lazy) else x for x in passed]
     found = calls.plain_checkpoint(equation)
-    if found and any(control.has_hi_tangent(values.typeof(args[n])) for n in orders):
+    if found and any(lowering.has_hi_tangent(values.typeof(args[n])) for n in orders):
         # Before JAX 0.12, only hijax's checkpoint can return a hi cotangent.
         body, options = found
         return control.checkpoint(lambda *xs: run(body, range(len(xs)), xs), **options)(*args)

@@ -1,7 +1,6 @@
 """Putting hi values on devices, and fetching them back."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,6 @@ from hijax._primitives import packing
 from hijax._primitives.opened import Opened, close_tree, open_value
 from hijax._types.base import is_hi
 from hijax._types.derived import DerivedType
-from hijax._types.specs import mesh_axes
 
 
 def spread_spec(ty: Any, spec: Any, carriers: int) -> tuple[list[jax.P], list[jax.P]]:
@@ -31,9 +29,7 @@ def spread(ty: Any, target: Any, carriers: int) -> tuple[list[Any], list[Any]]:
     specs = spread_spec(ty, ty.partition_spec(spec), carriers)
     mesh = target.mesh if named else jax.sharding.get_abstract_mesh()
     if isinstance(ty, DerivedType) and isinstance(spec, jax.P) and not mesh.empty:
-        for axis, entry in enumerate(spec.partitions):
-            if (shards := math.prod(mesh.shape[name] for name in mesh_axes(entry))) > 1:
-                ty.check_piece(axis, ty.shape[axis] // shards)
+        ty._check_pieces(mesh, spec.partitions)
     if not named:
         return specs
     return [target.update(spec=s) for s in specs[0]], [target.update(spec=s) for s in specs[1]]
@@ -93,11 +89,8 @@ def with_sharding_constraint(x: Any, shardings: Any) -> Any:
 
 def vary(value: Any, axes: Any) -> Any:
     """Mark every component of a hi value as varying along these manual mesh axes."""
-
-    def mark(array: Any) -> Any:
-        return values.pvary(array, tuple(set(axes) - values.varying_axes(values.typeof(array))))
-
-    return jax.tree.map(mark, open_value(value, tracing.may_be_differentiated())).close()
+    opened = open_value(value, tracing.may_be_differentiated())
+    return jax.tree.map(lambda array: values.vary(array, axes), opened).close()
 
 
 def device_get(x: Any) -> Any:

@@ -30,6 +30,11 @@ class Declaration:
     dense_tangent: bool
     dtype: Any
 
+    @functools.cached_property
+    def defaults(self) -> dict[str, Any]:
+        fields = dataclasses.fields(self.value_class)
+        return {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+
 
 class Structure:
     """What values share if they differ only in their arrays. Equal structures are one object."""
@@ -123,6 +128,11 @@ class DerivedType(HiType):
 
     def check_piece(self, axis: int, size: int) -> None:
         """Raise `ValueError` if the value cannot be cut along `axis` into shards of `size`."""
+
+    def _check_pieces(self, mesh: Any, entries: Sequence[Any]) -> None:
+        for axis, entry in enumerate(entries):
+            if (shards := math.prod(mesh.shape[name] for name in mesh_axes(entry))) > 1:
+                self.check_piece(axis, self.shape[axis] // shards)
 
     def type_name(self) -> str:
         """What is printed before the shape."""
@@ -336,9 +346,8 @@ class DerivedType(HiType):
     def from_json(cls, data: Any) -> Self:
         components = [data["components"][name] for name in cls._declaration.components]
         # A field that was added with a default after the file was written takes that default.
-        fields = dataclasses.fields(cls._declaration.value_class)
-        static = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
-        static.update({name: _static_from_json(value) for name, value in data["static"].items()})
+        stored = {name: _static_from_json(value) for name, value in data["static"].items()}
+        static = cls._declaration.defaults | stored
         return cls.of(*components, **static)
 
 
@@ -351,9 +360,7 @@ def _instance(cls: Any, components: tuple[Any, ...], static: tuple[Any, ...], ki
     ty._layout = ty.describe()
     arrays = [lowering.dense_type(aval) for aval in components]
     ty.dense = layout.dense_type(cls._declaration.value_class.__name__, ty._layout, arrays)
-    for axis, entry in enumerate(values.partitions(ty.dense)):
-        if (shards := math.prod(ty.sharding.mesh.shape[name] for name in mesh_axes(entry))) > 1:
-            ty.check_piece(axis, ty.shape[axis] // shards)
+    ty._check_pieces(ty.sharding.mesh, values.partitions(ty.dense))
     return ty
 
 

@@ -97,6 +97,10 @@ def tangent_or_none(ty: Any) -> Any:
         return None
 
 
+def has_hi_tangent(ty: Any) -> bool:
+    return is_hi_type(tangent_or_none(ty))
+
+
 @functools.lru_cache(maxsize=4096)
 def adds_componentwise(ty: Any) -> bool:
     """Whether the components of a tangent type are linear coordinates on it."""
