@@ -297,3 +297,18 @@ def test_like_is_enough_for_a_product_that_is_also_an_overload():
     finally:
         hijax.unregister_plugin("offset")
     np.testing.assert_array_equal(found, [[303, 303]])
+
+
+def test_sum_match_needs_a_type_that_adds_by_components():
+    class LogTy(hijax.DerivedType):
+        def vspace_add(self, x, y):
+            return hijax.pack(Log, jnp.logaddexp(*hijax.unpack(x), *hijax.unpack(y)))
+
+    @hijax.hitype("... n", tangent="self", type=LogTy)
+    class Log:
+        data: jax.Array = hijax.component("... n")
+
+    total = hijax.vmap(lambda x: x, out_axes=None, sum_match=True)
+    close(total(Diagonal(jnp.ones((3, 2)))).entries, [3, 3])
+    with pytest.raises(ValueError, match="not the sum of its components"):
+        total(Log(jnp.ones((3, 2))))

@@ -110,7 +110,7 @@ def _finish(axis: Any, value: Any, source: Any, destination: Any, may_sum: bool)
     destination = mapping.new_axis_spec(element, destination)
     old, new = (mapping.component_dims(element, spec) for spec in (source, destination))
     is_summed = any(a is not None and b is None for a, b in zip(old, new))
-    if is_summed and may_sum and lowering.tangent_or_none(element) != element:
+    if is_summed and may_sum and not lowering.adds_componentwise(element):
         raise ValueError(
             f"vmap's sum_match cannot sum a {element}, since that is not the sum of its components. "
             "Return `hijax.materialize` of it."
