@@ -178,3 +178,23 @@ def test_mistakes():
         hijax.primitive(lambda x, mode: x)(1.0, "fast")
     with pytest.raises(TypeError, match="'sizes'.*must be hashable"):
         hijax.primitive(lambda x, *, sizes: x)(1.0, sizes=[1])
+
+
+def test_an_integer_and_an_equal_float_are_different_params():
+    def body(x, *, factors):
+        return (x * factors[0][0]).astype(jnp.float32)
+
+    class Times(hijax.HiPrim):
+        def __init__(self, ty, factors):
+            self.in_avals, self.out_aval = (ty,), ty.update(dtype=jnp.dtype("float32"))
+            self.params = {"factors": factors}
+            super().__init__()
+
+        def expand(self, x):
+            return body(x, factors=self.factors)
+
+    x, both = jnp.int8(100), [((2,),), ((2.0,),)]
+    for f in hijax.primitive(body), lambda x, factors: Times(jax.typeof(x), factors)(x):
+        run = lambda x, f=f: [f(x, factors=factors) for factors in both]
+        close([run(x), jax.jit(run)(x)], [[-56, 200]] * 2)
+    assert Times(jax.typeof(x), both[0]) != Times(jax.typeof(x), both[1])

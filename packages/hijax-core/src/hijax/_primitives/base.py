@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from hijax._primitives import checks, dispatch, rules
+from hijax._types.static import kinds_of
 
 
 class HiPrim:
@@ -120,7 +121,7 @@ class HiPrim:
 
     def _key(self) -> tuple[Any, ...]:
         types = tuple(self._in_types), self._in_tree, tuple(self._out_types), self._out_tree
-        return type(self), tuple(self.params.items()), types
+        return type(self), tuple(self.params.items()), kinds_of(tuple(self.params.values())), types
 
     def __hash__(self) -> int:
         return hash(self._key())

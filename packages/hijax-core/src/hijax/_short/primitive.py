@@ -14,6 +14,7 @@ from hijax._short import forward
 from hijax._short.mapped import batch_by_mapping
 from hijax._short.transposed import transpose_by_body
 from hijax._types import lowering, scope
+from hijax._types.static import kinds_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -88,7 +89,9 @@ class Primitive:
         leaves, tree = jax.tree.flatten(args)
         what = f"An argument of {self.__name__}, whose static params must be keyword-only,"
         avals = tuple(checks.typeof(what, leaf) for leaf in leaves)
-        static = tuple((key, type(params[key]), params[key]) for key in sorted(params))
+        static = tuple(
+            (key, (type(value), kinds_of(value)), value) for key, value in sorted(params.items())
+        )
         return _instance(self, tree, avals, static)(*args)
 
     def __instancecheck__(self, instance: Any) -> bool:

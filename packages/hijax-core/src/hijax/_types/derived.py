@@ -16,6 +16,7 @@ from hijax._types import layout, lowering, partition
 from hijax._types.base import HiType, unreadable_component
 from hijax._types.layout import Layout, Pattern
 from hijax._types.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
+from hijax._types.static import kinds_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +69,6 @@ def _structure(cls: type, names: Any, static: Any, nested: Any, kinds: Any) -> S
     return Structure(cls, names, static, nested)
 
 
-def _kinds(static: Any) -> Any:
-    """What tells 2 from 2.0, which are equal, but promote an array's dtype in different ways."""
-    if isinstance(static, tuple):
-        return tuple(map(_kinds, static))
-    return isinstance(static, float) + 2 * isinstance(static, complex)
-
-
 class DerivedType(HiType):
     """The type of a `@hitype` class. Subclass it, and pass `type=`, to override any part.
 
@@ -103,7 +97,7 @@ class DerivedType(HiType):
             )
         stripped = tuple(aval.strip_weak_type() for aval in components)
         fields = tuple(static[name] for name in names)
-        return _instance(cast(Any, cls), stripped, fields, _kinds(fields))
+        return _instance(cast(Any, cls), stripped, fields, kinds_of(fields))
 
     def describe(self) -> Layout:
         """Check `components` and `static`, and relate the components' axes to the value's."""
