@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import re
+import os
 import statistics
 import subprocess
 import sys
@@ -92,7 +93,9 @@ def tuple_growth() -> float:
 
 def import_milliseconds() -> float:
     code = "import jax, time; t = time.perf_counter(); import hijax; print(time.perf_counter() - t)"
-    runs = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(7)]
+    # An ordinary install has bytecode, and an editable one gets it only if Python may write it.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    runs = [subprocess.check_output([sys.executable, "-c", code], env=env) for _ in range(7)]
     return 1e3 * statistics.median(map(float, runs))
 
 
