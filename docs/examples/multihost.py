@@ -9,6 +9,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,8 @@ def worker(port, rank):
     expected = jax.device_get(gradient(x, q))
 
     # Every process holds the whole weight on its host, and puts its own shards on its devices.
-    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("i",))):
+    mesh = jax.make_mesh((jax.device_count(),), ("i",))
+    with jax.set_mesh(mesh):
         for spec in jax.P(None, "i"), jax.P("i", None):
             sharded = hijax.device_put(q, spec)
             assert not sharded.qvalue.is_fully_addressable
@@ -40,6 +42,18 @@ def worker(port, rank):
             for got, want in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
                 np.testing.assert_allclose(got, want, atol=1e-5 * np.abs(want).max())
             print(f"process {rank}: {jax.typeof(sharded)} agrees with one process", flush=True)
+
+    # No process holds all of a sharded weight, so it is gathered before it is saved.
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "weight.safetensors")
+        try:
+            hijax.save(path, sharded)
+        except TypeError as error:
+            print(f"process {rank}: {error}", flush=True)
+        assert not os.listdir(folder)
+        with jax.set_mesh(mesh):
+            hijax.save(path, hijax.reshard(sharded, jax.P()))
+        np.testing.assert_array_equal(hijax.materialize(hijax.load(path)), hijax.materialize(q))
     jax.distributed.shutdown()
 
 
