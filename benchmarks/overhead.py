@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import functools
-import re
 import os
+import re
 import statistics
 import subprocess
 import sys
