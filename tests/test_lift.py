@@ -82,6 +82,47 @@ def test_fused_with_gradients(name, weight):
     close(both(lifted), both(dense))
 
 
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("name", sorted(FUSED.keys() - {"arithmetic"}))
+def test_a_cast_up_from_16_bits_stays_fused(name, adapted):
+    # These entries are exact in bfloat16, so that float32's tolerance holds.
+    codes = jnp.round(normal(3, 8, 8) * 20).clip(-127, 127).at[:, 0].set(127)
+    x, w = normal(2, 8), quantize((codes / 128).astype(jnp.bfloat16), axis=1)
+    if adapted:
+        w = lora(w, jnp.sign(normal(3, 8, 2)) / 8, jnp.sign(normal(3, 2, 8)) / 4)
+    f = lambda x, w: FUSED[name](x, w.astype(jnp.float32))
+    loss = lambda g: lambda x, w: sum(jnp.sum(y**2) for y in jax.tree.leaves(g(x, w)))
+    both = lambda g: jax.jit(lambda x, w: (g(x, w), jax.grad(loss(g))(x, w)))
+    close(both(hijax.lift(f, strict=True))(x, w), both(f)(x, hijax.materialize(w)))
+
+
+def test_adapters_on_a_16_bit_base_that_is_cast_up_get_their_gradient():
+    x, q = normal(2, 8), quantize(normal(8, 8).astype(jnp.bfloat16))
+    f = hijax.lift(lambda w: (x @ w.astype(jnp.float32)).sum(), strict=True)
+    factors = normal(8, 2), normal(2, 8)
+    found = hijax.jit(jax.grad(lambda factors: f(lora(q, *factors))))(factors)
+    close(found, jax.grad(lambda factors: (x @ factors[0] @ factors[1]).sum())(factors))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda w: w,
+        lambda w: w.T[1:] * 3,
+        lambda w: w + w,
+        lambda w: w[2],
+        lambda w: w.astype(jnp.int32),
+        lambda w: w.astype(jnp.bfloat16).astype(jnp.float32),
+        lambda w: lax.scan(lambda c, _: (c + w, w), w, length=2),
+        lambda w: jnp.take(w, jnp.array([1, 9]), axis=0, fill_value=1e-20),
+    ],
+)
+def test_a_cast_up_keeps_the_rounding_outside_products(f, dtype):
+    q, g = quantize((normal(4, 6) * 9).astype(dtype)), lambda w: f(w.astype(jnp.float32))
+    close(hijax.lift(g)(q), g(dequantize(q)))
+
+
 def test_while_loop_also_with_a_batched_condition():
     def f(x, w):
         layer = w[0]

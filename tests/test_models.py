@@ -54,6 +54,21 @@ def test_linen(format):
     )
 
 
+def test_linen_with_bfloat16_weights_and_float32_inputs():
+    model, x = nn.Dense(4), jnp.linspace(-1, 1, 16).reshape(2, 8)
+    kernel = (jnp.arange(32).reshape(8, 4).at[0].set(127) / 128).astype(jnp.bfloat16)
+    variables = {"params": {"kernel": kernel, "bias": jnp.ones(4, jnp.bfloat16)}}
+    quantized = quantize_tree(variables, select="kernel", axis=0)
+
+    def run(apply, variables):
+        loss = lambda variables, x: jnp.sum(apply(variables, x) ** 2)
+        return hijax.jit(jax.value_and_grad(loss, (0, 1)))(variables, x)
+
+    found = run(hijax.lift(model.apply, strict=True), quantized)
+    assert found[1][0]["params"]["kernel"].dtype == jnp.bfloat16
+    close(*(jax.tree.map(np.float32, tree) for tree in (found, run(model.apply, variables))))
+
+
 class NNX(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)

@@ -107,7 +107,14 @@ def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
             swap = _on_parts(jnp.matrix_transpose, lambda left, right: (right.mT, left.mT))
             return transposer(ndim, permutation, swap)
         case operations.Cast(dtype) if casts_by_parts(types[0].dtype, dtype):
-            return _on_parts(operation, lambda *factors: factors)
+            # A 16-bit hi base may have to materialize to be cast up. `lift` leaves a declined cast
+            # to the product that follows.
+            base = types[0].components[0]
+            waits = (
+                isinstance(base, hijax.HiType)
+                and base.dtype.itemsize == 2 < jnp.dtype(dtype).itemsize
+            )
+            return None if waits else _on_parts(operation, lambda *factors: factors)
         case operations.Scale():
             return _on_parts(operation, lambda left, right, c: (left * c.astype(left.dtype), right))
         case operations.Slice() if not sharded:

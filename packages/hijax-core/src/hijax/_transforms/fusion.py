@@ -80,28 +80,29 @@ def _step(equation: Any, operands: list[Any]) -> Sequence[Any]:
 def _enter(equation: Any, operands: list[Any], roles: Sequence[Any]) -> list[Any]:
     """Apply a loop, branch or other call, passing hi values into its bodies in place of arrays."""
     passed = [_passed(x, role, equation) for x, role in zip(operands, roles)]
-    orders = {n: x.order for n, x in enumerate(passed) if isinstance(x, Lazy)}
-
+    waiting = {n: (x.order, x.wider) for n, x in enumerate(passed) if isinstance(x, Lazy)}
     stacked: dict[int, Any] = {}
 
     def run(body: Program, positions: Sequence[int | None], args: Sequence[Any]) -> list[Any]:
-        inputs = [Lazy(x, False, orders[n]) if n in orders else x for n, x in zip(positions, args)]
+        inputs = [
+            Lazy(x, False, *waiting[n]) if n in waiting else x for n, x in zip(positions, args)
+        ]
         outputs = evaluate(body, inputs)
         # A derivative of a scan stacks each step's weights for its backward pass. They stay hi.
         for n in calls.stacked_results(equation):
             if isinstance(out := outputs[n], Lazy) and _can_stack(values.typeof(out.value)):
-                stacked[n] = out.order and (0, *(axis + 1 for axis in out.order))
+                stacked[n] = out.order and (0, *(axis + 1 for axis in out.order)), out.wider
                 outputs[n] = out.value
         return [lazy.force(out, None) for out in outputs]
 
     args = [x.value if isinstance(x, Lazy) else x for x in passed]
     found = calls.plain_checkpoint(equation)
-    if found and any(lowering.has_hi_tangent(values.typeof(args[n])) for n in orders):
+    if found and any(lowering.has_hi_tangent(values.typeof(args[n])) for n in waiting):
         # Before JAX 0.12, only hijax's checkpoint can return a hi cotangent.
         body, options = found
         return control.checkpoint(lambda *xs: run(body, range(len(xs)), xs), **options)(*args)
     results = calls.reenter(equation, args, run, shard_map)
-    return [Lazy(x, False, stacked[n]) if n in stacked else x for n, x in enumerate(results)]
+    return [Lazy(x, False, *stacked[n]) if n in stacked else x for n, x in enumerate(results)]
 
 
 def _can_stack(ty: Any) -> bool:
@@ -111,9 +112,9 @@ def _can_stack(ty: Any) -> bool:
 def _passed(operand: Any, role: Any, equation: Any) -> Any:
     if not isinstance(operand, Lazy) or role == "whole":
         return operand
-    settled = None if role == "fixed" else operand.settled()
+    settled = None if role == "fixed" else operand.widened(None).settled()
     if isinstance(settled, Lazy) and _can_cut(values.typeof(settled.value), role, equation):
-        return settled
+        return settled.widened(operand.wider)
     return operand.force(equation)
 
 

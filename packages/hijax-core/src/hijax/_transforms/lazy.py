@@ -94,20 +94,26 @@ def report(equation: Any, value: Any, fused: bool) -> None:
 
 
 class Lazy:
-    """The array that a hi value stands for, perhaps transposed.
+    """The array that a hi value stands for, perhaps transposed and cast up to the dtype `wider`.
 
-    A transposition waits, because a product can absorb it without moving any data. `returnable`
-    says that the hi value may be handed back in place of the array.
+    Both wait, because a product can absorb them without moving any data. `returnable` says that
+    the hi value may be handed back in place of the array.
     """
 
-    def __init__(self, value: Any, returnable: bool, order: Sequence[int] | None = None) -> None:
-        self.value, self.returnable = value, returnable
+    def __init__(
+        self, value: Any, returnable: bool, order: Sequence[int] | None = None, wider: Any = None
+    ) -> None:
+        self.value, self.returnable, self.wider = value, returnable, wider
         self.order = None if order is None or list(order) == sorted(order) else tuple(order)
         self._dense: Any = None
 
     def transposed(self, permutation: Sequence[int]) -> "Lazy":
         order = [self.order[axis] for axis in permutation] if self.order else permutation
-        return Lazy(self.value, self.returnable, order)
+        return Lazy(self.value, self.returnable, order, self.wider)
+
+    def widened(self, dtype: Any) -> "Lazy":
+        """With another waiting cast in place of this one's, or with none if `dtype` is None."""
+        return Lazy(self.value, self.returnable, self.order, dtype)
 
     def derived(self, result: Any) -> Any:
         """An overload's result, kept lazy if it is a hi value."""
@@ -116,7 +122,9 @@ class Lazy:
         )
 
     def settled(self) -> Any:
-        """The same array with no transposition waiting, or None if the type cannot transpose."""
+        """The same array with nothing waiting, or None if the type cannot do what waits."""
+        if self.wider is not None:
+            return None
         if self.order is None:
             return self
         overload = overloads.find(operations.Transpose(self.order), (values.typeof(self.value),))
@@ -124,6 +132,7 @@ class Lazy:
 
     def dense(self) -> Any:
         array = materialize_value(self.value)
+        array = array if self.wider is None else lax.convert_element_type(array, self.wider)
         return lax.transpose(array, self.order) if self.order else array
 
     def force(self, equation: Any) -> Any:

@@ -25,14 +25,17 @@ def rewrite(equation: Any, operands: Sequence[Any]) -> Any:
             return _dot(equation, operation, operands)
         if _changes_nothing(operation, equation):
             return first
-        result = _apply(equation, operation, *operands)
+        if isinstance(operation, operations.Cast):
+            return _cast(equation, operation, first)
+        apply = _select if isinstance(operation, operations.Reshape | operations.Slice) else _apply
+        result = apply(equation, operation, *operands)
         return _as_lookup(operation, _sharded_like(equation.outvars[0].aval, result))
     if isinstance(first, Lazy) and not any(isinstance(x, Lazy) for x in operands[1:]):
         if move := equations.placement_of(equation):
             return _move(first, *move)
         if lookup := equations.lookup_of(equation, operands[1:]):
             take = operations.Take(lookup.axis)
-            rows = _apply(equation, take, first, lookup.indices)
+            rows = _select(equation, take, first, lookup.indices)
             if rows is None or lookup.finish is None:
                 return _as_lookup(take, rows)
             return lookup.finish(rows.dense() if isinstance(rows, Lazy) else rows)
@@ -42,6 +45,28 @@ def rewrite(equation: Any, operands: Sequence[Any]) -> Any:
 def _changes_nothing(operation: Any, equation: Any) -> bool:
     unary = isinstance(operation, operations.Cast | operations.Reshape | operations.Slice)
     return unary and lowering.same_type(equation.invars[0].aval, equation.outvars[0].aval)
+
+
+def _cast(equation: Any, cast: operations.Cast, operand: Lazy) -> Any:
+    """The type's own cast. If it has none, a cast that keeps every value waits for a product."""
+    stored, dtype = operand.widened(None), lowering.dense_type(values.typeof(operand.value)).dtype
+    if cast.dtype == dtype:
+        return stored
+    result = _apply(equation, cast, operand)
+    is_exact = dtype in ("bfloat16", "float16", "float32") and cast.dtype in ("float32", "float64")
+    if result is None and is_exact and lazy.may_fuse(cast):
+        return stored.widened(cast.dtype)
+    return result
+
+
+def _select(equation: Any, operation: Any, operand: Lazy, *indices: Any) -> Any:
+    """Apply an operation that only picks or rearranges entries, so that a cast can follow it."""
+    result = _apply(equation, operation, operand.widened(None), *indices)
+    if result is None or operand.wider is None:
+        return result
+    if isinstance(result, Lazy):
+        return result.widened(operand.wider)
+    return lax.convert_element_type(result, operand.wider)
 
 
 def _sharded_like(aval: Any, result: Any) -> Any:
@@ -142,7 +167,7 @@ def _move(operand: Lazy, kind: str, parameter: Any) -> Any:
         value = control.stop_gradient(value)
     elif kind == "pvary":
         value = placement.vary(value, parameter)
-    return Lazy(value, operand.returnable, operand.order)
+    return Lazy(value, operand.returnable, operand.order, operand.wider)
 
 
 def _arithmetic(equation: Any, operands: Sequence[Any]) -> Any:
