@@ -236,3 +236,11 @@ def test_an_unreduced_product_with_a_lora(hijax_mesh):
         return jax.reshard(partial, jax.P())
 
     close(jax.jit(hijax.lift(product))(w), np.asarray(x) @ np.asarray(hijax.materialize(w)))
+
+
+def test_a_lora_on_a_16_bit_low_rank_base_stays_factored_when_cast_up():
+    left, right = (normal(*shape).astype(jnp.bfloat16) for shape in [(4, 2), (2, 3)])
+    cast = hijax.lift(lambda w: w.astype(jnp.float32), strict=True)
+    found = cast(lora(low_rank(left, right), np.float32(left), np.float32(right)))
+    assert isinstance(found.base, LowRank)
+    close(hijax.materialize(found), 2 * np.float32(left) @ np.float32(right))

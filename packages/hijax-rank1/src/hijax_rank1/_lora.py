@@ -91,6 +91,13 @@ def _on_parts(operation: Any, on_factors: Callable[..., Any]) -> Callable[..., A
     return apply
 
 
+def _leaves_to_product(base: Any, cast: operations.Cast) -> bool:
+    """Whether a hi base declines this cast up, which `lift` then folds into the next product."""
+    if not isinstance(base, hijax.HiType) or jnp.dtype(cast.dtype).itemsize <= base.dtype.itemsize:
+        return False
+    return not any(hijax.call_hook("hijax_overload", operation=cast, operand_types=(base,)))
+
+
 def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
     adapted = [isinstance(ty, LoRATy) for ty in types]
     if isinstance(operation, operations.Dot) and any(adapted):
@@ -107,13 +114,7 @@ def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
             swap = _on_parts(jnp.matrix_transpose, lambda left, right: (right.mT, left.mT))
             return transposer(ndim, permutation, swap)
         case operations.Cast(dtype) if casts_by_parts(types[0].dtype, dtype):
-            # A 16-bit hi base may have to materialize to be cast up. `lift` leaves a declined cast
-            # to the product that follows.
-            base = types[0].components[0]
-            waits = (
-                isinstance(base, hijax.HiType)
-                and base.dtype.itemsize == 2 < jnp.dtype(dtype).itemsize
-            )
+            waits = _leaves_to_product(types[0].components[0], operation)
             return None if waits else _on_parts(operation, lambda *factors: factors)
         case operations.Scale():
             return _on_parts(operation, lambda left, right, c: (left * c.astype(left.dtype), right))
