@@ -18,7 +18,7 @@ PURE = ["hijax-core", "hijax-qarray", "hijax-rank1", "hijax-tuple", "hijax-testi
 KERNELS = "hijax-qarray-cpu"
 # For each supported minor version of JAX: the requirement, and the oldest Python that has it.
 JAX = {"0.10": ("jax==0.10.2", 11), "0.11": ("jax==0.11.*", 12), "0.12": ("jax==0.12.*", 12)}
-TEST_TOOLS = ["pytest-xdist", "hypothesis", "optax", "flax", "equinox", "orbax-checkpoint"]
+TEST_TOOLS = ["pytest-xdist", "hypothesis", "optax", "flax", "equinox", "orbax-checkpoint", "nox"]
 EXAMPLE_TOOLS = ["huggingface_hub", "tokenizers>=1", "optax"]
 
 
@@ -102,6 +102,13 @@ def gpt2(session: nox.Session) -> None:
     """Run GPT-2 on quantized weights, beside float32."""
     install(session, *EXAMPLE_TOOLS)
     session.run("python", "docs/examples/gpt2.py", *session.posargs)
+
+
+@nox.session
+def transcripts(session: nox.Session) -> None:
+    """Run the manual's terminal transcripts, which need GPT-2's checkpoint."""
+    session.install(*EDITABLE, "huggingface_hub")
+    session.run("python", "tests/transcripts.py")
 
 
 @nox.session

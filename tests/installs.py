@@ -5,6 +5,7 @@
 
 import pathlib
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -18,8 +19,11 @@ def from_wheels(package):
     return ["--find-links", str(ROOT / "dist"), package]
 
 
-def from_git(*packages):
-    return [f"{REPOSITORY}#subdirectory=packages/{package}" for package in packages]
+def from_readme(marker):
+    """The arguments of the README's one `pip install` command that has `marker` in it."""
+    commands = re.findall(r"^pip install (.*)", (ROOT / "README.md").read_text(), re.M)
+    [command] = [command for command in commands if marker in command]
+    return [word.replace("$URL", ROOT.as_uri()) for word in shlex.split(command, comments=True)]
 
 
 # For each way: pip's arguments, and the folders whose READMEs must then run.
@@ -30,7 +34,8 @@ WAYS = {
     "tuple": (from_wheels("hijax-tuple"), ["packages/hijax-tuple"]),
     "testing": (from_wheels("hijax-testing"), ["packages/hijax-core", "packages/hijax-testing"]),
     "root": ([REPOSITORY], [".", "packages/hijax-rank1", "packages/hijax-tuple"]),
-    "two-urls": (from_git("hijax-core", "hijax-qarray"), ["."]),
+    "clone": (from_readme(".[cpu]"), [".", "packages/hijax-qarray-cpu"]),
+    "two-urls": (from_readme("$URL"), ["."]),
 }
 
 
@@ -40,7 +45,8 @@ def main(names):
         with tempfile.TemporaryDirectory() as outside:
             venv.create(outside, with_pip=True)
             python = [f"{outside}/bin/python", "-W", "error::UserWarning"]
-            subprocess.run([python[0], "-m", "pip", "install", "-q", *requirements], check=True)
+            pip = [python[0], "-m", "pip", "install", "-q"]
+            subprocess.run([*pip, *requirements], check=True, cwd=ROOT)
             for folder in folders:
                 text = (ROOT / folder / "README.md").read_text()
                 blocks = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
