@@ -134,6 +134,16 @@ def test_every_tail(format, axis):
 
 
 @pytest.mark.parametrize(("format", "axis"), USUAL)
+def test_every_small_batch(format, axis):
+    rng = np.random.default_rng(9)
+    cases = []
+    for group, symmetric in itertools.product([8, 32, 96, WHOLE], [True, False]):
+        w = usual_weight(rng, format, axis, 203, 197, group, symmetric)
+        cases += [(w, axis, random_x(rng, m, w, axis)) for m in range(1, 18)]
+    check(*cases)
+
+
+@pytest.mark.parametrize(("format", "axis"), USUAL)
 def test_products_that_are_divided_into_many_tasks(format, axis):
     rng = np.random.default_rng(3)
     sizes = [(1, 1100, 700), (8, 2100, 200), (2, 70, 4200), (3, 12000, 9), (531, 2200, 21)]
@@ -159,7 +169,7 @@ def test_empty_and_tiny(format, axis):
 def test_bfloat16(format, axis):
     rng = np.random.default_rng(5)
     w = usual_weight(rng, format, axis, 133, 70)
-    check(*((w, c, random_x(rng, m, w, c, jnp.bfloat16)) for m in (1, 20) for c in (0, 1)))
+    check(*((w, c, random_x(rng, m, w, c, jnp.bfloat16)) for m in (1, 7, 20) for c in (0, 1)))
 
 
 @pytest.mark.parametrize(("format", "axis"), USUAL)
@@ -168,7 +178,7 @@ def test_nan_reaches_exactly_the_results_that_depend_on_it(format, axis):
     w = usual_weight(rng, format, axis, 133, 133)
     w.scale[1, 2] = w.scale[-1, -1] = np.nan
     cases = []
-    for m, contract in itertools.product([2, 20], [0, 1]):
+    for m, contract in itertools.product([1, 2, 7, 20], [0, 1]):
         x = random_x(rng, m, w, contract)
         x[0, 5] = np.nan
         cases += [(w, contract, x), (w, contract, np.zeros_like(x))]
@@ -179,7 +189,8 @@ def test_nan_reaches_exactly_the_results_that_depend_on_it(format, axis):
 def test_very_large_and_very_small_activations(format, axis):
     rng = np.random.default_rng(7)
     w = usual_weight(rng, format, axis, 128, 64)
-    check(*((w, axis, random_x(rng, 1, w, axis) * np.float32(size)) for size in (1e-32, 1e33)))
+    sizes = itertools.product([1, 7], np.float32([1e-32, 1e33]))
+    check(*((w, axis, random_x(rng, m, w, axis) * size) for m, size in sizes))
 
 
 @pytest.mark.parametrize(("format", "axis"), USUAL)
@@ -187,7 +198,7 @@ def test_decoding_is_exact(format, axis):
     w = usual_weight(np.random.default_rng(8), format, axis, 64, 64)
     w.scale[:] = 1
     dense = w.dense()[0].T if axis else w.dense()[0]
-    for m in (1, 64):
+    for m in (1, 7, 64):
         got = w.product(axis)(np.eye(m, 64, dtype=np.float32), w.codes(), w.scale)
         np.testing.assert_array_equal(got, dense[:m])
 

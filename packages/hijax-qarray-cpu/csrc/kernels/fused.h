@@ -64,12 +64,13 @@ HIJAX_INLINE void prefetch_next_scales(const Weight& w, const float* scales, Ind
   }
 }
 
-// out[:kChunk] += (sums - zero_point * x_sum) * scale, for the columns from `col` on.
+// out += (sums - zero_point * x_sum) * scale, for `vecs` vectors of columns from `col` on.
+template <int vecs>
 HIJAX_INLINE void add_scaled(const Weight& w, const float* scales, Index col, const Vec* sums,
                              float x_sum, float* out) {
   const bool shared = w.block_cols != 1;
   HIJAX_UNROLL
-  for (int v = 0; v < kChunk / kLanes; ++v, col += kLanes, out += kLanes) {
+  for (int v = 0; v < vecs; ++v, col += kLanes, out += kLanes) {
     Vec scale, value = sums[v];
     if (w.asymmetric) {
       Vec zero = splat(scales[1]);
@@ -129,7 +130,7 @@ void fused_contract_rows(const Weight& weight, const Task& task) {
             }
           }
         }
-        add_scaled(w, scales, c, sums, x_sum, t.out + i * t.out_stride + (c - t.col0));
+        add_scaled<kVecs>(w, scales, c, sums, x_sum, t.out + i * t.out_stride + (c - t.col0));
       }
     }
   }
@@ -172,13 +173,13 @@ class ScaleSteps {
   Index floats_, size_, at_, left_;
 };
 
-// While kDotRows rows are read side by side, fetches the next kDotRows from start to end. `done`
-// and `bytes` count one row's bytes before and in the current step.
-template <Index bytes>
+// While `count` rows are read side by side, fetches the next `count` from start to end. `done` and
+// `bytes` count one row's bytes before and in the current step.
+template <Index bytes, int count = kDotRows>
 HIJAX_INLINE void prefetch_next_rows(const std::uint8_t* rows, Index stride, Index done) {
   HIJAX_UNROLL
-  for (Index b = 0; b < kDotRows * bytes; b += kCacheLine) {
-    prefetch(rows, kDotRows * (stride + done) + b);
+  for (Index b = 0; b < count * bytes; b += kCacheLine) {
+    prefetch(rows, count * (stride + done) + b);
   }
 }
 

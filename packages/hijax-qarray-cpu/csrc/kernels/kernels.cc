@@ -3,6 +3,7 @@
 //
 // Nothing here may use an inline function from outside that namespace, the standard library's
 // included: the linker keeps one copy of each, and could keep the one that needs the widest CPU.
+#include "kernels/blocked.h"
 #include "kernels/fused.h"
 #include "kernels/integer.h"
 #include "kernels/tiled.h"
@@ -36,6 +37,11 @@ void with_edges(const Weight& w, const Task& t, int contract, Index row_unit, In
 
 template <Format format>
 void contract_rows_as(const Weight& w, const Task& t) {
+  if constexpr (kHasBlocks) {
+    if (t.m > 1 && t.m <= kSmallBatch && can_fuse_rows(w)) {
+      return with_edges(w, t, 0, 2, kChunk, blocked_contract_rows<format>, tiled_contract_rows);
+    }
+  }
   if (t.m <= fused_batch(format) && can_fuse_rows(w) &&
       absorbs_factors<format>(t, t.row1 - t.row0)) {
     with_edges(w, t, 0, 2, kChunk, fused_contract_rows<format>, tiled_contract_rows);
@@ -46,6 +52,13 @@ void contract_rows_as(const Weight& w, const Task& t) {
 
 template <Format format>
 void contract_cols_as(const Weight& w, const Task& t) {
+  if constexpr (kHasBlocks) {
+    if (t.m > 1 && can_fuse_cols(w)) {
+      const Kernel blocked =
+          w.asymmetric ? blocked_contract_cols<format, true> : blocked_contract_cols<format, false>;
+      return with_edges(w, t, 1, kDotRows, kStep, blocked, tiled_contract_cols);
+    }
+  }
   if (t.m <= fused_batch(format) && can_fuse_cols(w) &&
       absorbs_factors<format>(t, t.col1 - t.col0)) {
     const Kernel fused =
@@ -75,7 +88,7 @@ void contract_cols(const Weight& w, const Task& t) {
 }
 
 Index dot_batch(const Weight& w, const Activations& x) {
-  return integer_kernel(w, x, 1) ? kMaxDotBatch : 4;
+  return integer_kernel(w, x, 1) || (kHasBlocks && can_fuse_cols(w)) ? kMaxDotBatch : 4;
 }
 
 }  // namespace

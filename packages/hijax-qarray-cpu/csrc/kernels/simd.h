@@ -1,6 +1,7 @@
 // The vector abstraction that every kernel is written in. The header for an instruction set defines
 //
 //   Vec, kLanes         a vector of floats, with the usual arithmetic operators
+//   kRegisters          how many vector registers a kernel can count on
 //   kPanelVecs          how many vectors wide a six-row block of accumulators can be
 //   splat(x)            x in every lane
 //   fma(a, b, c)        a * b + c

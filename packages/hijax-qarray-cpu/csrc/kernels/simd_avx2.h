@@ -7,6 +7,7 @@ namespace hijax::avx2 {
 
 using Vec = __m256;
 constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 constexpr int kPanelVecs = 2;
 
 HIJAX_INLINE Vec splat(float x) { return _mm256_set1_ps(x); }

@@ -14,6 +14,7 @@ namespace hijax::avx512 {
 
 using Vec = __m512;
 constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
 constexpr int kPanelVecs = 4;
 
 HIJAX_INLINE Vec splat(float x) { return _mm512_set1_ps(x); }

@@ -5,6 +5,7 @@ namespace hijax::portable {
 
 using Vec = float __attribute__((vector_size(16)));
 constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
 constexpr int kPanelVecs = 2;
 
 HIJAX_INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
