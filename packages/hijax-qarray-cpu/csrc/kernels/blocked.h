@@ -7,17 +7,18 @@
 namespace hijax::HIJAX_ISA {
 
 constexpr bool kHasBlocks = kRegisters >= 32;
+static_assert(!kHasBlocks || kStepVecs == 2, "rows_block needs split to give a vector per row");
 
 // The most rows of x in a block.
 constexpr int kBlockRows = 8;
-static_assert(kMaxDotBatch <= kBlockRows);
+static_assert(kMaxDotBatch <= kBlockRows && kSmallBatch <= 2 * kBlockRows);
 
 // Adds the products of `m` rows of x, from row `i` on, with rows [r, r + rows) of W, which share
 // their scales and are at most kStep.
 template <Format format, int m>
 void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index rows) {
   constexpr int kRowsPerByte = format == Format::kInt8 ? 1 : 2;
-  constexpr int kVecs = m <= 4 ? 4 : 2, kHalf = kStepVecs / 2;
+  constexpr int kVecs = m <= 4 ? 4 : 2;
   constexpr Index kWidth = kVecs * kLanes;
   const Weight w = weight;
   const Task t = task;
@@ -36,18 +37,13 @@ void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index 
     Vec sums[m][kVecs] = {};
     for (Index k = 0; k < rows; k += kRowsPerByte, p += w.code_stride) {
       next.advance(kWidth);
-      Vec values[kRowsPerByte][kVecs];
+      Vec values[kVecs][kRowsPerByte];
       HIJAX_UNROLL
-      for (int v = 0; v < kVecs; v += kHalf) {
-        Vec both[kStepVecs];
-        if constexpr (format != Format::kInt8) nibbles.split(p + v * kLanes, both);
-        HIJAX_UNROLL
-        for (int u = 0; u < kHalf; ++u) {
-          if constexpr (format == Format::kInt8) {
-            values[0][v + u] = load_int8(p + (v + u) * kLanes);
-          } else {
-            values[0][v + u] = both[u], values[1][v + u] = both[kHalf + u];
-          }
+      for (int v = 0; v < kVecs; ++v) {
+        if constexpr (format == Format::kInt8) {
+          values[v][0] = load_int8(p + v * kLanes);
+        } else {
+          nibbles.split(p + v * kLanes, values[v]);
         }
       }
       HIJAX_UNROLL
@@ -56,7 +52,7 @@ void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index 
         for (int j = 0; j < m; ++j) {
           const Vec left = splat(x[k + half][j]);
           HIJAX_UNROLL
-          for (int v = 0; v < kVecs; ++v) sums[j][v] = fma(values[half][v], left, sums[j][v]);
+          for (int v = 0; v < kVecs; ++v) sums[j][v] = fma(values[v][half], left, sums[j][v]);
         }
       }
     }
@@ -68,16 +64,17 @@ void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index 
   }
 }
 
-// The task has a multiple of kChunk columns, and an even number of rows if they are packed.
+// The task has from 2 to kSmallBatch rows of x, which divide into blocks of at least 2. It has a
+// multiple of kChunk columns, and an even number of rows if they are packed.
 template <Format format>
 void blocked_contract_rows(const Weight& w, const Task& t) {
-  static constexpr decltype(&rows_block<format, 1>) kBlocks[kBlockRows] = {
-      rows_block<format, 1>, rows_block<format, 2>, rows_block<format, 3>, rows_block<format, 4>,
-      rows_block<format, 5>, rows_block<format, 6>, rows_block<format, 7>, rows_block<format, 8>};
+  static constexpr decltype(&rows_block<format, 2>) kBlocks[kBlockRows - 1] = {
+      rows_block<format, 2>, rows_block<format, 3>, rows_block<format, 4>, rows_block<format, 5>,
+      rows_block<format, 6>, rows_block<format, 7>, rows_block<format, 8>};
   const Index height = ceil_div(t.m, ceil_div(t.m, kBlockRows));
   for (Index r = t.row0, rows; r < t.row1; r += rows) {
     rows = min(min(kStep, t.row1 - r), w.block_rows - r % w.block_rows);
-    for (Index i = 0; i < t.m; i += height) kBlocks[min(height, t.m - i) - 1](w, t, i, r, rows);
+    for (Index i = 0; i < t.m; i += height) kBlocks[min(height, t.m - i) - 2](w, t, i, r, rows);
   }
 }
 
