@@ -14,8 +14,8 @@ nox.options.sessions = ["tests"]
 nox.options.error_on_missing_interpreters = True
 
 ROOT = pathlib.Path(__file__).parent.resolve()
-PURE = ["hijax-core", "hijax-qarray", "hijax-rank1", "hijax-tuple", "hijax-testing"]
 KERNELS = "hijax-qarray-cpu"
+PURE = sorted({path.parent.name for path in ROOT.glob("packages/*/pyproject.toml")} - {KERNELS})
 # For each supported minor version of JAX: the requirement, and the oldest Python that has it.
 JAX = {"0.10": ("jax==0.10.2", 11), "0.11": ("jax==0.11.*", 12), "0.12": ("jax==0.12.*", 12)}
 TEST_TOOLS = ["pytest-xdist", "hypothesis", "optax", "flax", "equinox", "orbax-checkpoint", "nox"]

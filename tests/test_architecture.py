@@ -9,15 +9,11 @@ import re
 import pytest
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
-PINNED = pathlib.Path(__file__).with_name("public_api.txt")
-PUBLIC = [
-    "hijax",
-    "hijax.operations",
-    "hijax_qarray",
-    "hijax_rank1",
-    "hijax_tuple",
-    "hijax_testing",
-]
+PINNED = pathlib.Path(__file__).with_name("public_api")
+PLUGINS = sorted(path.parent.name for path in ROOT.glob("packages/*/src/hijax_*/__init__.py"))
+PUBLIC = ["hijax", "hijax.operations", *(name for name in PLUGINS if name != "hijax_qarray_cpu")]
+# The packages that build on another's types, and whose public names they may use.
+EXTENDS = {"hijax_qarray_cpu": ["hijax_qarray"], "hijax_hub": ["hijax_qarray", "hijax_rank1"]}
 
 # Each part of core may import only those before it.
 LAYERS = [
@@ -58,19 +54,14 @@ def test_core_imports_run_toward_the_adapter():
     assert found == UPWARD
 
 
-@pytest.mark.parametrize("package", ["qarray", "qarray_cpu", "rank1", "tuple", "testing"])
+@pytest.mark.parametrize("package", PLUGINS)
 def test_plugins_use_only_public_names(package):
-    paths = list(ROOT.glob(f"packages/*/src/hijax_{package}/**/*.py"))
-    allowed = {f"hijax_{package}", "hijax_testing", *["hijax_qarray"] * (package == "qarray_cpu")}
-    assert paths
-    for path in paths:
+    allowed = {"hijax_testing", *EXTENDS.get(package, ())}
+    for path in ROOT.glob(f"packages/*/src/{package}/**/*.py"):
         assert not re.search(r"\bhijax\._", path.read_text()), path
         for name in filter(lambda name: name.startswith("hijax_"), imports(path)):
             owner, _, rest = name.partition(".")
-            assert owner == f"hijax_{package}" or (owner in allowed and rest[:1] != "_"), (
-                path,
-                name,
-            )
+            assert owner == package or (owner in allowed and rest[:1] != "_"), (path, name)
 
 
 def signature(function):
@@ -86,34 +77,35 @@ def signature(function):
     return str(inspect.Signature(list(map(bare, parameters)), __validate_parameters__=False))
 
 
-def public_api():
-    from hijax._plugins import hooks
-
-    yield from (f"hook {n}{signature(f)}" for n, f in vars(hooks).items() if n.startswith("hijax_"))
-    for module in map(importlib.import_module, PUBLIC):
-        for name in module.__all__:
-            value, title = getattr(module, name), f"{module.__name__}.{name}"
-            if not getattr(value, "__module__", "").startswith("hijax"):
-                yield title
-            elif not inspect.isclass(value):
-                yield title + (signature(value) if not isinstance(value, tuple) else "")
-            else:
-                makers = [vars(value)[m] for m in ("__init__", "__new__") if m in vars(value)]
-                yield title + (
-                    signature(getattr(makers[0], "__func__", makers[0])) if makers else ""
-                )
-                members = {*vars(value), *vars(value).get("__annotations__", ())}
-                for member in sorted(m for m in members if not m.startswith("_")):
-                    attribute = vars(value).get(member)
-                    is_method = inspect.isfunction(attribute) or isinstance(attribute, classmethod)
-                    yield f"{title}.{member}" + (
-                        signature(getattr(value, member)) if is_method else ""
-                    )
+def members(title, cls):
+    makers = [vars(cls)[m] for m in ("__init__", "__new__") if m in vars(cls)]
+    yield title + (signature(getattr(makers[0], "__func__", makers[0])) if makers else "")
+    names = {*vars(cls), *vars(cls).get("__annotations__", ())}
+    for name in sorted(name for name in names if not name.startswith("_")):
+        attribute = vars(cls).get(name)
+        is_method = inspect.isfunction(attribute) or isinstance(attribute, classmethod)
+        yield f"{title}.{name}" + (signature(getattr(cls, name)) if is_method else "")
 
 
-def test_public_names_and_signatures():
-    assert list(public_api()) == PINNED.read_text().splitlines()
+def public_api(module):
+    if module == "hijax":
+        hooks = vars(importlib.import_module("hijax._plugins.hooks"))
+        yield from (f"hook {n}{signature(f)}" for n, f in hooks.items() if n.startswith("hijax_"))
+    for name in (namespace := importlib.import_module(module)).__all__:
+        value, title = getattr(namespace, name), f"{module}.{name}"
+        if not getattr(value, "__module__", "").startswith("hijax"):
+            yield title
+        elif inspect.isclass(value):
+            yield from members(title, value)
+        else:
+            yield title + (signature(value) if not isinstance(value, tuple) else "")
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_public_names_and_signatures(module):
+    assert list(public_api(module)) == (PINNED / f"{module}.txt").read_text().splitlines()
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(public_api()) + "\n")
+    for module in PUBLIC:
+        (PINNED / f"{module}.txt").write_text("\n".join(public_api(module)) + "\n")
