@@ -49,13 +49,17 @@ from hijax._types.layout import Layout
 from hijax._types.specs import HiPspec, MappingSpec
 
 if _typing.TYPE_CHECKING:
+    from hijax._storage.browsing import read_contents
     from hijax._storage.loading import load
+    from hijax._storage.readers import Contents, Entry
     from hijax._storage.saving import save
 
 _tracing.hide_frames(_os.path.dirname(__file__) + _os.sep)
 
 __all__ = [
+    "Contents",
     "DerivedType",
+    "Entry",
     "GradAccum",
     "HiPrim",
     "HiPspec",
@@ -96,6 +100,7 @@ __all__ = [
     "plugins",
     "primitive",
     "primitives_of",
+    "read_contents",
     "register_hitype",
     "register_plugin",
     "reshard",
@@ -116,7 +121,13 @@ __all__ = [
 ]
 
 # Most programs never store anything, so these are imported on first use.
-_LAZY = {"load": "hijax._storage.loading", "save": "hijax._storage.saving"}
+_LAZY = {
+    "Contents": "hijax._storage.readers",
+    "Entry": "hijax._storage.readers",
+    "load": "hijax._storage.loading",
+    "read_contents": "hijax._storage.browsing",
+    "save": "hijax._storage.saving",
+}
 
 
 def __getattr__(name: str) -> _typing.Any:

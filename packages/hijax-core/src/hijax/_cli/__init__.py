@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     about = commands.add_parser("info", help="show versions, plugins, types and rules")
     about.add_argument("--json", action="store_true", help="print JSON instead of tables")
     inspect = commands.add_parser("inspect", help="list the leaves of a checkpoint")
-    inspect.add_argument("file", metavar="FILE", help="a safetensors file")
+    inspect.add_argument("file", metavar="FILE", help="a file or folder that hijax.load reads")
     options = parser.parse_args(argv)
     try:
         if options.command == "inspect":

@@ -1,31 +1,54 @@
 """`hijax inspect`: the leaves of a checkpoint, from its header alone."""
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hijax._cli.text import printable, table
-from hijax._storage import container, contents, paths
+from hijax._storage import container, contents, paths, readers
 from hijax._storage.contents import Omitted, StoredArray, StoredType, StoredValue
+from hijax._types.base import HiType
 
 
 def render(path: str) -> str:
+    if (found := readers.ask(path)) is not None:
+        rows = [(name, *_describe(entry)) for name, entry in found.entries.items()]
+        total = sum(entry.nbytes for entry in found.entries.values())
+        return "\n".join([*_metadata(found.metadata), *_listed(rows, total, found.description)])
     with container.reading(path) as file:
         leaves = list(paths.leaves(contents.read(file)))
         total = sum(tensor.nbytes for tensor in file.tensors.values())
-        kind = "plain safetensors" if file.metadata is None else "a hijax checkpoint"
     rows = [(paths.joined(at) if at else "(root)", *_describe(leaf)) for at, leaf in leaves]
-    lines = table([("path", "type", "shape", "bytes"), *rows], right=[3])
-    count = "1 leaf" if len(leaves) == 1 else f"{len(leaves):,} leaves"
-    lines += ["", f"{count}, {total:,} bytes of data, in {kind}."]
+    lines = _listed(rows, total, file.description)
     types = [leaf.type for _, leaf in leaves if isinstance(leaf, StoredValue)]
     if names := sorted(set(_type_names(types))):
         lines.append(printable(f"Loading it needs plugins with the types {', '.join(names)}."))
     return "\n".join(lines)
 
 
+def _listed(rows: Sequence[Sequence[str]], total: int, kind: str) -> list[str]:
+    lines = table([("path", "type", "shape", "bytes"), *rows], right=[3])
+    count = "1 leaf" if len(rows) == 1 else f"{len(rows):,} leaves"
+    return [*lines, "", printable(f"{count}, {total:,} bytes of data, in {kind}.")]
+
+
+def _metadata(metadata: Mapping[str, Any]) -> list[str]:
+    short = reprlib.Repr()
+    short.maxstring, short.maxlevel = 60, 2
+    rows = [(key, short.repr(value)) for key, value in metadata.items()]
+    return [*table([("key", "value"), *rows]), ""] if rows else []
+
+
 def _describe(leaf: Any) -> tuple[str, str, str]:
     match leaf:
+        case readers.Entry(ty):
+            name = ty.str_short() if isinstance(ty, HiType) else str(ty.dtype)
+            shape = str(list(ty.shape)) if hasattr(ty, "shape") else ""
+            return (
+                leaf.label or name.replace(shape.replace(" ", ""), "", 1),
+                shape,
+                f"{leaf.nbytes:,}",
+            )
         case StoredArray():
             return leaf.dtype, str(list(leaf.shape)), f"{leaf.tensor.nbytes:,}"
         case StoredValue():

@@ -48,5 +48,14 @@ def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[.
 
 
 @hookspec
+def hijax_reader(path: str) -> Any:
+    """Return a `hijax.Contents` if this file or folder has a format that the plugin reads, or None.
+
+    It is asked about every path but a safetensors file, and the first answer wins. Read only
+    headers here. Raise `ValueError` for a fault of the file; core adds the path to its message.
+    """
+
+
+@hookspec
 def hijax_cases() -> Iterable[Any] | None:
     """Return the plugin's `hijax_testing.Case` objects. Import `hijax_testing` inside the hook."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import json
 import os
 import re
@@ -16,6 +17,7 @@ METADATA_KEY = "hijax"
 
 # On CPU, JAX adopts a buffer with this alignment instead of copying it.
 _ALIGNMENT = 64
+_JSON_START = b"{ \t\r\n"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +34,13 @@ class Tensor:
 class Reader:
     """An open file whose header the safetensors library has accepted."""
 
-    def __init__(self, file: Any, header_bytes: int) -> None:
-        self._file = file
+    def __init__(self, path: str, file: io.BufferedReader, header_bytes: int) -> None:
+        self.path, self._file = path, file
+        self._location, self._version = os.path.abspath(path), _version(file)
         header = json.loads(file.read(header_bytes))
-        self.metadata: str | None = (header.pop("__metadata__", None) or {}).get(METADATA_KEY)
+        self.all_metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        self.metadata = self.all_metadata.get(METADATA_KEY)
+        self.description = "plain safetensors" if self.metadata is None else "a hijax checkpoint"
         self.tensors: dict[str, Tensor] = {}
         for name, entry in header.items():
             if not isinstance(entry, dict):
@@ -46,18 +51,55 @@ class Reader:
 
     def read(self, tensor: Tensor) -> np.ndarray:
         """The tensor's bytes. The library's reader has no fp8, and JAX would copy its result."""
-        spare = np.empty(tensor.nbytes + _ALIGNMENT, np.uint8)
-        data = spare[-spare.ctypes.data % _ALIGNMENT :][: tensor.nbytes]
-        self._file.seek(tensor.offset)
-        if self._file.readinto(data) != tensor.nbytes:
-            raise ValueError(f"it was truncated while {tensor.name!r} was being read.")
-        return data
+        return _read(self._file, tensor)
+
+    def read_again(self, tensor: Tensor) -> np.ndarray:
+        """`read`, once the file has been closed."""
+        with open(self._location, "rb") as file:
+            if _version(file) != self._version:
+                raise ValueError(f"it changed before {tensor.name!r} was read. Open it again.")
+            return _read(file, tensor)
+
+
+def _version(file: io.BufferedReader) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _read(file: io.BufferedReader, tensor: Tensor) -> np.ndarray:
+    spare = np.empty(tensor.nbytes + _ALIGNMENT, np.uint8)
+    data = spare[-spare.ctypes.data % _ALIGNMENT :][: tensor.nbytes]
+    file.seek(tensor.offset)
+    if file.readinto(data.data) != tensor.nbytes:
+        raise ValueError(f"it was truncated while {tensor.name!r} was being read.")
+    return data
+
+
+def is_safetensors(path: str) -> bool:
+    """Whether `path` starts as a safetensors file does: with a likely length, and then JSON."""
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(9)
+    fits = int.from_bytes(start[:8], "little") <= MAX_HEADER_BYTES
+    return len(start) == 9 and start[8:] in _JSON_START and fits
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """A `ValueError` in the block is a fault of the file, and gains its name if it has none."""
+    try:
+        yield
+    except ValueError as error:
+        if str(error).startswith("Cannot load "):
+            raise
+        raise ValueError(f"Cannot load {path}: {error}") from error.__cause__
 
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[Reader]:
-    """Open a file. A `ValueError` in the block is a fault of the file, and gains its name."""
-    try:
+    """Open a safetensors file, and name it in any `ValueError` of the block."""
+    with naming(path):
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ValueError("it is not a regular file. Give the path of one safetensors file.")
         while True:
@@ -65,17 +107,15 @@ def reading(path: str) -> Iterator[Reader]:
                 header_bytes = _check_header(path, file)
                 # The library opens the path by itself, and a save may have replaced the file since.
                 if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                    yield Reader(file, header_bytes)
+                    yield Reader(path, file, header_bytes)
                     return
-    except ValueError as error:
-        raise ValueError(f"Cannot load {path}: {error}") from error.__cause__
 
 
 def _check_header(path: str, file: Any) -> int:
     import safetensors
 
     start = file.read(9)
-    if len(start) == 9 and start[8:] not in b"{ \t\r\n":
+    if len(start) == 9 and start[8:] not in _JSON_START:
         raise ValueError("it is not a safetensors file.")
     header_bytes = int.from_bytes(start[:8], "little")
     if len(start) < 9 or 8 + header_bytes > os.fstat(file.fileno()).st_size:

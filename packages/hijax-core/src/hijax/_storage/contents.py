@@ -22,6 +22,12 @@ class StoredArray:
     shape: tuple[int, ...]
     form: str = "jax"
 
+    def held_as(self, where: str) -> Any:
+        """The dtype itself. `where` names the array in the error, if JAX has no such dtype."""
+        if self.tensor.code not in dtypes.NATIVE:
+            raise ValueError(f"{where} has the packed dtype {self.dtype}, which hijax cannot read.")
+        return dtypes.from_name(self.dtype)
+
 
 @dataclasses.dataclass(frozen=True)
 class StoredArrayType:

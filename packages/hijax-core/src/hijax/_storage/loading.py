@@ -7,21 +7,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hijax._adapter import values
-from hijax._storage import container, contents, dtypes, paths, template
+from hijax._storage import container, contents, dtypes, paths, readers, template
 from hijax._storage.contents import Omitted, StoredArray, StoredValue
 from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path
+from hijax._types import lowering
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     """Read a tree that `save` wrote, or any other safetensors file as a dict of arrays.
 
-    Hi types come from the installed plugins. Nothing that the file names is imported or run.
+    Plugins add other formats, which load as flat dicts: hijax-hub reads GGUF files, and a model's
+    folder or index. Hi types come from the installed plugins. Nothing that the file names is
+    imported or run.
 
     Args:
-        path: The file.
+        path: The file or folder.
         like: A tree with the saved tree's paths and shapes, which gives the result its classes, its
             shardings and the leaves that are code. Values, dtypes and hi types always come from the
             file, so a float model can be the template of a quantized one. Its leaves may be arrays,
@@ -31,14 +35,18 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     Raises:
         ValueError: The file is damaged, needs a plugin or a newer hijax, or does not match `like`.
     """
-    with container.reading(os.fsdecode(path)) as file:
+    path = os.fsdecode(path)
+    if (found := readers.ask(path)) is not None:
+        with container.naming(path):
+            return _load_entries(found, like)
+    with container.reading(path) as file:
         tree = contents.read(file)
         stored = dict(paths.leaves(tree))
         wanted = dict.fromkeys(stored) if like is None else template.pair(stored, like)
         # Every leaf is checked before any data is read, so that a mistake shows at once.
         types = NamedTypes()
-        readers = {at: _plan(file, types, at, stored[at], leaf) for at, leaf in wanted.items()}
-        fill = lambda at, leaf: readers[at]() if at in readers else leaf
+        plans = {at: _plan(file, types, at, stored[at], leaf) for at, leaf in wanted.items()}
+        fill = lambda at, leaf: plans[at]() if at in plans else leaf
         return paths.map_leaves(fill, tree if like is None else like)
 
 
@@ -52,41 +60,85 @@ def _plan(
     if like is not None:
         template.check(path, found, like)
     if isinstance(stored, StoredArray):
-        if stored.tensor.code not in dtypes.NATIVE:
-            raise ValueError(
-                f"{where} has the packed dtype {stored.dtype}, which hijax cannot read."
-            )
+        stored.held_as(where)
         target = template.sharding(like)
-        _check_fit(stored, target, where)
+        _check_fit(stored.shape, target, where)
         return functools.partial(_read_array, file, stored, template.form(stored, like), target)
     if not is_value:
         return lambda: None if isinstance(stored, Omitted) else stored
+    return functools.partial(_read_value, file, stored, found, _targets(found, like, where))
+
+
+def _load_entries(found: readers.Contents, like: Any) -> Any:
+    """`load`, for a format that a plugin reads."""
+    from tqdm import tqdm
+
+    stored: dict[Path, Any] = {(name,): entry for name, entry in found.entries.items()}
+    wanted = dict.fromkeys(stored) if like is None else template.pair(stored, like)
+    placers = {at: _plan_entry(at, stored[at].type, leaf) for at, leaf in wanted.items()}
+    total = sum(entry.nbytes for entry in stored.values())
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+
+        def fill(at: Path, leaf: Any) -> Any:
+            if at not in placers:
+                return leaf
+            value = placers[at](stored[at].read())
+            bar.update(stored[at].nbytes)
+            return value
+
+        return paths.map_leaves(fill, dict.fromkeys(found.entries) if like is None else like)
+
+
+def _plan_entry(path: Path, ty: Any, like: Any) -> Callable[[Any], Any]:
+    """Check one entry, and return the function that puts its value where `like` is."""
+    where = paths.shown(path)
+    if like is not None:
+        template.check(path, ty, like)
+    if not lowering.is_hi_type(ty):
+        target = template.sharding(like)
+        _check_fit(ty.shape, target, where)
+        form = "numpy" if isinstance(like, np.ndarray) else "jax"
+        return lambda array: _place(array, form, target)
+    targets = _targets(ty, like, where)
+
+    def place(value: Any) -> Any:
+        parts = zip(ty.lower_val(value), targets, strict=True)
+        return ty.raise_val(*(_place(part, "jax", target) for part, target in parts))
+
+    return place
+
+
+def _targets(ty: Any, like: Any, where: str) -> list[Any]:
+    """Where each component of a value of type `ty` goes."""
     try:
-        targets = template.component_shardings(found, like)
+        targets = template.component_shardings(ty, like)
     except ValueError as error:
         raise ValueError(f"{where} cannot be sharded as `like` is. {error}") from None
-    for part, target in zip(stored.components, targets):
-        if part.dtype != "float0" and not dtypes.fits_jax(dtypes.from_name(part.dtype)):
+    for part, target in zip(ty.lo_ty(), targets):
+        if part.dtype != jax.dtypes.float0 and not dtypes.fits_jax(part.dtype):
             raise ValueError(f"{where} has {part.dtype} components. Turn on `jax_enable_x64`.")
-        _check_fit(part, target, where)
-    return functools.partial(_read_value, file, stored, found, targets)
+        _check_fit(part.shape, target, where)
+    return targets
 
 
-def _check_fit(stored: StoredArray, target: Any, where: str) -> None:
+def _check_fit(shape: tuple[int, ...], target: Any, where: str) -> None:
     try:
         if target is not None:
-            target.shard_shape(stored.shape)
+            target.shard_shape(shape)
     except ValueError as error:
         raise ValueError(f"{where} cannot be sharded as `like` is. {error}") from None
 
 
 def _read_array(file: container.Reader, stored: StoredArray, form: str, target: Any) -> Any:
     dtype = dtypes.from_name(stored.dtype)
-    array = dtypes.from_bytes(file.read(stored.tensor), dtype, stored.shape)
-    if not dtypes.is_key(dtype):
+    return _place(dtypes.from_bytes(file.read(stored.tensor), dtype, stored.shape), form, target)
+
+
+def _place(array: Any, form: str, target: Any) -> Any:
+    if not dtypes.is_key(array.dtype):
         if form == "scalar":
             return array[()]
-        if form == "numpy" or not dtypes.fits_jax(dtype):
+        if form == "numpy" or not dtypes.fits_jax(array.dtype):
             return array
     if form == "weak":
         array = _weak(array)

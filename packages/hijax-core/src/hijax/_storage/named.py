@@ -76,6 +76,11 @@ def _lack(name: str) -> str:
     package, slash, _ = name[:200].partition("/")
     if not slash:
         return "which no loaded plugin has. Install or register the plugin that defines it."
+    return lack(package)
+
+
+def lack(package: str) -> str:
+    """A clause that says why a package did not supply what a file needs, and what to do."""
     for plugin in manager.plugins():
         if manager.normalized(plugin.distribution or plugin.name) == manager.normalized(package):
             if plugin.error:
