@@ -24,6 +24,7 @@ LAYERS = [
     "_plugins",
     "_primitives",
     "_trees",
+    "_graphs",
     "_selection",
     "_transforms",
     "_short",

@@ -7,13 +7,21 @@ from typing import Any
 import jax
 import numpy as np
 
+from hijax._graphs import Builder, Graph, is_state
 from hijax._types.base import is_hi
 
 
 def map_selected(
-    f: Callable[[str, Any], Any], tree: Any, select: str | Callable[[str, Any], bool]
+    f: Callable[[str, Any], Any],
+    tree: Any,
+    select: str | Callable[[str, Any], bool],
+    *,
+    share_state: bool = False,
 ) -> Any:
     """Replace the chosen arrays and hi values of a pytree by `f(path, leaf)`.
+
+    A Flax NNX variable or module that is shared stays shared. It is chosen if any of its paths is,
+    and `f` sees it once, under the first of those.
 
     Args:
         f: Takes a leaf's path, such as "layers/0/kernel", and the leaf.
@@ -21,24 +29,36 @@ def map_selected(
         select: A regular expression that is searched in each path, or a function of the path and
             the leaf. Flax ends a boxed parameter's path in "/value", which an expression may
             ignore. Choosing nothing is an error.
+        share_state: Let the result hold the original's own NNX variables, where they are not
+            parameters and `f` left them alone. Running it then moves the original's statistics,
+            caches and random streams.
     """
-    pairs, structure = jax.tree.flatten_with_path(tree)
-    leaves, seen, chosen = [leaf for _, leaf in pairs], [], False
-    for index, (keys, leaf) in enumerate(pairs):
-        if not isinstance(leaf, jax.Array | np.ndarray) and not is_hi(leaf):
+    graph, seen, chosen, replaced = Graph(tree), [], False, set()
+    for (index, position), routes in graph.places().items():
+        items = graph.shells[index].items
+        if not isinstance(leaf := items[position], jax.Array | np.ndarray) and not is_hi(leaf):
             continue
-        seen.append(path := jax.tree_util.keystr(keys, simple=True, separator="/"))
-        if _is_selected(select, path, leaf):
-            try:
-                leaves[index], chosen = f(path, leaf), True
-            except (TypeError, ValueError) as error:
-                if type(error) in (TypeError, ValueError):
-                    error.args = (f"At {path!r}, which `select` chose: {error}",)
-                raise
+        paths = [jax.tree_util.keystr(keys, simple=True, separator="/") for keys in routes]
+        seen += paths
+        if selected := [path for path in paths if _is_selected(select, path, leaf)]:
+            items[position], chosen = _apply(f, selected[0], leaf), True
+            if items[position] is not leaf:
+                replaced.add(index)
     if not chosen:
         more = f", and {len(seen) - 20} more" if len(seen) > 20 else ""
         raise ValueError(f"select={select!r} matches no array. The paths are {seen[:20]}{more}.")
-    return structure.unflatten(leaves)
+    unreplaced = ((n, node) for n, node in enumerate(graph.objects) if n not in replaced)
+    kept = {n: node for n, node in unreplaced if share_state and is_state(node)}
+    return Builder(graph.shells, kept).build()
+
+
+def _apply(f: Callable[[str, Any], Any], path: str, leaf: object) -> object:
+    try:
+        return f(path, leaf)
+    except (TypeError, ValueError) as error:
+        if type(error) in (TypeError, ValueError):
+            error.args = (f"At {path!r}, which `select` chose: {error}",)
+        raise
 
 
 def _is_selected(select: Any, path: str, leaf: Any) -> bool:

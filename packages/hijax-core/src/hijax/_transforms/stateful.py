@@ -1,80 +1,97 @@
 """Keeping the changes that a lifted function makes to its arguments.
 
-A lifted function runs on a copy of its arguments. Flax NNX models change as they run, so their new
-state is returned from the trace and written back. Any other change is an error, not a silent loss.
+A lifted function runs on a copy of its arguments. Flax NNX objects change as they run, so each one
+that did is returned from the trace and written back, and the others are left alone. Any other change
+is an error, not a silent loss.
 """
 
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
-import jax
+from hijax import _graphs
+from hijax._adapter import values
+from hijax._graphs import ROOT, Builder, Graph, Link, Shell
+from hijax._types.base import is_hi
 
-
-def _nnx() -> Any:
-    # If the user has not imported NNX, no argument is an NNX object.
-    return sys.modules.get("flax.nnx")
-
-
-def _is_node(x: Any) -> bool:
-    nnx = _nnx()
-    return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
+T = TypeVar("T")
+Shells = dict[int, Shell]
 
 
-def _separate(tree: Any) -> tuple[list[Any], list[Any], Callable[[Any, Any], Any]]:
-    """The NNX objects in a tree, its other leaves, and the function that puts them together."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_node)
-    mask = list(map(_is_node, leaves))
-
-    def combine(nodes: Any, others: Any) -> Any:
-        sources = iter(others), iter(nodes)
-        return structure.unflatten(next(sources[marked]) for marked in mask)
-
-    return [x for x in leaves if _is_node(x)], [x for x in leaves if not _is_node(x)], combine
-
-
-def copy(tree: Any) -> Any:
-    nodes, others, combine = _separate(tree)
-    return combine(_nnx().clone(nodes), others) if nodes else tree
+def copy(tree: object) -> Any:
+    return Builder(Graph(tree).shells, {}).build()
 
 
 def call_with_state(
-    trace: Callable[[Callable[[Any], Any], Any], Any], function: Callable[..., Any], args: Any
-) -> Any:
-    """`function(*args)`, run through `trace(g, x)`, which calls `g` on a rebuilt pytree `x`."""
-    nodes, others, combine = _separate(args)
-    nnx = _nnx()
-    graph, state = nnx.split(nodes) if nodes else (None, None)
+    trace: Callable[[Callable[[Any], Any], Any], Any],
+    function: Callable[..., T],
+    args: Sequence[object],
+) -> T:
+    """`function(*args)`, run through `trace(g, x)`, which calls `g` on a rebuilt pytree `x`.
 
-    def pure(inputs: Any) -> Any:
-        state, others = inputs
-        before = {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(state)} if nodes else {}
-        copies = nnx.merge(graph, state) if nodes else []
-        rebuilt = combine(copies, others)
-        result = function(*rebuilt)
-        _check_unchanged(rebuilt, args, others)
-        if not nodes:
-            return result, None
-        after = nnx.to_flat_state(nnx.state(copies))
-        changed = [(p, v) for p, v in after if not _identical(before.get(p), jax.tree.leaves(v))]
-        return result, nnx.from_flat_state(changed) if changed else None
+    `trace` must hand on the leaves that are not arrays as they are, in both directions.
+    """
+    graph = Graph(args)
 
-    result, changes = trace(pure, (state, others))
-    if changes is not None:
-        nnx.update(nodes, changes)
-    return result
+    def pure(before: Shells) -> Shells:
+        builder = Builder(before, {})
+        copied = builder.build()
+        copies = [builder.objects[index] for index in range(len(graph.objects))]
+        result = function(*copied)
+        _check_unchanged(before[ROOT], Graph(copied, copies).shells[ROOT])
+        after = Graph(result, copies).shells
+        return {n: new for n, new in after.items() if n == ROOT or not _same(before.get(n), new)}
 
-
-def _identical(old: list[Any] | None, new: list[Any]) -> bool:
-    return old is not None and len(old) == len(new) and all(a is b for a, b in zip(old, new))
+    changes = trace(pure, graph.shells)
+    changed = {n: node for n, node in enumerate(graph.objects) if n in changes}
+    _check_optimizers(graph, changed, changes)
+    builder = Builder(changes, dict(enumerate(graph.objects)))
+    for index, node in changed.items():
+        _write(node, builder.build(index))
+    return builder.build()
 
 
-def _check_unchanged(rebuilt: Any, original: Any, others: list[Any]) -> None:
-    structures = [jax.tree.structure(tree, is_leaf=_is_node) for tree in (rebuilt, original)]
-    if structures[0].num_nodes != structures[1].num_nodes or not _identical(
-        others, _separate(rebuilt)[1]
-    ):
+def _same(old: Shell | None, new: Shell) -> bool:
+    return old is not None and _same_items(old, new) and old.structure == new.structure
+
+
+def _same_items(old: Shell, new: Shell) -> bool:
+    pairs = zip(old.items, new.items)
+    return len(old.items) == len(new.items) and all(
+        a is b or (type(a) is type(b) is Link and a == b) for a, b in pairs
+    )
+
+
+def _write(node: Any, source: Any) -> None:
+    # Each branch starts with an assignment that Flax refuses if an outer trace owns the object.
+    if _graphs.is_variable(node):
+        node.set_raw_value(source.get_raw_value())
+        node.update_from_state(source)
+    else:
+        sys.modules["flax.nnx"].Pytree.__setattr__(node, "_is_being_refilled", True)
+        _graphs.refill(node, source)
+
+
+def _check_unchanged(old: Shell, new: Shell) -> None:
+    if old.structure.num_nodes != new.structure.num_nodes or not _same_items(old, new):
         raise TypeError(
             "The lifted function changed one of its arguments in place. It runs on a copy, so the "
             "change would be lost. Return the new value instead."
         )
+
+
+def _check_optimizers(graph: Graph, changed: Mapping[int, object], changes: Shells) -> None:
+    """Raise if an optimizer took a step, and left an array where a hi value was."""
+    if (nnx := _graphs.loaded_nnx()) is None:
+        return
+    written = set(map(id, changed.values()))
+    if not any(isinstance(x, nnx.Optimizer) and id(x.step) in written for x in graph.objects):
+        return
+    for index in (index for index, node in changed.items() if _graphs.is_variable(node)):
+        for old, new in zip(graph.shells[index].items, changes[index].items):
+            if is_hi(old) and not is_hi(new):
+                raise TypeError(
+                    f"An optimizer inside a lifted function would replace a {values.typeof(old)} "
+                    "by a dense array, because an array is all that it sees there. Lift only the "
+                    "loss, and update the model outside it with hijax.nnx.Optimizer."
+                )
