@@ -1,9 +1,13 @@
 """What a Flax NNX model shares stays shared."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors
+import safetensors.numpy
 from flax import nnx
 
 import hijax
@@ -103,3 +107,71 @@ def test_a_tied_gradient_is_the_sum_over_its_uses():
     for name, twin in ("first", "second"), ("again", "other"):
         total = getattr(apart, name).kernel[...] + getattr(apart, twin).kernel[...]
         np.testing.assert_allclose(found[name].kernel[...], total, atol=1e-5)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def same_weights(found, expected):
+    leaves = (jax.tree.leaves(hijax.to_arrays(nnx.state(model))) for model in (found, expected))
+    for x, y in zip(*leaves, strict=True):
+        np.testing.assert_array_equal(x, y)
+
+
+@every_model
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_shared_weight_is_stored_once_and_loads_shared(make, file):
+    model = quantize_tree(make(), select="kernel", axis=0)
+    hijax.save(file, model)
+    stored = sum(x.nbytes for x in safetensors.numpy.load_file(file).values())
+    assert stored == hijax.nbytes(nnx.state(model))
+    loaded = hijax.load(file, like=nnx.eval_shape(lambda: make(1)))
+    assert is_tied(loaded)
+    same_weights(loaded, model)
+    plain = hijax.load(file)
+    assert plain["second"]["kernel"]["value"] is plain["first"]["kernel"]["value"] is not None
+
+
+def test_a_model_and_its_state_are_templates_of_each_other(file):
+    hijax.save(file, nnx.state(Tied()))
+    loaded = hijax.load(file, like=Tied(1))
+    assert is_tied(loaded)
+    same_weights(loaded, Tied())
+    hijax.save(file, Tied())
+    same_weights(hijax.load(file, like=nnx.state(Tied(1))), Tied())
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_file_with_equal_copies_loads_tied(file):
+    model = quantize_tree(Tied(), select="kernel", axis=0)
+    hijax.save(file, jax.tree.map(lambda x: x, model))
+    loaded = hijax.load(file, like=Tied(1))
+    assert is_tied(loaded)
+    same_weights(loaded, model)
+
+
+def test_a_tied_template_loses_no_value_of_an_untied_file(file):
+    hijax.save(file, model := Tied(tied=False))
+    with pytest.warns(UserWarning, match="the file has a different value for each"):
+        same_weights(hijax.load(file, like=Tied(1)), model)
+
+
+def test_an_untied_template_gets_copies(file):
+    hijax.save(file, Tied())
+    with pytest.warns(UserWarning, match="`like` has two, so each gets a copy"):
+        loaded = hijax.load(file, like=jax.eval_shape(Tied))
+    assert loaded.first.kernel.get_value() is not loaded.second.kernel.get_value()
+    np.testing.assert_array_equal(loaded.second.kernel[...], Tied().first.kernel[...])
+
+
+@pytest.mark.parametrize("shared", [3, [3], [[{"tuple": ["nowhere"]}, {"tuple": [[]]}]]])
+def test_a_damaged_list_of_shared_leaves(file, shared):
+    hijax.save(file, Tied())
+    with safetensors.safe_open(file, "numpy") as opened:
+        document = json.loads(opened.metadata()["hijax"]) | {"shared": shared}
+    tensors = safetensors.numpy.load_file(file)
+    safetensors.numpy.save_file(tensors, file, {"hijax": json.dumps(document)})
+    with pytest.raises(ValueError, match="metadata is damaged"):
+        hijax.load(file)

@@ -5,7 +5,7 @@ import json
 import struct
 from typing import Any
 
-from hijax._storage import dtypes
+from hijax._storage import dtypes, paths
 from hijax._storage.container import Reader, Tensor
 
 VERSION = 1
@@ -78,7 +78,7 @@ def read(file: Reader) -> Any:
             )
         case {"version": 1, "tree": node}:
             unused = dict(file.tensors)
-            tree = _node(node, unused, 0)
+            tree = _with_shared(_node(node, unused, 0), document.get("shared", []))
         case _:
             raise _damaged(document, "a version and a tree")
     if unused:
@@ -87,6 +87,26 @@ def read(file: Reader) -> Any:
             "program has changed the file."
         )
     return tree
+
+
+def _with_shared(tree: Any, pairs: Any) -> Any:
+    """The tree with each shared leaf's one record under all of its paths."""
+    if not isinstance(pairs, list):
+        raise _damaged(pairs, "a list of shared leaves")
+    if not pairs:
+        return tree
+    found, records = dict(paths.leaves(tree)), {}
+    for pair in pairs:
+        match _node(pair, None, 0):
+            case [tuple(at), tuple(first)] if (
+                _is_key((at, first))
+                and isinstance(found.get(at), Omitted)
+                and isinstance(found.get(first), StoredArray | StoredValue)
+            ):
+                records[at] = found[first]
+            case _:
+                raise _damaged(pair, "the paths of an omitted leaf and of a stored one")
+    return paths.map_leaves(records.get, tree)
 
 
 def read_type(node: Any) -> StoredType:

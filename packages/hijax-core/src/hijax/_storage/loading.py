@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import values
-from hijax._storage import container, contents, dtypes, paths, readers, template
+from hijax._storage import container, contents, dtypes, paths, readers, template, ties
 from hijax._storage.contents import Omitted, StoredArray, StoredValue
 from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path
@@ -46,8 +46,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         # Every leaf is checked before any data is read, so that a mistake shows at once.
         types = NamedTypes()
         plans = {at: _plan(file, types, at, stored[at], leaf) for at, leaf in wanted.items()}
-        fill = lambda at, leaf: plans[at]() if at in plans else leaf
-        return paths.map_leaves(fill, tree if like is None else like)
+        return ties.filled(tree if like is None else like, stored, plans)
 
 
 def _plan(

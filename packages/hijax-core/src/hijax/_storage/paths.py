@@ -1,12 +1,14 @@
 """Taking pytrees apart one level at a time, and naming their leaves."""
 
 import enum
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from hijax import _graphs
 from hijax._types.base import is_hi
 
 Path = tuple[Any, ...]
@@ -27,10 +29,11 @@ def branch(node: Any) -> Branch | None:
         return Branch(dict, node, lambda children: dict(zip(node, children)))
     if type(node) in (list, tuple):
         return Branch(type(node), dict(enumerate(node)), type(node))
-    if node is None or jax.tree_util.all_leaves([node]):
+    if node is None or jax.tree_util.all_leaves([node := _graphs.as_pytree(node)]):
         return None
     structure: Any
-    pairs, structure = jax.tree_util.tree_flatten_with_path(node, lambda x: x is not node)
+    visits = itertools.count()
+    pairs, structure = jax.tree_util.tree_flatten_with_path(node, lambda _: next(visits) > 0)
     entries = [path[0] for path, _ in pairs]
     children = {_key(entry): child for entry, (_, child) in zip(entries, pairs)}
     is_sequence = entries and entries == [*map(jax.tree_util.SequenceKey, range(len(entries)))]
@@ -50,12 +53,40 @@ def _key(entry: Any) -> Any:
     return entry if isinstance(entry, str | int) else str(entry)
 
 
-def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+class Route(NamedTuple):
+    """The way to a node: its path, and the id and depth of each NNX object around it."""
+
+    path: Path = ()
+    owners: tuple[tuple[int, int], ...] = ()
+
+    def child(self, parent: object, key: object) -> "Route":
+        entered = ((id(parent), len(self.path)),) if _graphs.is_object(parent) else ()
+        return Route((*self.path, key), self.owners + entered)
+
+    def leads_back_to(self, node: object) -> bool:
+        return any(owner == id(node) for owner, _ in self.owners)
+
+    @property
+    def slot(self) -> tuple[int | None, Path]:
+        """What the routes to a leaf have in common, if a shared NNX object holds it."""
+        owner, depth = self.owners[-1] if self.owners else (None, 0)
+        return owner, self.path[depth:]
+
+
+ROOT = Route()
+
+
+def routes(tree: Any, route: Route = ROOT) -> Iterator[tuple[Route, Any]]:
+    """Each leaf, by every route that has no cycle."""
     if (node := branch(tree)) is None:
-        yield path, tree
-        return
-    for key, child in node.children.items():
-        yield from leaves(child, (*path, key))
+        yield route, tree
+    elif not route.leads_back_to(tree):
+        for key, child in node.children.items():
+            yield from routes(child, route.child(tree, key))
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    return ((route.path, leaf) for route, leaf in routes(tree, Route(path)))
 
 
 def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:

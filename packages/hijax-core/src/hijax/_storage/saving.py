@@ -23,7 +23,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Write a pytree of arrays, hi values, numbers and strings to one safetensors file.
 
     The file is replaced in one step, so a failure or a kill leaves any earlier file whole. Leaves
-    of a model that are code, such as its activation functions, are left for `load`'s `like`.
+    of a model that are code, such as its activation functions, are left for `load`'s `like`. A
+    Flax NNX variable that several layers share is stored once.
 
     Raises:
         TypeError: `path` is not a path, or a leaf or key cannot be stored. Nothing has been written.
@@ -37,7 +38,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         )
     path = os.fsdecode(path)
     encoder = _Encoder()
-    document = {"version": contents.VERSION, "tree": encoder.tree(tree, (), False)}
+    document = {"version": contents.VERSION, "tree": encoder.tree(tree, paths.ROOT, False)}
+    if encoder.shared:
+        document["shared"] = encoder.shared
     metadata = json.dumps(document, separators=(",", ":"), allow_nan=False)
     tensors = {name: dtypes.to_tensor(*array) for name, array in encoder.arrays.items()}
     container.write(path, tensors, metadata)
@@ -46,21 +49,34 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 class _Encoder:
     def __init__(self) -> None:
         self.arrays: dict[str, tuple[Any, str]] = {}
+        self.shared: list[list[object]] = []
+        self._stored_at: dict[object, Path] = {}
         self._types = NamedTypes()
 
-    def tree(self, node: Any, path: Path, in_model: bool) -> Any:
+    def tree(self, node: Any, route: paths.Route, in_model: bool) -> Any:
+        path = route.path
         _check_depth(len(path), path)
+        if route.leads_back_to(node):
+            return {"omitted": type(node).__name__}
         if (found := paths.branch(node)) is not None:
             in_model |= type(node) is not found.plain
             items = found.children.items()
-            children = [self.tree(child, (*path, key), in_model) for key, child in items]
+            children = [self.tree(child, route.child(node, key), in_model) for key, child in items]
             return _container(found, children, path, len(path))
         if isinstance(node, values.Tracer):
             raise _refusal(path, "it is a tracer. Call save outside jit and other transformations.")
-        if is_hi(node):
-            return {"value": self._value(node, path)}
-        if isinstance(node, jax.Array | np.ndarray | np.generic) and not isinstance(node, str):
-            return {"array": self._array(node, path)}
+        is_array = isinstance(node, jax.Array | np.ndarray | np.generic) and not isinstance(
+            node, str
+        )
+        if is_array or is_hi(node):
+            if (first := self._stored_at.setdefault(route.slot, path)) != path:
+                self.shared.append([_key(at, at, 0) for at in (path, first)])
+                return {"omitted": "shared"}
+            return (
+                {"array": self._array(node, path)}
+                if is_array
+                else {"value": self._value(node, path)}
+            )
         if _is_scalar(node) and not (in_model and isinstance(node, enum.Enum)):
             return _scalar(node)
         if in_model and paths.is_code(node):
@@ -78,7 +94,7 @@ class _Encoder:
             array.is_fully_addressable or array.is_fully_replicated
         ):
             raise _refusal(
-                path, "other processes hold part of it. Gather it, or use Orbax with `to_arrays`."
+                path, "other processes hold part of it. Gather it, or use hijax.orbax.Checkpointer."
             )
         dtype = _dtype_name(array.dtype, path)
         fields = {"tensor": self._free_name(path)}

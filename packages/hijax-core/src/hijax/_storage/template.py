@@ -10,6 +10,7 @@ from hijax._adapter import values
 from hijax._storage import paths
 from hijax._storage.contents import Omitted, StoredArray
 from hijax._storage.paths import Path
+from hijax._storage.ties import is_record
 from hijax._transforms import placement
 from hijax._types import lowering
 from hijax._types.base import is_hi, stands_for_array
@@ -17,11 +18,19 @@ from hijax._types.base import is_hi, stands_for_array
 
 def pair(stored: Mapping[Path, Any], like: Any) -> dict[Path, Any]:
     """The leaves of `like` that the file replaces, if the two have the same paths."""
-    wanted = {path: x for path, x in paths.leaves(like) if x is not None}
+    routes = [(route, x) for route, x in paths.routes(like) if x is not None]
     held = {path for path, x in stored.items() if x is not None and not isinstance(x, Omitted)}
-    wanted = {path: x for path, x in wanted.items() if path in held or not paths.is_code(x)}
+    # What is shared needs only one of its paths on the other side, which is all that `nnx.state` has.
+    filled = {route.slot for route, _ in routes if route.path in held}
+    wanted = {
+        route.path: x
+        for route, x in routes
+        if route.path in held or not (paths.is_code(x) or route.slot in filled)
+    }
+    taken = {id(stored[path]) for path in wanted if is_record(stored.get(path))}
     missing = [path for path in wanted if path not in held]
     extra = [path for path in stored if path in held and path not in wanted]
+    extra = [path for path in extra if id(stored[path]) not in taken]
     if missing or extra:
         faults = [f"The file lacks {_some(missing)}."] * bool(missing)
         faults += [f"`like` lacks {_some(extra)}."] * bool(extra)
