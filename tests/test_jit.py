@@ -1,6 +1,8 @@
 """The options of `hijax.jit`."""
 
+import copy
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +78,8 @@ def test_shardings_with_gradients(kind):
         q = hijax.device_put(weight(), rows)
         out = f(2.0, q)
         gradient = jax.grad(lambda q: f(2.0, q)["q"].sum())(q)
+        with pytest.raises(ValueError, match="does not match the sharding"):
+            f(2.0, hijax.device_put(q, whole))
     assert out["q"].qvalue.sharding.is_fully_replicated
     close(dequantize(out["q"]), 2 * dequantize(weight()))
     close(gradient, np.full((8, 8), 2))
@@ -159,3 +163,79 @@ def test_out_shardings_with_jit_disabled(hijax_mesh):
     with jax.disable_jit():
         found = hijax.jit(lambda q: q, out_shardings=jax.P("i"))(q)
     np.testing.assert_array_equal(found.qvalue, q.qvalue)
+
+
+def scaled_head(q, scale=1.0, rows=8):
+    return scale * dequantize(q)[:rows].sum()
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, lambda f: lambda *a, **k: jax.jit(lambda: f(*a, **k))()]
+)
+def test_a_negative_static_number_counts_from_the_last_parameter(wrap):
+    f, dense = wrap(hijax.jit(scaled_head, static_argnums=-1)), np.asarray(weight())
+    close(f(weight(), 2.0, 3), 2 * dense[:3].sum())
+    close(f(weight(), rows=3), dense[:3].sum())
+    close(f(weight(), jnp.float32(2), rows=3), 2 * dense[:3].sum())
+    close(f(weight()), dense.sum())
+    variadic = wrap(hijax.jit(lambda *args: scaled_head(*args), static_argnums=-1))
+    close(variadic(weight(), 2.0, 3), 2 * dense[:3].sum())
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_negative_donated_number_spares_the_other_arguments(by_name):
+    f = hijax.jit(lambda kept, given: (kept * 2, given * 2), donate_argnums=-1)
+    kept, given = weight(), weight(1)
+    f(kept, given=given) if by_name else f(kept, given)
+    assert given.qvalue.is_deleted() and not kept.qvalue.is_deleted()
+
+
+def test_results_share_no_buffer_with_each_other_an_argument_or_a_constant():
+    argument, constant = weight(), weight(1)
+    results = hijax.jit(lambda q: [q, q, 0.5 * q, q.astype(jnp.bfloat16), constant])(argument)
+    donate = hijax.jit(lambda q: q * 2, donate_argnums=0)
+    while results:
+        donate(results.pop())
+        leaves = jax.tree.leaves(hijax.to_arrays([results, argument, constant]))
+        assert not any(x.is_deleted() for x in leaves)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_out_shardings_follow_a_change_of_configuration(nested):
+    init = lambda: {"q": quantize(jnp.ones((2, 4)))}
+    f = hijax.jit(init, out_shardings=jax.NamedSharding(jax.make_mesh((1,), ("i",)), P()))
+    for x64 in False, True, False:
+        with jax.enable_x64(x64):
+            found = (jax.jit(lambda: f()) if nested else f)()
+            assert found["q"].dtype == (np.float64 if x64 else np.float32)
+
+
+def test_in_shardings_of_none_allows_keywords():
+    close(hijax.jit(scaled_head, in_shardings=None)(q=weight()), np.asarray(weight()).sum())
+
+
+def test_options_that_are_iterators_or_name_nothing():
+    f = hijax.jit(scaled_head, static_argnames=iter(["rows"]))
+    close(f(weight(), rows=1), np.asarray(weight())[0].sum())
+    with pytest.raises(ValueError, match="does not take these args|invalid argnames"):
+        hijax.jit(scaled_head, static_argnames="columns")
+
+
+def test_a_type_by_keyword_ahead_of_time():
+    f, ty = hijax.jit(scaled_head, static_argnames="rows"), jax.typeof(weight())
+    assert f.eval_shape(q=ty, rows=2).shape == ()
+    close(f.lower(q=ty, rows=2).compile()(q=weight()), np.asarray(weight())[:2].sum())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda f: pickle.loads(pickle.dumps(f))])
+def test_a_function_that_has_run_can_be_copied(duplicate):
+    f = hijax.jit(dequantize, keep_unused=True)
+    close(f(weight()), duplicate(f)(weight()))
+
+
+def test_a_functions_attributes_are_kept():
+    def f(x):
+        return x
+
+    f.unit, f.lower = "metres", None
+    assert hijax.jit(f).unit == "metres" and callable(hijax.jit(f).lower)

@@ -1,0 +1,154 @@
+"""The function that JAX compiles for `hijax.jit`, and how hi values cross its boundary.
+
+It has one argument, a group, for each leaf of the call, and results of the same kind.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from hijax._adapter import calls, tracing, values
+from hijax._primitives import packing
+from hijax._primitives.opened import Opened, close_tree, open_tree
+from hijax._transforms import fusion, placement
+from hijax._transforms.jit_arguments import Arguments
+from hijax._types import lowering, scope
+from hijax._types.base import HiType
+from hijax._types.derived import Structure
+
+# What makes a hi value from a tuple of its arrays, or None for a leaf that needs no making.
+Builder = Structure | HiType | None
+
+
+class Crossing(enum.IntEnum):
+    """The group of a hi value."""
+
+    # A tuple of its arrays. Outside any transformation, JAX then dispatches from C++.
+    ARRAYS = enum.auto()
+    # Itself, so that its rules still apply.
+    WHOLE = enum.auto()
+    # An `Opened`, whose arrays can each be given a sharding, and which keeps derivatives.
+    OPENED = enum.auto()
+
+
+def parts_of(leaf: Any) -> tuple[Builder, tuple[jax.Array, ...]]:
+    """What a concrete hi value shares with others of its kind, and its arrays."""
+    ty = values.typeof(leaf)
+    parts = _builder(ty), tuple(ty.lower_val(leaf))
+    if parts[0] is not ty:
+        leaf.__dict__["_parts"] = parts
+    return parts
+
+
+def _builder(ty: Any) -> Builder:
+    return getattr(ty, "_structure", ty) if lowering.is_hi_type(ty) else None
+
+
+def _build(builder: Builder, group: Any) -> Any:
+    if builder is None:
+        return group
+    return builder.build(group) if isinstance(builder, Structure) else builder.raise_val(*group)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(slots=True)
+class Results:
+    """The groups of a call's results, with what is needed to put them together.
+
+    Attributes:
+        builders: One for each group, or None if the hi values are opened.
+    """
+
+    groups: list[Any]
+    tree: Any = dataclasses.field(metadata={"static": True})
+    types: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    builders: tuple[Builder, ...] | None = dataclasses.field(metadata={"static": True})
+
+    def build(self) -> Any:
+        if self.builders is None:
+            return self.tree.unflatten(close_tree(self.groups))
+        return self.tree.unflatten(map(_build, self.builders, self.groups))
+
+    def shardings(self, out_shardings: object) -> "Results":
+        """The same tree, with the sharding of each array in its place."""
+        skeleton = self.tree.unflatten(range(self.tree.num_leaves))
+        targets = placement.per_leaf("out_shardings", out_shardings, skeleton)
+        return dataclasses.replace(self, groups=list(map(spread, self.groups, self.types, targets)))
+
+
+def spread(group: object, ty: Any, target: object) -> object:
+    """The shardings of one leaf's arrays, in the form of its group."""
+    if isinstance(group, Opened):
+        # A carrier goes wherever its type says. JAX would refuse to move it for `in_shardings`.
+        found = placement.spread_like(group, ty, target)
+        return dataclasses.replace(found, carriers=[None] * len(group.carriers))
+    return tuple(placement.spread(ty, target, 0)[0]) if isinstance(group, tuple) else target
+
+
+class Body:
+    """The user's function as a function of groups, for one form of call.
+
+    Args:
+        always_flat: Return `Results` even if no result is a hi value.
+    """
+
+    def __init__(
+        self,
+        fun: Callable[..., object],
+        arguments: Arguments,
+        crossing: Crossing,
+        builders: Sequence[Builder],
+        always_flat: bool,
+    ) -> None:
+        self._fun, self._plain, self._arguments = fun, arguments.plain_jit(fun), arguments
+        self._crossing, self._builders, self._always_flat = crossing, builders, always_flat
+        self.__name__ = self.__qualname__ = getattr(fun, "__name__", type(fun).__name__)
+
+    def __call__(self, *groups: Any) -> Any:
+        as_arrays = self._crossing is Crossing.ARRAYS
+        if tracing.is_jit_disabled() or (as_arrays and _has_hi_ref(groups)):
+            args, kwargs = self._arguments.filled(map(_build, self._builders, close_tree(groups)))
+            return self._fun(*args, **kwargs)
+        return self._on_arrays(groups) if as_arrays else self._on_values(close_tree(list(groups)))
+
+    def _trace(self, leaves: Sequence[object]) -> tuple[tracing.Program, Any]:
+        return tracing.trace_call(self._plain, *self._arguments.filled(leaves))
+
+    def _on_values(self, leaves: Sequence[object]) -> Any:
+        program, tree = self._trace(leaves)
+        outputs = fusion.evaluate_dense(program, leaves)
+        if self._crossing is Crossing.WHOLE:
+            return tree.unflatten(outputs)
+        return Results(open_tree(outputs, carry=True), tree, tuple(program.out_avals), None)
+
+    def _on_arrays(self, groups: Sequence[Any]) -> Any:
+        # Types stand in for the hi values. One hi equation in the function that is being compiled
+        # would cost it fast dispatch before JAX 0.12.
+        pairs = list(zip(self._builders, groups))
+        with scope.expanding():
+            leaves = [g if b is None else values.typeof(_build(b, g)) for b, g in pairs]
+        program, tree = self._trace(leaves)
+        arrays = [x for b, g in pairs for x in (packing.components_of(g) if b is None else g)]
+        flat = iter(calls.run_lowered(_fused(program).pruned().lowered(), arrays))
+        types = tuple(program.out_avals)
+        builders = tuple(map(_builder, types))
+        outputs = [
+            next(flat) if builder is None else tuple(next(flat) for _ in ty.lo_ty())
+            for builder, ty in zip(builders, types)
+        ]
+        if self._always_flat or any(builder is not None for builder in builders):
+            return Results(outputs, tree, types, builders)
+        return tree.unflatten(outputs)
+
+
+def _fused(program: tracing.Program) -> tracing.Program:
+    if not fusion.materializes(program.jaxpr):
+        return program
+    return tracing.trace(lambda *xs: fusion.evaluate_dense(program, xs), program.in_avals)
+
+
+def _has_hi_ref(groups: Sequence[object]) -> bool:
+    return any(values.is_hi_ref(values.typeof(x)) for x in groups if not isinstance(x, tuple))

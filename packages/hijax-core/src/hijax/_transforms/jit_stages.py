@@ -1,0 +1,58 @@
+"""Tracing, lowering and compiling a `hijax.jit` function ahead of time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from hijax._transforms.jit_boundary import Results, parts_of
+from hijax._types import lowering
+from hijax._types.base import is_hi
+
+
+def abstract_value(leaf: Any) -> Any:
+    """For a hi type, a value whose components are `jax.ShapeDtypeStruct`s. Other leaves pass."""
+    if not lowering.is_hi_type(leaf):
+        return leaf
+
+    def shape_of(aval: Any) -> jax.ShapeDtypeStruct:
+        sharding = None if aval.sharding.mesh.empty else aval.sharding
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
+
+    return leaf.raise_val(*map(shape_of, leaf.lo_ty()))
+
+
+def signature_of(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, list[Any]]:
+    """What a compiled stage needs of every call, and the groups of this one."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    parts = [parts_of(leaf) if is_hi(leaf) else (None, leaf) for leaf in leaves]
+    return (tree, [builder for builder, _ in parts]), [group for _, group in parts]
+
+
+class Stage:
+    """A traced, lowered or compiled `hijax.jit` function, with the methods of JAX's own stage."""
+
+    def __init__(
+        self, stage: Any, signature: object, jaxpr: Callable[[], Any] | None = None
+    ) -> None:
+        self._stage, self._signature, self._jaxpr = stage, signature, jaxpr
+
+    def __getattr__(self, name: str) -> Any:
+        return self._jaxpr() if name == "jaxpr" and self._jaxpr else getattr(self._stage, name)
+
+    def lower(self, **options: Any) -> "Stage":
+        return Stage(self._stage.lower(**options), self._signature)
+
+    def compile(self, *args: Any, **options: Any) -> "Stage":
+        return Stage(self._stage.compile(*args, **options), self._signature)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a compiled stage. As in JAX, static arguments are left out."""
+        signature, groups = signature_of(args, kwargs)
+        if signature != self._signature:
+            raise TypeError(
+                "This function was compiled for arguments of another structure, or for hi values "
+                "of other types. Lower and compile it again for these."
+            )
+        result = self._stage(*groups)
+        return result.build() if type(result) is Results else result
