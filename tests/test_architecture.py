@@ -1,6 +1,7 @@
 """Imports run one way, and the public names and signatures stay as they were released."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import pathlib
@@ -19,20 +20,25 @@ EXTENDS = {"hijax_qarray_cpu": ["hijax_qarray"], "hijax_hub": ["hijax_qarray", "
 LAYERS = [
     "_errors",
     "_adapter",
-    "_types",
+    "_protocol",
     "operations",
     "_plugins",
     "_primitives",
+    "_components",
+    "_types",
     "_trees",
     "_graphs",
     "_selection",
     "_transforms",
+    "_lift",
+    "_jit",
     "_short",
     "_storage",
     "_cli",
 ]
-# JAX's own requests need these, so they are imported late or hold only plain records.
-UPWARD = {("_types", "_primitives"), ("_adapter", "operations")}
+# The adapter builds the records of operations, which are plain data.
+UPWARD = {("_adapter", "operations")}
+CORE = ROOT / "packages/hijax-core/src/hijax"
 
 
 def imports(path):
@@ -44,15 +50,36 @@ def imports(path):
 
 
 def test_core_imports_run_toward_the_adapter():
-    core, found = ROOT / "packages/hijax-core/src/hijax", set()
-    for path in core.rglob("*.py"):
-        own = path.relative_to(core).parts[0].removesuffix(".py")
+    found = set()
+    for path in CORE.rglob("*.py"):
+        own = path.relative_to(CORE).parts[0].removesuffix(".py")
         for name in imports(path):
             assert not name.startswith("hijax_"), f"{path} knows the plugin {name}"
             part = name.split(".")[1] if name.startswith("hijax.") else None
             if own in LAYERS and part in LAYERS and LAYERS.index(part) > LAYERS.index(own):
                 found.add((own, part))
     assert found == UPWARD
+
+
+def test_core_has_no_import_cycle():
+    name = lambda path: ".".join(path.relative_to(CORE.parent).with_suffix("").parts)
+    files = {name(path).removesuffix(".__init__"): path for path in CORE.rglob("*.py")}
+    owner = lambda imported: imported if imported in files else imported.rpartition(".")[0]
+    graph = {module: set(map(owner, imports(path))) & set(files) for module, path in files.items()}
+    assert graph["hijax._types.base"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_core_imports_none_of_its_modules_inside_a_function():
+    hidden = [
+        f"{path}:{node.lineno}"
+        for path in CORE.rglob("*.py")
+        for function in ast.walk(ast.parse(path.read_text()))
+        if isinstance(function, ast.FunctionDef)
+        for node in ast.walk(function)
+        if isinstance(node, ast.Import | ast.ImportFrom) and "hijax" in ast.unparse(node)
+    ]
+    assert not hidden
 
 
 @pytest.mark.parametrize("package", PLUGINS)

@@ -15,16 +15,24 @@ from hijax._adapter.values import (
     aval_property,
     instantiate_zeros,
 )
+from hijax._components.opened import move_batch_axis
+from hijax._components.pack_unpack import pack, unpack
 from hijax._errors import MaterializationError, PluginConflictError, PluginWarning
+from hijax._jit.jitted import jit
+from hijax._lift.lift import explain, lift
 from hijax._plugins.hooks import hookimpl
 from hijax._plugins.manager import answers as call_hook
 from hijax._plugins.manager import plugins, register_plugin, unregister_plugin
 from hijax._primitives.base import HiPrim
-from hijax._primitives.derive import jvp_from_lin, linearize_from_jvp, vjp_from_jvp, vjp_from_lin
-from hijax._primitives.fields import pack, unpack
 from hijax._primitives.inspection import primitives_of
 from hijax._primitives.kernels import use_kernels
-from hijax._primitives.opened import move_batch_axis
+from hijax._primitives.rule_helpers import (
+    jvp_from_lin,
+    linearize_from_jvp,
+    vjp_from_jvp,
+    vjp_from_lin,
+)
+from hijax._protocol.specs import HiPspec, MappingSpec
 from hijax._selection import map_selected
 from hijax._short.hitype import component, hitype
 from hijax._short.primitive import primitive
@@ -37,8 +45,6 @@ from hijax._transforms.control import (
     switch,
     while_loop,
 )
-from hijax._transforms.jit import jit
-from hijax._transforms.lift import explain, lift
 from hijax._transforms.placement import device_get, device_put, reshard, with_sharding_constraint
 from hijax._transforms.shard_map import shard_map
 from hijax._transforms.vmap import vmap
@@ -46,7 +52,6 @@ from hijax._trees import from_arrays, materialize, nbytes, to_arrays
 from hijax._types.base import HiType, register_hitype
 from hijax._types.derived import DerivedType
 from hijax._types.layout import Layout
-from hijax._types.specs import HiPspec, MappingSpec
 
 if _typing.TYPE_CHECKING:
     from hijax._storage.browsing import read_contents

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from hijax._types.base import is_hi
+from hijax._protocol.lowering import is_hi
 
 KeyPath = tuple[Any, ...]
 ROOT = -1

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from hijax._graphs import Builder, Graph, is_state
-from hijax._types.base import is_hi
+from hijax._protocol.lowering import is_hi
 
 
 def map_selected(

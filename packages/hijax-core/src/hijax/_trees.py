@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from hijax._adapter import values
-from hijax._primitives import dense, packing
-from hijax._types import lowering
-from hijax._types.base import is_hi, stands_for_array
+from hijax._components import split_join
+from hijax._components.materialize import materialize_value
+from hijax._protocol import lowering
+from hijax._protocol.lowering import is_hi, stands_for_array
 
 
 def materialize(tree: Any) -> Any:
@@ -18,7 +19,7 @@ def materialize(tree: Any) -> Any:
 
     def visit(leaf: Any) -> Any:
         is_dense = is_hi(leaf) and stands_for_array(values.typeof(leaf))
-        return dense.materialize_value(leaf) if is_dense else leaf
+        return materialize_value(leaf) if is_dense else leaf
 
     return jax.tree.map(visit, tree)
 
@@ -57,7 +58,7 @@ def to_arrays(tree: Any) -> Any:
     def visit(leaf: Any) -> Any:
         if not is_hi(leaf):
             return leaf
-        return Arrays(tuple(packing.components_of(leaf)), lowering.unplaced(values.typeof(leaf)))
+        return Arrays(tuple(lowering.components_of(leaf)), lowering.unplaced(values.typeof(leaf)))
 
     return jax.tree.map(visit, tree)
 
@@ -77,7 +78,7 @@ def from_arrays(tree: Any) -> Any:
                     "no leaf filtered out and no integer leaf converted."
                 )
         if any(isinstance(part, values.Tracer) for part in node.components):
-            return packing.join(node.type, node.components)
+            return split_join.join(node.type, node.components)
         value = node.type.raise_val(*node.components)
         values.typeof(value)
         return value

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hijax._types.lowering import result_type
-from hijax._types.specs import padded
+from hijax._protocol.lowering import result_type
+from hijax._protocol.specs import padded
 
 __all__ = ["Add", "Cast", "Dot", "Reshape", "Scale", "Slice", "Take", "Transpose"]
 

@@ -29,7 +29,7 @@ class Rules(Protocol):
     @property
     def params(self) -> dict[str, Any]: ...
     @property
-    def out_avals(self) -> Values: ...
+    def out_types(self) -> Values: ...
     @property
     def effects(self) -> frozenset[Any]: ...
     def expand(self, args: Values) -> Values: ...
@@ -47,7 +47,7 @@ hijax_p.multiple_results = True
 hijax_p.skip_canonicalization = True
 hijax_p.is_high = lambda *_, rules: True
 hijax_p.is_effectful = lambda params: bool(params["rules"].effects)
-hijax_p.def_effectful_abstract_eval(lambda *_, rules: (list(rules.out_avals), rules.effects))
+hijax_p.def_effectful_abstract_eval(lambda *_, rules: (list(rules.out_types), rules.effects))
 
 
 def bind(rules: Rules, args: Values) -> list[Any]:
@@ -61,18 +61,18 @@ def rules_of(equation: Any) -> Any:
 
 def saves_only_arrays(primitive: Any, *_: Any, **params: Any) -> bool:
     """A checkpoint policy that recomputes hi values and nothing else."""
-    return primitive is not hijax_p or not any(a.is_high for a in params["rules"].out_avals)
+    return primitive is not hijax_p or not any(a.is_high for a in params["rules"].out_types)
 
 
 def _stage(trace: Any, source: Any, *args: Any, rules: Rules) -> list[Any]:
     # JAX's default would keep `rules`, and whatever its params hold, in a global cache.
     params = {"rules": rules}
-    return trace.emit_eqn(args, list(rules.out_avals), hijax_p, params, rules.effects, source)
+    return trace.emit_eqn(args, list(rules.out_types), hijax_p, params, rules.effects, source)
 
 
 def _to_lojax(*args: Any, rules: Rules) -> list[Any]:
     expand = lambda *args: list(rules.expand(args))
-    types = itertools.chain(map(core.typeof, args), rules.out_avals)
+    types = itertools.chain(map(core.typeof, args), rules.out_types)
     is_affected = JAX < (0, 12) and jax.sharding.get_abstract_mesh().manual_axes
     if is_affected and not any(aval.is_high for aval in types):
         # Lowering a shard_map gives no spec to a new array constant, so a jit has to hold it.
@@ -85,7 +85,7 @@ def _to_lojax(*args: Any, rules: Rules) -> list[Any]:
     source = source_info_util.current()
     return [
         out if aval.is_high else trace.to_jaxpr_tracer(core.dtypes.canonicalize_value(out), source)
-        for out, aval in zip(outputs, rules.out_avals)
+        for out, aval in zip(outputs, rules.out_types)
     ]
 
 

@@ -187,15 +187,6 @@ def trace_call(jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
     return Program(program.jaxpr, [*program.consts, *traced._consts]), traced.out_tree
 
 
-def resolve_argnums(function: Any, numbers: Any, names: Any) -> tuple[Any, Any]:
-    """Complete a pair of options such as `static_argnums` and `static_argnames`, as `jax.jit` does."""
-    signature = api_util.fun_signature(function)
-    if signature is not None:
-        return api_util.infer_argnums_and_argnames(signature, numbers, names)
-    numbers, names = (() if x is None else x for x in (numbers, names))
-    return api_util._ensure_index_tuple(numbers), api_util._ensure_str_tuple(names)
-
-
 def inputs_needed(program: Program, outputs: Sequence[bool]) -> list[bool]:
     """Which arguments of a program the marked outputs depend on."""
     _, used = pe.dce_jaxpr(program.opened(), list(outputs))

@@ -1,11 +1,18 @@
 """JAX's types, zeros and accumulators, and the operations on array types."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from jax._src import ad_util, core, hijax, tree_util
 from jax._src.interpreters import ad
 from jax._src.state.types import AbstractRef
+
+# JAX's type of a value: a `ShapedArray` or a `HiType`. Each has attributes that the other lacks.
+Type: TypeAlias = Any
+# An array, a hi value, or a tracer of either.
+Value: TypeAlias = Any
+# A pytree of values.
+Tree: TypeAlias = Any
 
 AbstractValue = core.AbstractValue
 ShapedArray = core.ShapedArray

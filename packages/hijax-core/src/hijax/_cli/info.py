@@ -3,6 +3,7 @@
 import dataclasses
 import platform
 import warnings
+from importlib import metadata
 from typing import Any
 
 import jax
@@ -11,14 +12,13 @@ from hijax._cli.text import table
 from hijax._errors import PluginConflictError, PluginWarning
 from hijax._plugins import manager
 from hijax._primitives import rules
+from hijax._primitives.base import HiPrim, application_of_any
 
 _UNDECIDED = "depends on the arguments"
 
 
 def gather() -> dict[str, Any]:
     """The report, as JSON data. It describes a plugin's faults instead of raising them."""
-    from importlib import metadata
-
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", PluginWarning)
         plugins = manager.plugins()
@@ -64,7 +64,7 @@ def _primitives(problems: list[str]) -> list[dict[str, Any]]:
     for plugin, listed in manager.answers("hijax_primitives"):
         for primitive in listed:
             cls = getattr(primitive, "_class", primitive)
-            if not isinstance(cls, type) or not hasattr(cls, "_own_rule"):
+            if not isinstance(cls, type) or not issubclass(cls, HiPrim):
                 problems.append(
                     f"Plugin {plugin} lists {primitive!r} in hijax_primitives, which is neither a "
                     "HiPrim subclass nor a @primitive function."
@@ -77,10 +77,8 @@ def _primitives(problems: list[str]) -> list[dict[str, Any]]:
 
 def _origin(cls: type, transformation: str, problems: list[str]) -> str:
     # Hooks take an application of a primitive, so one with no types or params stands in for all.
-    blank: Any = object.__new__(cls)
-    blank.params = {}
     try:
-        rule = rules.find(blank, transformation)
+        rule = application_of_any(cls).find(transformation)
     except (AttributeError, KeyError):
         return _UNDECIDED
     except PluginConflictError as error:

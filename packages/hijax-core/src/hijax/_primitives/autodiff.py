@@ -8,8 +8,10 @@ from typing import Any, NoReturn
 import jax
 
 from hijax._adapter import batching, binding, tracing, values
+from hijax._adapter.values import Tree, Value
 from hijax._primitives import checks, rules
-from hijax._types import lowering
+from hijax._primitives.rules import Resolved
+from hijax._protocol import lowering
 
 Values = Sequence[Any]
 
@@ -43,25 +45,25 @@ def push_forward(function: Callable[..., Any], primals: Values, tangents: Values
     return jax.jvp(lambda *xs: function(*fill(mask, xs, primals)), moving, dots)
 
 
-def call_jvp(primitive: Any, primals: Values, tangents: Values) -> tuple[Values, Values]:
+def call_jvp(applied: Resolved, primals: Values, tangents: Values) -> tuple[Values, Values]:
     """The primitive's forward rule, on flat lists."""
-    unflatten = primitive._in_tree.unflatten
-    answer = rules.require(primitive, "jvp")(unflatten(primals), unflatten(tangents))
-    result, tangent = checks.pair(primitive, "jvp", "result, tangent", answer)
-    return checks.outputs(primitive, "jvp", result), checks.tangents(primitive, "jvp", tangent)
+    unflatten = applied.in_tree.unflatten
+    answer = applied.require("jvp")(unflatten(primals), unflatten(tangents))
+    result, tangent = checks.pair(applied, "jvp", "result, tangent", answer)
+    return checks.outputs(applied, "jvp", result), checks.tangents(applied, "jvp", tangent)
 
 
 def call_forward(
-    primitive: Any, transformation: str, mask: Sequence[bool], args: Values
+    applied: Resolved, transformation: str, mask: Sequence[bool], args: Values
 ) -> tuple[Values, Any, list[bool]]:
     """`vjp_fwd` or `lin`: the outputs, the residuals, and which outputs have derivatives."""
-    method, unflatten = rules.METHODS[transformation][0], primitive._in_tree.unflatten
-    forward, _ = rules.require(primitive, transformation)
+    method, unflatten = rules.METHODS[transformation][0], applied.in_tree.unflatten
+    forward, _ = applied.require(transformation)
     answer = forward(unflatten(list(mask)), *unflatten(args))
-    result, residuals, *rest = checks.pair(primitive, method, "result, residuals", answer, extra=1)
-    outputs = checks.outputs(primitive, method, result)
-    marked = values.broadcast_prefix(rest[0] if rest else True, primitive.out_aval)
-    tangent_types = [aval.to_tangent_aval() for aval in primitive._out_types]
+    result, residuals, *rest = checks.pair(applied, method, "result, residuals", answer, extra=1)
+    outputs = checks.outputs(applied, method, result)
+    marked = values.broadcast_prefix(rest[0] if rest else True, applied.primitive.out_aval)
+    tangent_types = [aval.to_tangent_aval() for aval in applied.out_types]
     return (
         outputs,
         residuals,
@@ -69,81 +71,92 @@ def call_forward(
     )
 
 
-def call_backward(primitive: Any, residuals: Any, cotangents: Values, targets: Values) -> None:
+def call_backward(applied: Resolved, residuals: Any, cotangents: Values, targets: Values) -> None:
     """Run the backward rule, and add its results to one accumulator per input."""
-    _, backward = rules.require(primitive, "vjp")
-    cotangent = primitive._out_tree.unflatten(cotangents)
+    _, backward = applied.require("vjp")
+    cotangent = applied.out_tree.unflatten(cotangents)
     if isinstance(backward, rules.Accumulating):
-        sums = checks.accumulators(primitive, "vjp_bwd", targets)
+        sums = checks.accumulators(applied, "vjp_bwd", targets)
         if backward.function(residuals, cotangent, *sums) is not None:
             raise TypeError(
-                f"{primitive._name}.vjp_bwd must return None. To return cotangents instead of "
+                f"{applied.name}.vjp_bwd must return None. To return cotangents instead of "
                 "passing them to `.accum`, name it `vjp_bwd_retval`."
             )
         return
-    method, count = "vjp_bwd_retval", len(primitive.in_avals)
+    method, count = "vjp_bwd_retval", len(applied.primitive.in_avals)
     answer = backward(residuals, cotangent)
     if not isinstance(answer, tuple | list) or len(answer) != count:
         raise TypeError(
-            f"{primitive._name}.{method} must return a tuple of {count} cotangents, one for each "
+            f"{applied.name}.{method} must return a tuple of {count} cotangents, one for each "
             f"argument, but returned {answer!r}."
         )
-    sums = checks.accumulators(primitive, method, targets)
+    sums = checks.accumulators(applied, method, targets)
     for accumulators, part in zip(sums, answer):
         if part is not None and not is_zero(part):
             flat, tree = jax.tree.flatten(accumulators)
             for target, value in zip(
-                flat, checks.flatten(primitive, method, "cotangents", tree, part)
+                flat, checks.flatten(applied, method, "cotangents", tree, part)
             ):
                 target.accum(value)
 
 
 def backward_values(
-    primitive: Any, residuals: Any, cotangents: Values, mask: Sequence[bool]
+    applied: Resolved, residuals: Any, cotangents: Values, mask: Sequence[bool]
 ) -> Values:
     """The cotangents of the inputs that `mask` marks."""
-    pairs = zip(primitive._in_types, mask)
+    pairs = zip(applied.in_types, mask)
     sums = [values.ValAccum(aval.to_ct_aval()) for aval, marked in pairs if marked]
-    call_backward(primitive, residuals, cotangents, fill(mask, sums, _null_accumulators(primitive)))
+    call_backward(applied, residuals, cotangents, fill(mask, sums, _null_accumulators(applied)))
     return [total.freeze() for total in sums]
 
 
-def _null_accumulators(primitive: Any) -> list[Any]:
-    return [values.NullAccum(zero.aval) for zero in zero_tangents(primitive._in_types)]
+def _null_accumulators(applied: Resolved) -> list[Any]:
+    return [values.NullAccum(zero.aval) for zero in zero_tangents(applied.in_types)]
 
 
-def jvp(application: Any, primals: Values, tangents: Values) -> tuple[Values, Values]:
-    primitive = application.primitive
-    reverse = rules.written(primitive, "vjp") if tracing.is_staging() else None
-    if reverse is None or (reverse.origin == "derived" and rules.find(primitive, "jvp")):
-        return call_jvp(primitive, primals, tangents)
+def jvp(applied: Any, primals: Values, tangents: Values) -> tuple[Values, Values]:
+    reverse = applied.written("vjp") if tracing.is_staging() else None
+    if reverse is None or (reverse.origin == "derived" and applied.find("jvp")):
+        return call_jvp(applied, primals, tangents)
     # checkpoint and cond get their gradients by transposing a jvp. Recording the tangent as one
     # equation lets that transpose be the backward rule, which may differ from the forward rule.
     mask = tuple(not is_zero(tangent) for tangent in tangents)
-    outputs = binding.bind(application, primals)
-    deferred = _DeferredTangent(primitive, mask)
+    outputs = binding.bind(applied, primals)
+    deferred = _DeferredTangent(applied, mask)
     present = binding.bind(deferred, [*primals, *nonzero(tangents)])
-    return outputs, fill(deferred.out_mask, present, zero_tangents(primitive._out_types))
+    return outputs, fill(deferred.out_mask, present, zero_tangents(applied.out_types))
 
 
-def linearize(primitive: Any, is_vjp: bool, mask: Sequence[bool], args: Values) -> Any:
+def linearize(applied: Resolved, is_vjp: bool, mask: Sequence[bool], args: Values) -> Any:
     transformation = "vjp" if is_vjp else "linearize"
     out_mask: Sequence[bool]
     outputs: Values
     apply: Callable[..., Values]
-    if rules.require(primitive, transformation) is FROM_JVP:
-        rule = functools.partial(call_jvp, primitive)
+    if applied.require(transformation) is FROM_JVP:
+        rule = functools.partial(call_jvp, applied)
         outputs, out_mask, residuals, apply = tracing.linearize(rule, mask, args)
     else:
-        outputs, residuals, out_mask = call_forward(primitive, transformation, mask, args)
+        outputs, residuals, out_mask = call_forward(applied, transformation, mask, args)
         maker = _apply_backward_later if is_vjp else _apply_linearized
-        apply = functools.partial(maker, primitive, tuple(mask), tuple(out_mask))
+        apply = functools.partial(maker, applied, tuple(mask), tuple(out_mask))
     if jax.sharding.get_abstract_mesh().manual_axes:
-        from hijax._primitives.opened import close_tree, open_residuals
-
-        residuals, inner = open_residuals(residuals), apply
-        apply = lambda opened, *tangents: inner(close_tree(opened), *tangents)
+        residuals, apply = _for_shard_map(residuals, apply)
     return outputs, out_mask, residuals, apply
+
+
+def _for_shard_map(
+    residuals: Tree, apply: Callable[..., Values]
+) -> tuple[Tree, Callable[..., Values]]:
+    """Let each hi residual choose the form in which it leaves a `shard_map`."""
+    leaves, tree = jax.tree.flatten(residuals)
+    sent = [values.typeof(x)._as_residual(x) if lowering.is_hi(x) else x for x in leaves]
+    is_opened = [new is not old for new, old in zip(sent, leaves)]
+
+    def apply_to_sent(received: Values, *tangents: Value) -> Values:
+        closed = [x.close() if opened else x for x, opened in zip(received, is_opened)]
+        return apply(tree.unflatten(closed), *tangents)
+
+    return sent, apply_to_sent
 
 
 # A derived "vjp" or "linearize" rule that leaves it to JAX to split and transpose the jvp rule.
@@ -151,57 +164,57 @@ FROM_JVP = object()
 
 
 def _apply_linearized(
-    primitive: Any, mask: Any, out_mask: Sequence[bool], residuals: Any, *tangents: Any
+    applied: Resolved, mask: Any, out_mask: Sequence[bool], residuals: Any, *tangents: Any
 ) -> Values:
-    _, linearized = rules.require(primitive, "linearize")
-    answer = linearized(residuals, *primitive._in_tree.unflatten(tangents))
-    flat = checks.tangents(primitive, "linearized", answer)
+    _, linearized = applied.require("linearize")
+    answer = linearized(residuals, *applied.in_tree.unflatten(tangents))
+    flat = checks.tangents(applied, "linearized", answer)
     return [values.instantiate_zeros(x) if marked else x for x, marked in zip(flat, out_mask)]
 
 
 def _apply_backward_later(
-    primitive: Any, mask: Any, out_mask: tuple[bool, ...], residuals: Any, *tangents: Any
+    applied: Resolved, mask: Any, out_mask: tuple[bool, ...], residuals: Any, *tangents: Any
 ) -> Values:
     leaves, tree = jax.tree.flatten(residuals)
-    pullback = _Pullback(primitive, mask, out_mask, tree)
+    pullback = _Pullback(applied, mask, out_mask, tree)
     present = binding.bind(pullback, [*leaves, *nonzero(tangents)]) if any(out_mask) else []
-    return fill(out_mask, present, zero_tangents(primitive._out_types))
+    return fill(out_mask, present, zero_tangents(applied.out_types))
 
 
 class _LinearStep:
     """An equation that is linear in its last operands, and whose transpose is a backward rule."""
 
-    primitive: Any
+    applied: Resolved
     mask: tuple[bool, ...]
     out_mask: tuple[bool, ...]
     effects: frozenset[Any] = frozenset()
 
-    name = property(lambda self: f"{self.primitive._name}_tangent")
+    name = property(lambda self: f"{self.applied.name}_tangent")
     params = property(lambda self: {})
 
     @property
-    def out_avals(self) -> Values:
-        pairs = zip(self.primitive._out_types, self.out_mask)
+    def out_types(self) -> Values:
+        pairs = zip(self.applied.out_types, self.out_mask)
         return [aval.to_tangent_aval() for aval, marked in pairs if marked]
 
     def _residuals(self, known: Values) -> Any:
         raise NotImplementedError
 
     def expand(self, args: Values) -> Values:
-        raise rules.missing(self.primitive, "jvp")
+        raise self.applied.missing("jvp")
 
     def transpose(self, cotangents: Values, args: Values) -> None:
         if not any_nonzero(cotangents):
             return
-        primitive, known = self.primitive, len(args) - sum(self.mask)
-        zeros = [values.Zero(aval.to_ct_aval()) for aval in primitive._out_types]
+        applied, known = self.applied, len(args) - sum(self.mask)
+        zeros = [values.Zero(aval.to_ct_aval()) for aval in applied.out_types]
         linear = [
             arg if isinstance(arg, values.GradAccum) else values.NullAccum(values.typeof(arg))
             for arg in args[known:]
         ]
-        targets = fill(self.mask, linear, _null_accumulators(primitive))
+        targets = fill(self.mask, linear, _null_accumulators(applied))
         residuals = self._residuals(args[:known])
-        call_backward(primitive, residuals, fill(self.out_mask, cotangents, zeros), targets)
+        call_backward(applied, residuals, fill(self.out_mask, cotangents, zeros), targets)
 
     def expansion(self, args: Values) -> tracing.Program:
         return tracing.trace(lambda: [], ())
@@ -214,7 +227,7 @@ class _LinearStep:
 
     def batch(self, axis: Any, args: Values, dims: Values) -> tuple[Values, Values]:
         if all(dim is None for dim in dims):
-            return binding.bind(self, args), [None] * len(self.out_avals)
+            return binding.bind(self, args), [None] * len(self.out_types)
         return batching.run_batched(lambda *xs: self.expand(xs), axis, args, dims)
 
     def dce(self, used: Sequence[bool]) -> Any:
@@ -231,7 +244,7 @@ class _LinearStep:
 class _Pullback(_LinearStep):
     """Takes the residuals of `vjp_fwd` and tangents. It exists only to be transposed."""
 
-    primitive: Any
+    applied: Resolved
     mask: tuple[bool, ...]
     out_mask: tuple[bool, ...]
     residual_tree: Any
@@ -247,49 +260,49 @@ class _Pullback(_LinearStep):
 class _DeferredTangent(_LinearStep):
     """Takes primals and tangents. It runs the forward rule, or transposes by the backward rule."""
 
-    primitive: Any
+    applied: Resolved
     mask: tuple[bool, ...]
 
     @property
     def out_mask(self) -> tuple[bool, ...]:  # type: ignore[override]
-        return tuple(not lowering.is_float0(a.to_tangent_aval()) for a in self.primitive._out_types)
+        return tuple(not lowering.is_float0(a.to_tangent_aval()) for a in self.applied.out_types)
 
     def expand(self, args: Values) -> Values:
         primals, present = args[: len(self.mask)], args[len(self.mask) :]
-        tangents = fill(self.mask, present, zero_tangents(self.primitive._in_types))
-        _, out = call_jvp(self.primitive, primals, tangents)
+        tangents = fill(self.mask, present, zero_tangents(self.applied.in_types))
+        _, out = call_jvp(self.applied, primals, tangents)
         return [values.instantiate_zeros(x) for x, marked in zip(out, self.out_mask) if marked]
 
     def _residuals(self, known: Values) -> Any:
-        return call_forward(self.primitive, "vjp", self.mask, known)[1]
+        return call_forward(self.applied, "vjp", self.mask, known)[1]
 
     def _all_inputs(self) -> list[bool]:
         return [True] * (len(self.mask) + sum(self.mask))
 
 
-def check_varying_axes(application: Any, args: Values) -> None:
+def check_varying_axes(applied: Any, args: Values) -> None:
     """Refuse a derivative that a false claim of being the same on every shard would corrupt.
 
     JAX would mark such a result as varying, and the transpose of that mark is a sum over shards.
     """
-    primitive, mesh = application.primitive, jax.sharding.get_abstract_mesh()
+    mesh = jax.sharding.get_abstract_mesh()
     if not mesh.manual_axes or not tracing.checks_varying_axes():
         return
-    for ty in (*primitive._in_types, *primitive._out_types):
+    for ty in (*applied.in_types, *applied.out_types):
         if lowering.is_hi_type(ty) and not lowering.records_varying_axes(ty, mesh):
-            _refuse(primitive, f"the type {ty} does not record its components' varying axes")
+            _refuse(applied, f"the type {ty} does not record its components' varying axes")
     varying = frozenset().union(*(lowering.varying_axes(values.typeof(arg)) for arg in args))
-    declared = [lo for aval in primitive._out_types for lo in lowering.lo_types(aval)]
-    if primitive._fits_results or all(varying <= values.varying_axes(lo) for lo in declared):
+    declared = [lo for aval in applied.out_types for lo in lowering.lo_types(aval)]
+    if applied.fits_results or all(varying <= values.varying_axes(lo) for lo in declared):
         return
-    for claimed, real in zip(declared, application.expansion(args).out_avals):
+    for claimed, real in zip(declared, applied.expansion(args).out_avals):
         if not values.varying_axes(real) <= values.varying_axes(claimed):
-            _refuse(primitive, f"`out_aval` says {claimed} where `expand` gives {real}")
+            _refuse(applied, f"`out_aval` says {claimed} where `expand` gives {real}")
 
 
-def _refuse(primitive: Any, reason: str) -> NoReturn:
+def _refuse(applied: Resolved, reason: str) -> NoReturn:
     raise TypeError(
-        f"Cannot differentiate {primitive._name} in a shard_map with check_vma=True: {reason}, so "
+        f"Cannot differentiate {applied.name} in a shard_map with check_vma=True: {reason}, so "
         "the gradient would be wrong. Pass check_vma=False, or declare types that keep their "
         "varying axes, as @hijax.hitype and `aval.update(shape=...)` do."
     )

@@ -1,11 +1,11 @@
 """`HiPrim`, the base class of primitives."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
-from hijax._primitives import checks, dispatch, rules
-from hijax._types.static import kinds_of
+from hijax._primitives import checks, rules
+from hijax._primitives.dispatch import Application
 
 
 class HiPrim:
@@ -26,67 +26,66 @@ class HiPrim:
     params: dict[str, Any]
     effects: frozenset[Any] = frozenset()
 
-    # Whether rule results are resharded, and summed or cast over manual axes, to fit their types.
-    _fits_results = False
+    _applied_as: ClassVar[type[Application]] = Application
 
     def __init__(self) -> None:
         checks.check_definition(self)
-        rules.check_consistent(self)
-        self._in_types, self._in_tree = jax.tree.flatten(tuple(self.in_avals))
-        self._out_types, self._out_tree = jax.tree.flatten(self.out_aval)
-        checks.check_signature(self)
+        self._application = self._applied_as(self)
+        checks.check_resolved(self._application)
         self.__dict__.update(self.params)
 
     def __call__(self, *args: Any) -> Any:
         """Apply the primitive to arguments of the types in `in_avals`."""
-        return dispatch.apply(self, args)
+        return application_of(self)(*args)
 
     @rules.placeholder
     def expand(self, *args: Any) -> Any:
         """Compute the result with JAX operations. Hi arguments arrive as their value classes."""
-        raise NotImplementedError(f"{self._name} has no implementation. Define `expand` on it.")
+        raise NotImplementedError(
+            f"{type(self).__name__} has no implementation. Define `expand` on it."
+        )
 
     @rules.placeholder
     def jvp(self, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
         """Return the result and its tangent. An input tangent may be a `Zero`."""
-        raise rules.missing(self, "jvp")
+        raise self._application.missing("jvp")
 
     @rules.placeholder
     def vjp_fwd(self, nzs_in: tuple[Any, ...], /, *args: Any) -> tuple[Any, Any]:
         """Return the result and residuals. `nzs_in` says which arguments are differentiated."""
-        raise rules.missing(self, "vjp")
+        raise self._application.missing("vjp")
 
     @rules.placeholder
     def vjp_bwd_retval(self, residuals: Any, cotangent: Any, /) -> tuple[Any, ...]:
         """Return each argument's cotangent, or None for zero. Parts of `cotangent` may be `Zero`."""
-        raise rules.missing(self, "vjp")
+        raise self._application.missing("vjp")
 
     @rules.placeholder
     def vjp_bwd(self, residuals: Any, cotangent: Any, /, *accumulators: Any) -> None:
         """In place of `vjp_bwd_retval`: pass each argument's cotangent to its `.accum`."""
-        raise rules.missing(self, "vjp")
+        raise self._application.missing("vjp")
 
     @rules.placeholder
     def lin(self, nzs_in: tuple[Any, ...], /, *args: Any) -> tuple[Any, Any]:
         """For `jax.linearize`, return the result and residuals."""
-        raise rules.missing(self, "linearize")
+        raise self._application.missing("linearize")
 
     @rules.placeholder
     def linearized(self, residuals: Any, /, *tangents: Any) -> Any:
         """For `jax.linearize`, return the result's tangent."""
-        raise rules.missing(self, "linearize")
+        raise self._application.missing("linearize")
 
     @rules.placeholder
     def transpose(self, cotangent: Any, /, *args: Any) -> None:
         """For a linear primitive: pass a cotangent to each argument that is a `GradAccum`."""
-        raise rules.missing(self, "transpose")
+        raise self._application.missing("transpose")
 
     @rules.placeholder
     def batch(
         self, axis_data: Any, args: tuple[Any, ...], dims: tuple[Any, ...]
     ) -> tuple[Any, Any]:
         """Return the batched result and its batch axis. `dims` is None for unbatched arguments."""
-        raise rules.missing(self, "batch")
+        raise self._application.missing("batch")
 
     @rules.placeholder
     def dce(self, used_outs: Any) -> tuple[Any, Any, "HiPrim | None"]:
@@ -109,26 +108,31 @@ class HiPrim:
         """
         return self(*args), (), lambda _, *args: self(*args)
 
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
-
-    def _own_rule(self, transformation: str) -> Any:
-        return rules.from_methods(self, transformation)
-
-    def _derived_rule(self, transformation: str) -> Any:
-        return None
-
-    def _key(self) -> tuple[Any, ...]:
-        types = tuple(self._in_types), self._in_tree, tuple(self._out_types), self._out_tree
-        return type(self), tuple(self.params.items()), kinds_of(tuple(self.params.values())), types
-
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(self._application.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, HiPrim) and self._key() == other._key()
+        return isinstance(other, HiPrim) and self._application.key == other._application.key
 
     def __repr__(self) -> str:
         params = ", ".join(f"{name}={value!r}" for name, value in self.params.items())
-        return f"{self._name}[{params}]" if params else self._name
+        return self._application.name + (f"[{params}]" if params else "")
+
+
+def application_of(primitive: HiPrim) -> Application:
+    """The primitive's flat signature and resolved rules."""
+    try:
+        return primitive._application
+    except AttributeError:
+        raise TypeError(
+            f"{type(primitive).__name__}.__init__ must end by calling `super().__init__()`."
+        ) from None
+
+
+def application_of_any(cls: type[HiPrim]) -> Application:
+    """Stands for every application of a class, having no types or params."""
+    blank = object.__new__(cls)
+    blank.in_avals, blank.out_aval, blank.params = (), (), {}
+    blank._application = cls._applied_as(blank)
+    del blank.in_avals, blank.out_aval
+    return blank._application

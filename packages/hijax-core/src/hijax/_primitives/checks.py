@@ -7,8 +7,9 @@ import jax
 from jax import lax
 
 from hijax._adapter import values
-from hijax._types import lowering
-from hijax._types.lowering import same_type
+from hijax._primitives.rules import Resolved
+from hijax._protocol import lowering
+from hijax._protocol.lowering import same_type
 
 _RESERVED = frozenset(
     [
@@ -32,7 +33,7 @@ _RESERVED = frozenset(
 
 
 def check_definition(primitive: Any) -> None:
-    name = primitive._name
+    name = type(primitive).__name__
     for attribute in ("in_avals", "out_aval", "params"):
         if not hasattr(primitive, attribute):
             raise AttributeError(f"{name} must set `self.{attribute}` before `super().__init__()`.")
@@ -57,13 +58,21 @@ def check_hashable(name: str, key: str, value: Any) -> None:
         ) from None
 
 
-def check_signature(primitive: Any) -> None:
-    for attribute, avals in ("in_avals", primitive._in_types), ("out_aval", primitive._out_types):
+def check_resolved(applied: Resolved) -> None:
+    name = applied.name
+    if applied.defines("vjp_bwd") and applied.defines("vjp_bwd_retval"):
+        raise TypeError(f"{name} defines both `vjp_bwd` and `vjp_bwd_retval`. Keep one of them.")
+    if applied.derived_from("jvp") and applied.derived_from("lin"):
+        raise TypeError(
+            f"{name} derives its rules in a circle: `jvp = jvp_from_lin`, and `lin, linearized = "
+            "linearize_from_jvp`. Write either `jvp`, or `lin` and `linearized`, by hand."
+        )
+    for attribute, avals in ("in_avals", applied.in_types), ("out_aval", applied.out_types):
         for aval in avals:
             if not isinstance(aval, values.AbstractValue):
                 raise TypeError(
-                    f"{primitive._name}.{attribute} must hold types, but holds a "
-                    f"{type(aval).__name__}. Use jax.typeof(value) or hijax.ShapedArray."
+                    f"{name}.{attribute} must hold types, but holds a {type(aval).__name__}. Use "
+                    "jax.typeof(value) or hijax.ShapedArray."
                 )
 
 
@@ -98,16 +107,16 @@ def typeof(what: str, value: Any) -> Any:
         raise
 
 
-def arguments(primitive: Any, args: tuple[Any, ...]) -> list[Any]:
+def arguments(applied: Resolved, args: tuple[Any, ...]) -> list[Any]:
     """Flatten the arguments of a call, which must match `in_avals`."""
-    name = primitive._name
+    name = applied.name
     flat, tree = jax.tree.flatten(args)
-    if tree != primitive._in_tree:
+    if tree != applied.in_tree:
         raise TypeError(
-            f"{name} was built for arguments like {primitive.in_avals}, but got the structure "
+            f"{name} was built for arguments like {applied.primitive.in_avals}, but got the structure "
             f"{tree}. Give `in_avals` one entry per argument, with that argument's structure."
         )
-    for index, (value, declared) in enumerate(zip(flat, primitive._in_types)):
+    for index, (value, declared) in enumerate(zip(flat, applied.in_types)):
         actual = typeof(f"An argument of {name}", value)
         if not same_type(declared, actual):
             expected, got = _contrast(declared, actual)
@@ -118,50 +127,50 @@ def arguments(primitive: Any, args: tuple[Any, ...]) -> list[Any]:
     return flat
 
 
-def flatten(primitive: Any, method: str, what: str, tree: Any, value: Any) -> list[Any]:
+def flatten(applied: Resolved, method: str, what: str, tree: Any, value: Any) -> list[Any]:
     """Flatten what a rule returned, which must have the structure `tree`."""
     try:
         return tree.flatten_up_to(value)
     except ValueError:
         raise TypeError(
-            f"{primitive._name}.{method} must return {what} with the structure {tree}, but "
+            f"{applied.name}.{method} must return {what} with the structure {tree}, but "
             f"returned {jax.tree.structure(value)}."
         ) from None
 
 
-def pair(primitive: Any, method: str, parts: str, value: Any, extra: int = 0) -> Sequence[Any]:
+def pair(applied: Resolved, method: str, parts: str, value: Any, extra: int = 0) -> Sequence[Any]:
     if not isinstance(value, tuple | list) or not 2 <= len(value) <= 2 + extra:
-        raise TypeError(f"{primitive._name}.{method} must return a pair ({parts}), not {value!r}.")
+        raise TypeError(f"{applied.name}.{method} must return a pair ({parts}), not {value!r}.")
     return value
 
 
-def check(primitive: Any, method: str, what: str, declared: Any, actual: Any) -> None:
+def check(applied: Resolved, method: str, what: str, declared: Any, actual: Any) -> None:
     if not same_type(declared, actual):
         expected, got = _contrast(declared, actual)
         raise TypeError(
-            f"{primitive._name}.{method} gave {what} of type {got}, but the primitive's declared "
+            f"{applied.name}.{method} gave {what} of type {got}, but the primitive's declared "
             f"types call for {expected}. Correct `{method}`, or the declaration."
         )
 
 
-def outputs(primitive: Any, method: str, result: Any) -> list[Any]:
+def outputs(applied: Resolved, method: str, result: Any) -> list[Any]:
     """Flatten a result, which must match `out_aval`."""
-    flat = flatten(primitive, method, "a result", primitive._out_tree, result)
-    for value, declared in zip(flat, primitive._out_types):
-        actual = typeof(f"The result of {primitive._name}.{method}", value)
-        check(primitive, method, "a result", declared, actual)
+    flat = flatten(applied, method, "a result", applied.out_tree, result)
+    for value, declared in zip(flat, applied.out_types):
+        actual = typeof(f"The result of {applied.name}.{method}", value)
+        check(applied, method, "a result", declared, actual)
     return flat
 
 
-def derivative(primitive: Any, method: str, what: str, declared: Any, value: Any) -> Any:
+def derivative(applied: Resolved, method: str, what: str, declared: Any, value: Any) -> Any:
     """A checked tangent or cotangent, with None and integers' derivatives as a `Zero`."""
     if value is None or isinstance(value, values.Zero) or lowering.is_float0(declared):
         return values.Zero(declared)
-    actual = typeof(f"What {primitive._name}.{method} gave as {what}", value)
-    if primitive._fits_results and actual != declared and type(actual) is values.ShapedArray:
+    actual = typeof(f"What {applied.name}.{method} gave as {what}", value)
+    if applied.fits_results and actual != declared and type(actual) is values.ShapedArray:
         value = fit(value, declared)
         actual = values.typeof(value)
-    check(primitive, method, what, declared, actual)
+    check(applied, method, what, declared, actual)
     return value
 
 
@@ -179,20 +188,20 @@ def fit(array: Any, aval: Any) -> Any:
     return values.vary(array, want)
 
 
-def tangents(primitive: Any, method: str, result: Any) -> list[Any]:
-    flat = flatten(primitive, method, "a tangent", primitive._out_tree, result)
+def tangents(applied: Resolved, method: str, result: Any) -> list[Any]:
+    flat = flatten(applied, method, "a tangent", applied.out_tree, result)
     return [
-        derivative(primitive, method, "a tangent", aval.to_tangent_aval(), value)
-        for aval, value in zip(primitive._out_types, flat)
+        derivative(applied, method, "a tangent", aval.to_tangent_aval(), value)
+        for aval, value in zip(applied.out_types, flat)
     ]
 
 
 class CheckedAccum(values.GradAccum):
     """Checks each cotangent that a rule gives for an argument, and passes it on."""
 
-    def __init__(self, primitive: Any, method: str, index: int, target: Any) -> None:
+    def __init__(self, applied: Resolved, method: str, index: int, target: Any) -> None:
         self.aval = target.aval
-        self._context = primitive, method, f"a cotangent for input {index}", target.aval
+        self._context = applied, method, f"a cotangent for input {index}", target.aval
         self._target = target
 
     def accum(self, cotangent: Any) -> None:
@@ -211,13 +220,13 @@ class CheckedAccum(values.GradAccum):
             self.accum(add_to(values.instantiate_zeros(values.Zero(self.aval))))
 
 
-def accumulators(primitive: Any, method: str, args: Sequence[Any]) -> tuple[Any, ...]:
+def accumulators(applied: Resolved, method: str, args: Sequence[Any]) -> tuple[Any, ...]:
     """The arguments of a backward rule, in their structure, with live accumulators checked."""
     flat = [
-        CheckedAccum(primitive, method, index, arg) if is_live(arg) else arg
+        CheckedAccum(applied, method, index, arg) if is_live(arg) else arg
         for index, arg in enumerate(args)
     ]
-    return jax.tree.unflatten(primitive._in_tree, flat)
+    return jax.tree.unflatten(applied.in_tree, flat)
 
 
 def is_live(arg: Any) -> bool:

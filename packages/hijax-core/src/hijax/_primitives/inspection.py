@@ -6,21 +6,25 @@ from typing import Any
 import jax
 
 from hijax._adapter import binding, equations, tracing
-from hijax._primitives import rules
-from hijax._types import lowering
+from hijax._primitives.rules import Resolved
+from hijax._protocol import lowering
 
 
 def primitives_of(f: Callable[..., Any], *args: Any) -> list[Any]:
     """The `HiPrim` instances that tracing `f(*args)` applies, in order, at any depth."""
+    return [applied.primitive for applied in _applications(f, args)]
+
+
+def _applications(f: Callable[..., Any], args: Any) -> Iterator[Resolved]:
     leaves, tree = jax.tree.flatten(args)
     flat = lambda *xs: jax.tree.leaves(f(*tree.unflatten(xs)))
-    return list(_walk(tracing.trace(flat, list(map(jax.typeof, leaves))).jaxpr))
+    return _walk(tracing.trace(flat, list(map(jax.typeof, leaves))).jaxpr)
 
 
 def _walk(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         if application := binding.rules_of(equation):
-            yield application.primitive
+            yield application if isinstance(application, Resolved) else application.applied
         for inner in equations.sub_jaxprs(equation):
             yield from _walk(inner)
 
@@ -28,7 +32,7 @@ def _walk(jaxpr: Any) -> Iterator[Any]:
 def can_transpose(f: Callable[..., Any], *args: Any) -> bool:
     """Whether each primitive in `f` that combines an array with a hi value has a transpose rule."""
     return all(
-        rules.find(primitive, "transpose")
-        for primitive in primitives_of(f, *args)
-        if len(set(map(lowering.is_hi_type, primitive._in_types))) == 2
+        applied.find("transpose")
+        for applied in _applications(f, args)
+        if len(set(map(lowering.is_hi_type, applied.in_types))) == 2
     )

@@ -1,10 +1,15 @@
-"""Finding a rule: the primitive's own, then a plugin's, then a derived one."""
+"""A primitive as the rest of core sees it: its flat signature, and where each rule comes from."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+
+from hijax._adapter.values import Type
 from hijax._errors import PluginConflictError
 from hijax._plugins import manager
+from hijax._protocol.static import kinds_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,64 +57,87 @@ def placeholder(method: F) -> F:
     return method
 
 
-def defines(primitive: Any, method: str) -> bool:
-    return not hasattr(getattr(type(primitive), method), "is_placeholder")
+class Resolved:
+    """One `HiPrim` instance, flattened. A rule is its own, or else a plugin's, or else derived.
 
+    Attributes:
+        primitive: What the author wrote.
+        name: What jaxprs and errors call it.
+        fits_results: Whether the results of rules are resharded, and summed or cast over manual
+            axes, to fit their types.
+    """
 
-def derived_from(primitive: Any, method: str) -> str | None:
-    """The transformation that a method was derived from by one of the helpers, if it was."""
-    return getattr(getattr(type(primitive), method), "derived_from", None)
+    fits_results = False
 
+    def __init__(self, primitive: Any) -> None:
+        self.primitive = primitive
+        self.name: str = type(primitive).__name__
+        self.in_types: list[Type]
+        self.out_types: list[Type]
+        self.in_types, self.in_tree = jax.tree.flatten(tuple(primitive.in_avals))
+        self.out_types, self.out_tree = jax.tree.flatten(primitive.out_aval)
 
-def missing(primitive: Any, transformation: str) -> NotImplementedError:
-    purpose, advice = _ADVICE[transformation]
-    name = primitive._name
-    return NotImplementedError(f"{purpose} of {name} needs a rule. On {name}, define {advice}.")
+    @functools.cached_property
+    def key(self) -> tuple[object, ...]:
+        """What equal primitives share."""
+        params = self.primitive.params
+        types = tuple(self.in_types), self.in_tree, tuple(self.out_types), self.out_tree
+        return type(self.primitive), tuple(params.items()), kinds_of(tuple(params.values())), types
 
+    def __hash__(self) -> int:
+        return hash(self.primitive)
 
-def check_consistent(primitive: Any) -> None:
-    name = primitive._name
-    if defines(primitive, "vjp_bwd") and defines(primitive, "vjp_bwd_retval"):
-        raise TypeError(f"{name} defines both `vjp_bwd` and `vjp_bwd_retval`. Keep one of them.")
-    if derived_from(primitive, "jvp") and derived_from(primitive, "lin"):
-        raise TypeError(
-            f"{name} derives its rules in a circle: `jvp = jvp_from_lin`, and `lin, linearized = "
-            "linearize_from_jvp`. Write either `jvp`, or `lin` and `linearized`, by hand."
-        )
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Resolved) and self.primitive == other.primitive
 
+    def __repr__(self) -> str:
+        return repr(self.primitive)
 
-def from_methods(primitive: Any, transformation: str) -> Any:
-    names = METHODS[transformation]
-    if transformation == "vjp" and defines(primitive, "vjp_bwd"):
-        return primitive.vjp_fwd, Accumulating(primitive.vjp_bwd)
-    if not any(defines(primitive, name) for name in names):
+    def defines(self, method: str) -> bool:
+        return not hasattr(getattr(type(self.primitive), method), "is_placeholder")
+
+    def derived_from(self, method: str) -> str | None:
+        """The transformation that a method was derived from by one of the helpers, if it was."""
+        return getattr(getattr(type(self.primitive), method), "derived_from", None)
+
+    def own_rule(self, transformation: str) -> Any:
+        primitive, names = self.primitive, METHODS[transformation]
+        if transformation == "vjp" and self.defines("vjp_bwd"):
+            return primitive.vjp_fwd, Accumulating(primitive.vjp_bwd)
+        if not any(map(self.defines, names)):
+            return None
+        methods = tuple(getattr(primitive, name) for name in names)
+        return methods if len(methods) > 1 else methods[0]
+
+    def derived_rule(self, transformation: str) -> Any:
         return None
-    methods = tuple(getattr(primitive, name) for name in names)
-    return methods if len(methods) > 1 else methods[0]
 
+    def written(self, transformation: str) -> Rule | None:
+        """The rule from the primitive's author or from a plugin."""
+        if (own := self.own_rule(transformation)) is not None:
+            return Rule(own, "derived" if self.derived_from(METHODS[transformation][0]) else "own")
+        asked = {"primitive": self.primitive, "transformation": transformation}
+        found = list(manager.answers("hijax_rule", **asked))
+        if len(found) > 1:
+            raise PluginConflictError(
+                f"Plugins {found[0][0]} and {found[1][0]} both supply the {transformation} rule of "
+                f"{self.name}. Uninstall one, or leave it out of HIJAX_PLUGINS."
+            )
+        return Rule(found[0][1], f"plugin {found[0][0].name}") if found else None
 
-def written(primitive: Any, transformation: str) -> Rule | None:
-    """The rule from the primitive's author or from a plugin."""
-    if (own := primitive._own_rule(transformation)) is not None:
-        source = derived_from(primitive, METHODS[transformation][0])
-        return Rule(own, "derived" if source else "own")
-    found = list(manager.answers("hijax_rule", primitive=primitive, transformation=transformation))
-    if len(found) > 1:
-        raise PluginConflictError(
-            f"Plugins {found[0][0]} and {found[1][0]} both supply the {transformation} rule of "
-            f"{primitive._name}. Uninstall one, or leave it out of HIJAX_PLUGINS."
+    def find(self, transformation: str) -> Rule | None:
+        if rule := self.written(transformation):
+            return rule
+        derived = self.derived_rule(transformation)
+        return None if derived is None else Rule(derived, "derived")
+
+    def require(self, transformation: str) -> Any:
+        if rule := self.find(transformation):
+            return rule.functions
+        raise self.missing(transformation)
+
+    def missing(self, transformation: str) -> NotImplementedError:
+        purpose, advice = _ADVICE[transformation]
+        return NotImplementedError(
+            f"{purpose} of {self.name} needs a rule. On {self.name}, define {advice}."
         )
-    return Rule(found[0][1], f"plugin {found[0][0].name}") if found else None
-
-
-def find(primitive: Any, transformation: str) -> Rule | None:
-    if rule := written(primitive, transformation):
-        return rule
-    derived = primitive._derived_rule(transformation)
-    return None if derived is None else Rule(derived, "derived")
-
-
-def require(primitive: Any, transformation: str) -> Any:
-    if rule := find(primitive, transformation):
-        return rule.functions
-    raise missing(primitive, transformation)

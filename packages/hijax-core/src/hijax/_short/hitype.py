@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import values
-from hijax._primitives import checks, fields
+from hijax._components import pack_unpack
+from hijax._primitives import checks
+from hijax._protocol import lowering, scope
 from hijax._short import surface
-from hijax._types import base, lowering, scope
+from hijax._types import base
 from hijax._types.derived import Declaration, DerivedType
 from hijax._types.layout import Pattern
 
@@ -118,9 +120,9 @@ def _typeof(declared: Declaration, value: Any) -> DerivedType:
 def _as_component(owner: str, name: str, x: Any) -> Any:
     if isinstance(x, np.ndarray | np.generic | list | tuple | bool | int | float | complex):
         x = jnp.asarray(x)
-    if not isinstance(x, jax.Array | jax.ShapeDtypeStruct) and not base.is_hi(x):
+    if not isinstance(x, jax.Array | jax.ShapeDtypeStruct) and not lowering.is_hi(x):
         raise TypeError(f"{owner}.{name} must be an array, but got a {type(x).__name__}.")
-    return x if isinstance(x, jax.ShapeDtypeStruct) else fields.strong(x)
+    return x if isinstance(x, jax.ShapeDtypeStruct) else pack_unpack.strong(x)
 
 
 def _complete_value_class(declared: Declaration) -> None:
@@ -161,13 +163,13 @@ def _materialize(self: Any, value: Any = None) -> Any:
 
 def _vspace_zero(self: Any) -> Any:
     zeros = [values.instantiate_zeros(values.Zero(aval)) for aval in self.components]
-    return fields.repack(self, zeros)
+    return pack_unpack.repack(self, zeros)
 
 
 def _vspace_add(self: Any, x: Any, y: Any) -> Any:
-    parts = zip(self.components, fields.unpack(x), fields.unpack(y))
+    parts = zip(self.components, pack_unpack.unpack(x), pack_unpack.unpack(y))
     sums = [a if lowering.is_float0(aval) else values.add_tangents(a, b) for aval, a, b in parts]
-    return fields.repack(self, sums)
+    return pack_unpack.repack(self, sums)
 
 
 def _complete_type(declared: Declaration, type_class: Any) -> Any:

@@ -8,13 +8,13 @@ from typing import Any, ClassVar, TypeVar, overload
 import jax
 
 from hijax._adapter import tracing, values
-from hijax._primitives import autodiff, checks, derive, rules
-from hijax._primitives.builtin import Builtin
-from hijax._short import forward
-from hijax._short.mapped import batch_by_mapping
-from hijax._short.transposed import transpose_by_body
-from hijax._types import lowering, scope
-from hijax._types.static import kinds_of
+from hijax._primitives import autodiff, checks, rule_helpers
+from hijax._primitives.builtin import Builtin, BuiltinApplication
+from hijax._protocol import lowering, scope
+from hijax._protocol.static import kinds_of
+from hijax._short import auto_jvp
+from hijax._short.auto_batch import batch_by_mapping
+from hijax._short.auto_transpose import transpose_by_body
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -166,26 +166,21 @@ def _filled(tree: Any) -> Any:
     return jax.tree.map(values.instantiate_zeros, tree, is_leaf=autodiff.is_zero)
 
 
-class _Applied(Builtin):
-    """A `@primitive` function at particular types and params."""
+class _FunctionApplication(BuiltinApplication):
+    """The rules of a `@primitive` function: those that it was given, and the derived ones."""
 
-    _owner: ClassVar[Primitive]
+    def __init__(self, primitive: "_Applied") -> None:
+        super().__init__(primitive)
+        self.owner, self.name = primitive._owner, type(primitive).__name__
 
-    def __init__(self, in_avals: Any, out_aval: Any, effects: Any, params: dict[str, Any]) -> None:
-        self.effects = effects
-        super().__init__(in_avals, out_aval, **params)
-
-    def expand(self, *args: Any) -> Any:
-        return self._owner._body(*args, **self.params)
-
-    def _own_rule(self, transformation: str) -> Any:
-        owner = self._owner
+    def own_rule(self, transformation: str) -> Any:
+        owner = self.owner
         if transformation not in owner._rules:
             if transformation == "jvp" and owner._like is not None:
-                return forward.on_trees(forward.from_dense, self, owner._like)
+                return auto_jvp.on_trees(auto_jvp.from_dense, self, owner._like)
             return None
         rule, symbolic_zeros = owner._rules[transformation]
-        bind = lambda function: lambda *args: function(*args, **self.params)
+        bind = lambda function: lambda *args: function(*args, **self.primitive.params)
         if transformation == "vjp":
             fwd, bwd = map(bind, rule)
             if symbolic_zeros:
@@ -195,26 +190,40 @@ class _Applied(Builtin):
             return bind(rule)
         return lambda primals, tangents: bind(rule)(primals, _filled(tangents))
 
-    def _derived_rule(self, transformation: str) -> Any:
+    def derived_rule(self, transformation: str) -> Any:
         match transformation:
-            case "jvp" if rules.written(self, "linearize"):
-                return functools.partial(derive.jvp_from_lin, self)
-            case "jvp" if rules.written(self, "vjp"):
-                return forward.on_trees(forward.from_backward, self)
+            case "jvp" if self.written("linearize"):
+                return functools.partial(rule_helpers.jvp_from_lin, self.primitive)
+            case "jvp" if self.written("vjp"):
+                return auto_jvp.on_trees(auto_jvp.from_backward, self)
             case "jvp":
-                return forward.on_trees(forward.from_body, self)
+                return auto_jvp.on_trees(auto_jvp.from_body, self)
             case "batch":
                 return functools.partial(batch_by_mapping, self)
             case "transpose":
-                return self._transpose_body if self._owner._linear else None
-        return super()._derived_rule(transformation)
+                return self._transpose_body if self.owner._linear else None
+        return super().derived_rule(transformation)
 
     def _transpose_body(self, cotangent: Any, *args: Any) -> None:
         for position, arg in enumerate(args):
             is_linear = any(isinstance(leaf, values.GradAccum) for leaf in jax.tree.leaves(arg))
-            if is_linear and position not in self._owner._linear:
+            if is_linear and position not in self.owner._linear:
                 raise NotImplementedError(
-                    f"Cannot transpose {self._name} in argument {position}, which is not among "
-                    f"those declared linear={self._owner._linear}."
+                    f"Cannot transpose {self.name} in argument {position}, which is not among "
+                    f"those declared linear={self.owner._linear}."
                 )
         transpose_by_body(self, cotangent, *args)
+
+
+class _Applied(Builtin):
+    """A `@primitive` function at particular types and params."""
+
+    _applied_as = _FunctionApplication
+    _owner: ClassVar[Primitive]
+
+    def __init__(self, in_avals: Any, out_aval: Any, effects: Any, params: dict[str, Any]) -> None:
+        self.effects = effects
+        super().__init__(in_avals, out_aval, **params)
+
+    def expand(self, *args: Any) -> Any:
+        return self._owner._body(*args, **self.params)

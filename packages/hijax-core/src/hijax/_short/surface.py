@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import values
-from hijax._primitives.axes import transpose as permute
-from hijax._primitives.dense import materialize_value
-from hijax._transforms.lift import lift
-from hijax._types.base import is_hi
+from hijax._components.materialize import materialize_value
+from hijax._components.permute import transpose as permute
+from hijax._lift.lift import lift
+from hijax._protocol.lowering import is_hi
 
 BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
 COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]

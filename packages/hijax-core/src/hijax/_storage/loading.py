@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import values
+from hijax._protocol import lowering
 from hijax._storage import container, contents, dtypes, paths, readers, template, ties
 from hijax._storage.contents import Omitted, StoredArray, StoredValue
 from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path
-from hijax._types import lowering
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:

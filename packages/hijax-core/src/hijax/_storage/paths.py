@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from hijax import _graphs
-from hijax._types.base import is_hi
+from hijax._protocol.lowering import is_hi
 
 Path = tuple[Any, ...]
 

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 
 from hijax._adapter import values
+from hijax._protocol import lowering
+from hijax._protocol.lowering import is_hi, stands_for_array
 from hijax._storage import container, contents, dtypes, paths
 from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path
-from hijax._types import lowering
-from hijax._types.base import is_hi, stands_for_array
 from hijax._types.derived import DerivedType
 
 

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from hijax._adapter import values
+from hijax._protocol import lowering
+from hijax._protocol.lowering import is_hi, stands_for_array
 from hijax._storage import paths
 from hijax._storage.contents import Omitted, StoredArray
 from hijax._storage.paths import Path
 from hijax._storage.ties import is_record
 from hijax._transforms import placement
-from hijax._types import lowering
-from hijax._types.base import is_hi, stands_for_array
 
 
 def pair(stored: Mapping[Path, Any], like: Any) -> dict[Path, Any]:

@@ -9,10 +9,10 @@ import numpy as np
 
 from hijax import _graphs
 from hijax._adapter import values
+from hijax._protocol.lowering import is_hi
 from hijax._storage import paths
 from hijax._storage.contents import StoredArray, StoredValue
 from hijax._storage.paths import Path, Route
-from hijax._types.base import is_hi
 
 
 def is_record(leaf: object) -> bool:

@@ -1,1 +1,1 @@
-"""Transformations that take hi values wherever JAX's take arrays."""
+"""`vmap`, control flow, `shard_map` and placement, for hi values."""

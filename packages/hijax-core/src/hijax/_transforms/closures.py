@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from hijax._adapter import binding, tracing
-from hijax._primitives.opened import close_tree, open_tree
+from hijax._components.opened import close_tree, open_tree
 
 
 def has_explicit_axes() -> bool:

@@ -13,11 +13,11 @@ import jax
 from jax import lax
 
 from hijax._adapter import tracing, values
-from hijax._primitives.dense import StopGradient
-from hijax._primitives.opened import close_tree, is_opened
+from hijax._components.materialize import StopGradient
+from hijax._components.opened import close_tree, is_opened
+from hijax._protocol import batch_dims, lowering
+from hijax._protocol.lowering import is_hi
 from hijax._transforms.closures import Boundary, has_explicit_axes
-from hijax._types import lowering, mapping
-from hijax._types.base import is_hi
 from hijax._types.derived import DerivedType
 
 
@@ -76,7 +76,7 @@ def _scan_length(xs: Any, length: int | None) -> int | None:
     for leaf in jax.tree.leaves(xs):
         ty = values.typeof(leaf)
         if is_hi(leaf):
-            size = mapping.mapped_size(ty, ty.leading_axis_spec())
+            size = batch_dims.mapped_size(ty, ty.leading_axis_spec())
         else:
             size = ty.shape[0] if ty.shape else None
         if size is not None:

@@ -8,15 +8,16 @@ import jax
 from jax import lax
 
 from hijax._adapter import tracing, values
-from hijax._primitives import packing
-from hijax._primitives.opened import Opened, close_tree, open_value
-from hijax._types.base import is_hi
+from hijax._components import split_join
+from hijax._components.opened import Opened, close_tree, open_value
+from hijax._protocol import lowering
+from hijax._protocol.lowering import is_hi
 from hijax._types.derived import DerivedType
 
 
 def spread_spec(ty: Any, spec: Any, carriers: int) -> tuple[list[jax.P], list[jax.P]]:
     """The partition specs of a value's components and carriers, from a spec that `ty` resolved."""
-    tangent = packing.for_carriers(ty, spec.to_tangent_spec().to_lo()) if carriers else []
+    tangent = split_join.for_carriers(ty, spec.to_tangent_spec().to_lo()) if carriers else []
     return list(spec.to_lo()), tangent
 
 
@@ -98,6 +99,6 @@ def device_get(x: Any) -> Any:
     leaves, tree = jax.tree.flatten(x)
     types = [values.typeof(leaf) if is_hi(leaf) else None for leaf in leaves]
     fetched = jax.device_get(
-        [leaf if ty is None else packing.components_of(leaf) for ty, leaf in zip(types, leaves)]
+        [leaf if ty is None else lowering.components_of(leaf) for ty, leaf in zip(types, leaves)]
     )
     return tree.unflatten(x if ty is None else ty.raise_val(*x) for ty, x in zip(types, fetched))

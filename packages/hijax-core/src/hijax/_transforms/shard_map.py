@@ -9,13 +9,15 @@ from typing import Any
 import jax
 
 from hijax._adapter import equations, tracing, values
-from hijax._primitives.opened import close_tree, open_value
+from hijax._components.opened import close_tree, open_value
+from hijax._protocol import lowering
+from hijax._protocol.lowering import is_hi
+from hijax._protocol.specs import ComponentSpec
 from hijax._transforms.closures import Boundary
 from hijax._transforms.placement import per_leaf, spread_spec
-from hijax._types import lowering, partition
-from hijax._types.base import HiType, is_hi
+from hijax._types import partition
+from hijax._types.base import HiType
 from hijax._types.derived import DerivedType
-from hijax._types.specs import ComponentSpec
 
 _INFER: Any = inspect.signature(jax.shard_map).parameters["in_specs"].default
 

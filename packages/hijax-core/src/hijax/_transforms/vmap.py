@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from hijax._adapter import batching, values
-from hijax._primitives.opened import move_batch_axis
+from hijax._components.opened import move_batch_axis
+from hijax._protocol import batch_dims, lowering
+from hijax._protocol.lowering import is_hi
 from hijax._transforms.placement import per_leaf
-from hijax._types import lowering, mapping
-from hijax._types.base import is_hi
 
 
 def vmap(
@@ -80,10 +80,10 @@ def vmap(
 def _stand_in(value: Any, spec: Any) -> tuple[int, Any, Any] | None:
     """The size and sharding of the axis that `spec` maps, and the value's type."""
     ty = values.typeof(value)
-    size = mapping.mapped_size(ty, spec)
+    size = batch_dims.mapped_size(ty, spec)
     if size is None:
         return None
-    for aval, dim in zip(ty.lo_ty(), mapping.component_dims(ty.dec_rank(size, spec), spec)):
+    for aval, dim in zip(ty.lo_ty(), batch_dims.component_dims(ty.dec_rank(size, spec), spec)):
         if dim is not None and (entry := values.partitions(aval)[dim]) is not None:
             return size, jax.NamedSharding(aval.sharding.mesh, jax.P(entry)), ty
     return size, None, ty
@@ -107,8 +107,8 @@ def _check_sizes(arrays: Sequence[Any], axes: Sequence[Any], stand_ins: Any, siz
 def _finish(axis: Any, value: Any, source: Any, destination: Any, may_sum: bool) -> Any:
     ty = values.typeof(value)
     element = ty if source is None else ty.dec_rank(axis.size, source)
-    destination = mapping.new_axis_spec(element, destination)
-    old, new = (mapping.component_dims(element, spec) for spec in (source, destination))
+    destination = batch_dims.new_axis_spec(element, destination)
+    old, new = (batch_dims.component_dims(element, spec) for spec in (source, destination))
     is_summed = any(a is not None and b is None for a, b in zip(old, new))
     if is_summed and may_sum and not lowering.adds_componentwise(element):
         raise ValueError(

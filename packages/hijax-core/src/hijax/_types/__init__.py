@@ -1,1 +1,1 @@
-"""Hi types: the base class, what can be learnt of any type, and types derived from a declaration."""
+"""`HiType`, and the types that `@hitype` derives."""

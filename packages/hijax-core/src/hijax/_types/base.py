@@ -10,10 +10,13 @@ import jax
 import numpy as np
 
 from hijax._adapter import tracing, values
+from hijax._adapter.values import Value
+from hijax._components import opened, split_join
 from hijax._errors import PluginConflictError
-from hijax._types import mapping, partition, scope
-from hijax._types.lowering import records_varying_axes, retype, varying_axes
-from hijax._types.specs import ComponentSpec, HiPspec, missing
+from hijax._protocol import batch_dims, scope
+from hijax._protocol.lowering import records_varying_axes, retype, value_classes, varying_axes
+from hijax._protocol.specs import ComponentSpec, HiPspec, missing
+from hijax._types import partition
 
 
 class HiType(values.HiType):
@@ -84,7 +87,7 @@ class HiType(values.HiType):
             return leading
         if type(leading) is int and -self.ndim <= axis < self.ndim:
             return axis % self.ndim
-        raise mapping.unmappable(self, axis)
+        raise batch_dims.unmappable(self, axis)
 
     def shard(self, mesh: Any, manual_axes: Any, check_vma: bool, spec: Any) -> Any:
         """The type of one shard, as the body of a `shard_map` sees it."""
@@ -123,6 +126,8 @@ class HiType(values.HiType):
         """The array that `value` stands for, computed from components as in `expand`."""
         raise missing(self, "materialize", "Standing for an array")
 
+    materialize.is_placeholder = True  # type: ignore[attr-defined]
+
     def to_json(self) -> Any:
         """The type's parameters for `hijax.save`: JSON data, in which types may also appear."""
         raise missing(self, "to_json", "Saving")
@@ -131,6 +136,23 @@ class HiType(values.HiType):
     def from_json(cls, data: Any) -> Any:
         """Rebuild a type from `to_json`'s result. It comes from a file, so check it."""
         raise NotImplementedError(f"Loading needs `{cls.__name__}.from_json`. Define it.")
+
+    # Types are built on primitives. These are the things that a primitive asks of a type in return.
+
+    def _split(self, tracer: Value) -> list[Value]:
+        return split_join.split(tracer)[0]
+
+    def _as_one_value(self, value: Value) -> Value:
+        parts = self.lower_val(value)
+        is_traced = any(map(tracing.is_hi_level_tracer, parts))
+        return split_join.join(self, parts) if is_traced else value
+
+    def _as_residual(self, value: Value) -> Value:
+        # `shard_map` cannot lay scalar components side by side.
+        return opened.open_tree(value, True, lambda ty: any(not a.shape for a in ty.lo_ty()))
+
+    def _batch_spec(self, dim: object) -> object:
+        return dim
 
     def __getattr__(self, name: str) -> Any:
         # JAX reads these of every type. They are not properties, so that a field can replace one.
@@ -163,27 +185,12 @@ def _packing_when_traced(raise_val: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(raise_val)
     def wrapped(self: Any, *components: Any) -> Any:
         if scope.forbids_tracers() and any(map(tracing.is_traced_here, components)):
-            from hijax._primitives.packing import join
-
-            return join(self, components)
+            return split_join.join(self, components)
         return raise_val(self, *components)
 
     return wrapped
 
 
-def is_hi(x: Any) -> bool:
-    """Whether `x` is a hi value or a tracer of one."""
-    if isinstance(x, values.Tracer):
-        return isinstance(x.aval, HiType)
-    cls = type(x)
-    return cls in value_classes or any(base in value_classes for base in cls.__mro__[1:-1])
-
-
-def stands_for_array(aval: Any) -> bool:
-    return isinstance(aval, HiType) and type(aval).materialize is not HiType.materialize
-
-
-value_classes: dict[type, str] = {}
 _field_names: set[str] = set()
 
 

@@ -11,12 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hijax._adapter import values
-from hijax._types import layout, lowering, partition
+from hijax._adapter import tracing, values
+from hijax._adapter.values import Value
+from hijax._components import pack_unpack
+from hijax._protocol import lowering
+from hijax._protocol.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
+from hijax._protocol.static import kinds_of
+from hijax._types import layout, partition
 from hijax._types.base import HiType, unreadable_component
 from hijax._types.layout import Layout, Pattern
-from hijax._types.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
-from hijax._types.static import kinds_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,6 +200,14 @@ class DerivedType(HiType):
 
     def raise_val(self, *components: Any) -> Any:
         return self._structure.build(components)
+
+    def _as_one_value(self, value: Value) -> Value:
+        parts = [lowering.as_one_value(getattr(value, n)) for n in self._declaration.components]
+        is_traced = any(map(tracing.is_hi_level_tracer, parts))
+        return pack_unpack.repack(self, parts) if is_traced else value
+
+    def _batch_spec(self, dim: object) -> int:
+        return self._axis(dim, self.ndim + 1)
 
     def to_tangent_aval(self) -> Any:
         if self._declaration.dense_tangent:

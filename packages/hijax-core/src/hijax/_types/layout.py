@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from hijax._adapter import values
-from hijax._types.specs import mesh_axes
+from hijax._protocol.specs import mesh_axes
 
 
 @dataclasses.dataclass(frozen=True)

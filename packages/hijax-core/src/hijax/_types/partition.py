@@ -7,9 +7,9 @@ import jax
 from jax.sharding import AbstractMesh, AxisType
 
 from hijax._adapter import values
-from hijax._types.lowering import is_hi_type, retype, tangent_or_none
-from hijax._types.mapping import component_dims
-from hijax._types.specs import ComponentSpec, mesh_axes, padded, trimmed
+from hijax._protocol.batch_dims import component_dims
+from hijax._protocol.lowering import is_hi_type, retype, tangent_or_none
+from hijax._protocol.specs import ComponentSpec, mesh_axes, padded, trimmed
 
 
 def inferred_axes(ty: Any) -> tuple[tuple[int | None, ...], ...]:

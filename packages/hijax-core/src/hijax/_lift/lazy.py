@@ -10,10 +10,10 @@ from jax import lax
 
 from hijax import operations
 from hijax._adapter import equations, values
+from hijax._components.materialize import materialize_value
 from hijax._errors import MaterializationError
-from hijax._primitives.dense import materialize_value
-from hijax._transforms import overloads
-from hijax._types import lowering
+from hijax._lift import overloads
+from hijax._protocol import lowering
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,15 +3,14 @@
 from typing import Any
 
 from hijax._adapter import values
-from hijax._primitives import checks, fields, linearity, packing
+from hijax._components import pack_unpack, split_join, transposition
+from hijax._primitives import checks
+from hijax._primitives.base import application_of
 from hijax._primitives.builtin import Builtin
-from hijax._types import lowering, mapping
-from hijax._types.derived import DerivedType
+from hijax._protocol import batch_dims, lowering
 
 
 class Materialize(Builtin):
-    _name = "materialize"  # type: ignore[assignment]
-
     def __init__(self, ty: Any) -> None:
         super().__init__((ty,), lowering.dense_type(ty))
 
@@ -36,18 +35,18 @@ class Materialize(Builtin):
         (ty,) = self.in_avals
         if not lowering.is_transparent(ty):
             raise NotImplementedError(f"Cannot transpose materializing a {ty}. Use hijax.unpack.")
-        linearity.transpose_expansion(self, cotangent, [total])
+        transposition.transpose_expansion(application_of(self), cotangent, [total])
 
     def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
-        marked = lowering.dense_type(self.in_avals[0].inc_rank(mapping.MARKER, dims[0]))
-        return materialize_value(args[0]), mapping.marked_axes([marked])[0]
+        marked = lowering.dense_type(self.in_avals[0].inc_rank(batch_dims.MARKER, dims[0]))
+        return materialize_value(args[0]), batch_dims.marked_axes([marked])[0]
 
 
 def _through_components(ty: Any, value: Any, tangent: Any) -> Any:
-    if isinstance(ty, DerivedType):
-        return fields.dense_tangent(ty, fields.unpack(value), fields.unpack(tangent))
+    if lowering.is_declared(ty):
+        return pack_unpack.dense_tangent(ty, pack_unpack.unpack(value), pack_unpack.unpack(tangent))
     if lowering.is_transparent(ty):
-        return packing.dense_tangent(ty, *map(packing.components_of, (value, tangent)))
+        return split_join.dense_tangent(ty, *map(lowering.components_of, (value, tangent)))
     # A tangent that is a hi value of some other make stands for the dense tangent.
     return materialize_value(tangent)
 
@@ -57,8 +56,6 @@ def materialize_value(value: Any) -> Any:
 
 
 class StopGradient(Builtin):
-    _name = "stop_gradient"  # type: ignore[assignment]
-
     def __init__(self, ty: Any) -> None:
         super().__init__((ty,), ty)
 

@@ -7,11 +7,11 @@ from jax import lax
 
 from hijax import operations
 from hijax._adapter import values
+from hijax._components.permute import Axes, componentwise, transpose
 from hijax._plugins import manager
 from hijax._primitives import checks
-from hijax._primitives.axes import Axes, componentwise, transpose
-from hijax._types import lowering
-from hijax._types.base import stands_for_array
+from hijax._protocol import lowering
+from hijax._protocol.lowering import stands_for_array
 from hijax._types.derived import DerivedType
 
 

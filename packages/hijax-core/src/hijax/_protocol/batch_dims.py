@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hijax._adapter import batching
-from hijax._types.lowering import lo_types, retype
+from hijax._protocol.lowering import lo_types, retype
 
 # Stacking a type this many times reveals the new axis, since no real axis has such a size.
 MARKER = 1_000_000_007

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from hijax._adapter import batching, tracing, values
-from hijax._primitives import packing
-from hijax._types import lowering, mapping
-from hijax._types.base import is_hi
+from hijax._components import split_join
+from hijax._protocol import batch_dims, lowering
+from hijax._protocol.lowering import is_hi
 
 
 @jax.tree_util.register_dataclass
@@ -22,7 +22,7 @@ class Opened:
     ty: Any = dataclasses.field(metadata={"static": True})
 
     def close(self) -> Any:
-        return packing.join(self.ty, self.components, self.carriers)
+        return split_join.join(self.ty, self.components, self.carriers)
 
 
 def is_opened(x: Any) -> bool:
@@ -30,7 +30,7 @@ def is_opened(x: Any) -> bool:
 
 
 def open_value(value: Any, carry: bool) -> Opened:
-    return Opened(*packing.split(value, carry), lowering.unplaced(values.typeof(value)))
+    return Opened(*split_join.split(value, carry), lowering.unplaced(values.typeof(value)))
 
 
 def open_tree(tree: Any, carry: bool, only: Callable[[Any], bool] = lambda ty: True) -> Any:
@@ -39,18 +39,13 @@ def open_tree(tree: Any, carry: bool, only: Callable[[Any], bool] = lambda ty: T
     def visit(leaf: Any) -> Any:
         if not is_hi(leaf) or not only(ty := values.typeof(leaf)):
             return leaf
-        return open_value(leaf, carry) if not carry or packing.can_carry(ty) else leaf
+        return open_value(leaf, carry) if not carry or split_join.can_carry(ty) else leaf
 
     return jax.tree.map(visit, tree)
 
 
 def close_tree(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.close() if is_opened(x) else x, tree, is_leaf=is_opened)
-
-
-def open_residuals(tree: Any) -> Any:
-    """Open the residuals that `shard_map` cannot lay side by side, having scalar components."""
-    return open_tree(tree, True, lambda ty: any(not aval.shape for aval in ty.lo_ty()))
 
 
 def move_batch_axis(axis_data: Any, value: Any, source: Any, destination: Any = 0) -> Any:
@@ -62,14 +57,14 @@ def move_batch_axis(axis_data: Any, value: Any, source: Any, destination: Any = 
     if not lowering.is_hi_type(ty):
         return batching.move_axis(axis_data, value, source, destination)
     element = ty if source is None else ty.dec_rank(axis_data.size, source)
-    destination = mapping.new_axis_spec(element, destination)
-    old, new = (mapping.component_dims(element, spec) for spec in (source, destination))
+    destination = batch_dims.new_axis_spec(element, destination)
+    old, new = (batch_dims.component_dims(element, spec) for spec in (source, destination))
     if old == new:
         return value
-    components, carriers = packing.split(value, tracing.may_be_differentiated())
+    components, carriers = split_join.split(value, tracing.may_be_differentiated())
     components = [batching.move_axis(axis_data, *move) for move in zip(components, old, new)]
     if carriers:
-        old, new = (packing.carrier_dims(element, spec) for spec in (source, destination))
+        old, new = (split_join.carrier_dims(element, spec) for spec in (source, destination))
         carriers = [batching.move_axis(axis_data, *move) for move in zip(carriers, old, new)]
     stacked = element if destination is None else element.inc_rank(axis_data.size, destination)
-    return packing.join(stacked, components, carriers)
+    return split_join.join(stacked, components, carriers)

@@ -7,13 +7,14 @@ import jax
 
 from hijax._adapter import binding, calls, equations, tracing, values
 from hijax._adapter.tracing import Program
-from hijax._primitives.axes import Permute
-from hijax._primitives.dense import Materialize
+from hijax._components.materialize import Materialize
+from hijax._components.permute import Permute
+from hijax._lift import lazy, rewrite
+from hijax._lift.lazy import Lazy
 from hijax._primitives.dispatch import Application
-from hijax._transforms import control, lazy, rewrite
-from hijax._transforms.lazy import Lazy
+from hijax._protocol import lowering
+from hijax._transforms import control
 from hijax._transforms.shard_map import shard_map
-from hijax._types import lowering
 from hijax._types.derived import DerivedType
 
 

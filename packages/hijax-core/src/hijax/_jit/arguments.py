@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from hijax._adapter import argnums
+from hijax._protocol.lowering import is_hi
 from hijax._transforms import placement
-from hijax._types.base import is_hi
 
 # Each static argument's position or name, its class, which tells 1 from 1.0, and its value.
 Static = tuple[tuple[int | str, type, object], ...]

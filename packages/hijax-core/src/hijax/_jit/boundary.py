@@ -11,11 +11,11 @@ from typing import Any
 import jax
 
 from hijax._adapter import calls, tracing, values
-from hijax._primitives import packing
-from hijax._primitives.opened import Opened, close_tree, open_tree
-from hijax._transforms import fusion, placement
-from hijax._transforms.jit_arguments import Arguments
-from hijax._types import lowering, scope
+from hijax._components.opened import Opened, close_tree, open_tree
+from hijax._jit.arguments import Arguments
+from hijax._lift import fusion
+from hijax._protocol import lowering, scope
+from hijax._transforms import placement
 from hijax._types.base import HiType
 from hijax._types.derived import Structure
 
@@ -131,7 +131,7 @@ class Body:
         with scope.expanding():
             leaves = [g if b is None else values.typeof(_build(b, g)) for b, g in pairs]
         program, tree = self._trace(leaves)
-        arrays = [x for b, g in pairs for x in (packing.components_of(g) if b is None else g)]
+        arrays = [x for b, g in pairs for x in (lowering.components_of(g) if b is None else g)]
         flat = iter(calls.run_lowered(_fused(program).pruned().lowered(), arrays))
         types = tuple(program.out_avals)
         builders = tuple(map(_builder, types))

@@ -5,12 +5,12 @@ from typing import Any
 
 from jax import lax
 
-from hijax._adapter import tracing, values
-from hijax._primitives import autodiff, checks, opened, packing
+from hijax._adapter import values
+from hijax._components import opened, split_join
+from hijax._primitives import autodiff, checks
 from hijax._primitives.builtin import Builtin
-from hijax._types import lowering, scope
-from hijax._types.base import stands_for_array
-from hijax._types.derived import DerivedType
+from hijax._protocol import lowering, scope
+from hijax._protocol.lowering import stands_for_array
 
 Values = Sequence[Any]
 
@@ -20,7 +20,7 @@ def pack(cls: Any, /, *components: Any, **static: Any) -> Any:
 
     This is the constructor as a primitive, with derivative and batching rules.
     """
-    if not issubclass(getattr(cls, "Type", object), DerivedType):
+    if not hasattr(getattr(cls, "Type", None), "_declaration"):
         raise TypeError(f"hijax.pack builds values of a @hitype class, and {cls!r} is not one.")
     defaults = cls.Type._declaration.defaults
     return Pack(cls.Type.of(*map(values.typeof, components), **defaults | static))(*components)
@@ -32,7 +32,7 @@ def unpack(value: Any) -> tuple[Any, ...]:
     They can be differentiated if the type is its own tangent. With dense tangents they cannot, and
     trying is an error.
     """
-    if not isinstance(ty := values.typeof(value), DerivedType):
+    if not lowering.is_declared(ty := values.typeof(value)):
         raise TypeError(f"hijax.unpack takes a value of a @hitype class, but got {ty}.")
     return Unpack(ty)(value)
 
@@ -47,18 +47,6 @@ def container(ty: Any, components: Values) -> Any:
     value = object.__new__(ty._declaration.value_class)
     value.__dict__.update(zip(ty._declaration.components, components), **ty.static)
     return value
-
-
-def as_one_value(value: Any) -> Any:
-    """Turn a value class around tracers into one tracer, which a transformation can follow."""
-    if isinstance(value, values.Tracer) or not lowering.is_hi_type(ty := values.typeof(value)):
-        return value
-    if isinstance(ty, DerivedType):
-        parts = [as_one_value(getattr(value, name)) for name in ty._declaration.components]
-        build = repack
-    else:
-        parts, build = ty.lower_val(value), packing.join
-    return build(ty, parts) if any(map(tracing.is_hi_level_tracer, parts)) else value
 
 
 def dense_tangent(ty: Any, components: Values, tangents: Values) -> Any:
@@ -82,8 +70,6 @@ def _fit(part: Any, aval: Any) -> Any:
 
 
 class Pack(Builtin):
-    _name = "pack"  # type: ignore[assignment]
-
     def __init__(self, ty: Any) -> None:
         super().__init__(ty.components, ty)
 
@@ -112,8 +98,6 @@ class Pack(Builtin):
 
 
 class Unpack(Builtin):
-    _name = "unpack"  # type: ignore[assignment]
-
     def __init__(self, ty: Any) -> None:
         super().__init__((ty,), ty.components)
 
@@ -123,7 +107,7 @@ class Unpack(Builtin):
     def jvp(self, primals: Any, tangents: Any) -> Any:
         (ty,) = self.in_avals
         if ty._declaration.dense_tangent:
-            return self(*primals), tuple(packing.Undefined(ty, ty.components)(*tangents))
+            return self(*primals), tuple(split_join.UndefinedTangent(ty, ty.components)(*tangents))
         return self(*primals), unpack(*tangents)
 
     def transpose(self, cotangent: Any, total: Any) -> None:

@@ -13,8 +13,8 @@ from hijax._adapter import batching, values
 from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import any_nonzero, fill, zero_tangents
 from hijax._primitives.builtin import Builtin
-from hijax._types import lowering, mapping, scope
-from hijax._types.base import stands_for_array
+from hijax._protocol import batch_dims, lowering, scope
+from hijax._protocol.lowering import components_of, stands_for_array
 
 Values = Sequence[Any]
 
@@ -41,7 +41,7 @@ def for_carriers(ty: Any, per_tangent_component: Values) -> list[Any]:
 def carrier_dims(element: Any, spec: Any) -> list[int | None]:
     if spec is None:
         return [None] * len(carrier_types(element))
-    return mapping.marked_axes(carrier_types(element.inc_rank(mapping.MARKER, spec)))
+    return batch_dims.marked_axes(carrier_types(element.inc_rank(batch_dims.MARKER, spec)))
 
 
 def split(value: Any, carry: bool = False) -> tuple[list[Any], list[Any]]:
@@ -57,21 +57,11 @@ def join(ty: Any, components: Values, carriers: Values = ()) -> Any:
     )
 
 
-def components_of(value: Any) -> list[Any]:
-    """The arrays in any JAX value."""
-    ty = values.typeof(value)
-    if isinstance(value, values.Tracer) and lowering.is_hi_type(ty):
-        return split(value)[0]
-    return lowering.lower(ty, value)
-
-
 def from_components(ty: Any, components: Values) -> Any:
     return join(ty, components) if lowering.is_hi_type(ty) else components[0]
 
 
 class Split(Builtin):
-    _name = "split"  # type: ignore[assignment]
-
     def __init__(self, ty: Any, carriers: list[Any]) -> None:
         super().__init__((ty,), (list(ty.lo_ty()), carriers))
 
@@ -86,7 +76,7 @@ class Split(Builtin):
         elif lowering.is_transparent(ty):
             dots = components_of(tangent), []
         else:
-            dots = Undefined(ty, avals)(tangent), []
+            dots = UndefinedTangent(ty, avals)(tangent), []
         return self(*primals), dots
 
     def transpose(self, cotangent: Any, total: Any) -> None:
@@ -94,14 +84,12 @@ class Split(Builtin):
 
     def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
         (ty,), (spec,), carry = self.in_avals, dims, bool(self.out_aval[1])
-        out_dims = mapping.component_dims(ty, spec), carrier_dims(ty, spec) if carry else []
+        out_dims = batch_dims.component_dims(ty, spec), carrier_dims(ty, spec) if carry else []
         return split(args[0], carry), out_dims
 
 
-class Undefined(Builtin):
+class UndefinedTangent(Builtin):
     """The tangents of components that have none. It fails only if something needs them."""
-
-    _name = "undefined_tangent"  # type: ignore[assignment]
 
     def __init__(self, ty: Any, components: Values) -> None:
         avals = [aval.to_tangent_aval() for aval in components]
@@ -119,8 +107,6 @@ class Undefined(Builtin):
 
 
 class Join(Builtin):
-    _name = "join"  # type: ignore[assignment]
-
     def __init__(self, ty: Any, components: list[Any], carriers: list[Any]) -> None:
         super().__init__((components, carriers), lowering.retype(ty, components))
 
@@ -155,7 +141,7 @@ class Join(Builtin):
     def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
         ty = self.out_aval
         spec = ty.leading_axis_spec()
-        wanted = mapping.component_dims(ty, spec), carrier_dims(ty, spec)
+        wanted = batch_dims.component_dims(ty, spec), carrier_dims(ty, spec)
         components, carriers = (
             [batching.move_axis(axis_data, *move) for move in zip(*moves)]
             for moves in zip(args, dims, wanted)

@@ -6,43 +6,53 @@ from typing import Any
 import jax
 
 from hijax._adapter import batching, values
-from hijax._primitives import autodiff, checks, rules
+from hijax._components.opened import move_batch_axis
+from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import fill, is_zero, nonzero, zero_tangents
-from hijax._primitives.builtin import Builtin
-from hijax._primitives.derive import Static
+from hijax._primitives.base import application_of
+from hijax._primitives.builtin import Builtin, BuiltinApplication
 from hijax._primitives.dispatch import Application
-from hijax._primitives.opened import move_batch_axis
-from hijax._types import lowering, mapping
+from hijax._primitives.rule_helpers import Static
+from hijax._protocol import batch_dims, lowering
 
 Values = Sequence[Any]
 
 
-def batch_by_mapping(primitive: Any, axis: Any, args: Any, dims: Any) -> tuple[Any, Any]:
-    flat, flat_dims = (primitive._in_tree.flatten_up_to(tree) for tree in (args, dims))
+def batch_by_mapping(applied: Application, axis: Any, args: Any, dims: Any) -> tuple[Any, Any]:
+    flat, flat_dims = (applied.in_tree.flatten_up_to(tree) for tree in (args, dims))
     mask = tuple(dim is not None for dim in flat_dims)
     flat = [move_batch_axis(axis, x, d) if m else x for x, d, m in zip(flat, flat_dims, mask)]
-    outputs = Mapped(primitive, axis, mask, list(map(values.typeof, flat)))(*flat)
-    unflatten = primitive._out_tree.unflatten
-    return unflatten(outputs), unflatten(map(_leading, primitive._out_types))
+    outputs = Mapped(applied, axis, mask, list(map(values.typeof, flat)))(*flat)
+    unflatten = applied.out_tree.unflatten
+    return unflatten(outputs), unflatten(map(_leading, applied.out_types))
 
 
 def _leading(aval: Any) -> Any:
     return aval.leading_axis_spec()
 
 
+class _MappedApplication(BuiltinApplication):
+    def own_rule(self, transformation: str) -> Any:
+        mapped = self.primitive
+        if transformation == "vjp" and mapped.inner.written("vjp"):
+            return mapped.forward, mapped.backward
+        return super().own_rule(transformation)
+
+
 class Mapped(Builtin):
     """`inner` along the leading axis of the arguments that `mask` marks, and of every result."""
 
-    inner: Any
+    _applied_as = _MappedApplication
+    inner: Application
     _axis: Any
     _mask: tuple[bool, ...]
 
-    def __init__(self, inner: Any, axis: Any, mask: tuple[bool, ...], avals: Values) -> None:
-        outputs = [mapping.batched_type(axis, aval) for aval in inner._out_types]
+    def __init__(
+        self, inner: Application, axis: Any, mask: tuple[bool, ...], avals: Values
+    ) -> None:
+        outputs = [batch_dims.batched_type(axis, aval) for aval in inner.out_types]
         self.effects = inner.effects
         super().__init__(tuple(avals), outputs, inner=inner, _axis=axis, _mask=mask)
-
-    _name = "mapped"  # type: ignore[assignment]
 
     def _dims(self, xs: Values, mask: Sequence[bool]) -> list[Any]:
         """Leading axes for the marked values, leaving out symbolic zeros."""
@@ -73,12 +83,12 @@ class Mapped(Builtin):
         inner = self.inner
 
         def run(*arrays: Any) -> Values:
-            return Application(inner).expansion(lowering.raise_all(inner._in_types, arrays))()
+            return inner.expansion(lowering.raise_all(inner.in_types, arrays))()
 
         dims = [
             dim
-            for aval, marked in zip(inner._in_types, self._mask)
-            for dim in mapping.component_dims(aval, _leading(aval) if marked else None)
+            for aval, marked in zip(inner.in_types, self._mask)
+            for dim in batch_dims.component_dims(aval, _leading(aval) if marked else None)
         ]
         arrays = lowering.lower_all(self.in_avals, args)
         keep = [True] * sum(len(lowering.lo_types(aval)) for aval in self.out_aval)
@@ -89,7 +99,7 @@ class Mapped(Builtin):
         present = [not is_zero(tangent) for tangent in tangents]
 
         def rule(*xs: Any) -> Values:
-            dots = fill(present, xs[len(primals) :], zero_tangents(inner._in_types))
+            dots = fill(present, xs[len(primals) :], zero_tangents(inner.in_types))
             outputs, out_dots = autodiff.call_jvp(inner, xs[: len(primals)], dots)
             return [*outputs, *out_dots]
 
@@ -97,12 +107,7 @@ class Mapped(Builtin):
         results = self._map(rule, [*primals, *nonzero(tangents)], dims, [True] * (2 * count))
         return results[:count], results[count:]
 
-    def _own_rule(self, transformation: str) -> Any:
-        if transformation == "vjp" and rules.written(self.inner, "vjp"):
-            return self._forward, self._backward
-        return super()._own_rule(transformation)
-
-    def _forward(self, nzs_in: Any, *args: Any) -> Any:
+    def forward(self, nzs_in: Any, *args: Any) -> Any:
         trees, count = [], len(self.out_aval)
 
         def rule(*xs: Any) -> Values:
@@ -125,7 +130,7 @@ class Mapped(Builtin):
     ) -> list[Any]:
         """Map `rule(known, cotangents)`, which gives cotangents for the inputs that `mask` marks."""
         present = [not is_zero(ct) for ct in cts]
-        zeros = [values.Zero(aval.to_ct_aval()) for aval in self.inner._out_types]
+        zeros = [values.Zero(aval.to_ct_aval()) for aval in self.inner.out_types]
         found = self._map(
             lambda *xs: rule(xs[: len(known)], fill(present, xs[len(known) :], zeros)),
             [*known, *nonzero(cts)],
@@ -134,7 +139,7 @@ class Mapped(Builtin):
         )
         return fill(mask, found, [None] * len(mask))
 
-    def _backward(self, residuals: Any, cotangents: Any) -> Any:
+    def backward(self, residuals: Any, cotangents: Any) -> Any:
         leaves, static = residuals
         tree, dims, mask = static.value
 
@@ -148,9 +153,9 @@ class Mapped(Builtin):
         fixed = [not marked for marked in linear]
 
         def rule(known: Values, cts: Values) -> Values:
-            avals = [aval for aval, marked in zip(inner._in_types, linear) if marked]
+            avals = [aval for aval, marked in zip(inner.in_types, linear) if marked]
             sums = [values.ValAccum(aval.to_ct_aval()) for aval in avals]
-            Application(inner).transpose(cts, fill(fixed, known, fill(linear, sums, args)))
+            inner.transpose(cts, fill(fixed, known, fill(linear, sums, args)))
             return [total.freeze() for total in sums]
 
         known = [(arg, batched) for arg, batched, keep in zip(args, self._mask, fixed) if keep]
@@ -161,4 +166,4 @@ class Mapped(Builtin):
                 arg.accum(cotangent)
 
     def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
-        return batch_by_mapping(self, axis_data, args, dims)
+        return batch_by_mapping(application_of(self), axis_data, args, dims)

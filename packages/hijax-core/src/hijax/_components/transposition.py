@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from hijax._adapter import linearity, tracing, values
-from hijax._primitives import checks, kernels, packing
+from hijax._adapter import offsets, tracing, values
+from hijax._components import split_join
+from hijax._primitives import checks, kernels
 from hijax._primitives.autodiff import fill, is_zero, nonzero
 from hijax._primitives.dispatch import Application
-from hijax._types import lowering
+from hijax._protocol import lowering
 
 Values = Sequence[Any]
 
@@ -23,12 +24,12 @@ def transpose(function: Callable[..., Values], avals: Values, cotangents: Values
     """Transpose a flat function. Raises `NotLinearError`, whose text is the reason, if it cannot."""
     try:
         program = tracing.trace(function, avals).pruned()
-        has_offset = linearity.has_offset(program, [True] * len(avals))
+        has_offset = offsets.has_offset(program, [True] * len(avals))
         function = program.__call__
     except jax.errors.ConcretizationTypeError:
         # The function branches in Python on the values that it closes over, so it can be run.
         zeros = [values.instantiate_zeros(values.Zero(aval)) for aval in avals]
-        arrays = [lo for out in function(*zeros) for lo in packing.components_of(out)]
+        arrays = [lo for out in function(*zeros) for lo in lowering.components_of(out)]
         has_offset = any(lowering.is_inexact(values.typeof(x)) and np.any(x) for x in arrays)
     if has_offset:
         raise NotLinearError("it adds a term that does not depend on its linear input")
@@ -38,30 +39,30 @@ def transpose(function: Callable[..., Values], avals: Values, cotangents: Values
         raise NotLinearError(str(error) or "it multiplies or compares linear values") from error
 
 
-def transpose_expansion(primitive: Any, cotangent: Any, args: Values) -> None:
+def transpose_expansion(applied: Application, cotangent: Any, args: Values) -> None:
     """A transpose rule that runs `expand` backwards. `args` are flat, and linear ones accumulate."""
-    types, mask = primitive._in_types, [isinstance(arg, values.GradAccum) for arg in args]
+    types, mask = applied.in_types, [isinstance(arg, values.GradAccum) for arg in args]
     linear = [ty for ty, marked in zip(types, mask) if marked]
-    cotangents = primitive._out_tree.flatten_up_to(cotangent)
-    for ty in (*linear, *primitive._out_types):
+    cotangents = applied.out_tree.flatten_up_to(cotangent)
+    for ty in (*linear, *applied.out_types):
         if not lowering.is_transparent(ty):
             raise NotLinearError(f"{ty} is not its own tangent type")
-    known = [None if marked else packing.components_of(arg) for arg, marked in zip(args, mask)]
+    known = [None if marked else lowering.components_of(arg) for arg, marked in zip(args, mask)]
     lo_mask = [marked for ty, marked in zip(types, mask) for _ in lowering.lo_types(ty)]
     lo_known = [
         x for ty, xs in zip(types, known) for x in xs or [None] * len(lowering.lo_types(ty))
     ]
     lo_cotangents = [
         lo
-        for ty, ct in zip(primitive._out_types, cotangents)
-        for lo in ([ct] * len(lowering.lo_types(ty)) if is_zero(ct) else packing.components_of(ct))
+        for ty, ct in zip(applied.out_types, cotangents)
+        for lo in ([ct] * len(lowering.lo_types(ty)) if is_zero(ct) else lowering.components_of(ct))
     ]
 
     def run(*moving: Any) -> list[Any]:
         def expand(*arrays: Any) -> list[Any]:
             with kernels.use_kernels(False):
-                outputs = Application(primitive).expand(lowering.raise_all(types, arrays))
-            return lowering.lower_all(primitive._out_types, outputs)
+                outputs = applied.expand(lowering.raise_all(types, arrays))
+            return lowering.lower_all(applied.out_types, outputs)
 
         arrays = fill(lo_mask, moving, lo_known)
         outputs = tracing.trace(expand, list(map(values.typeof, arrays)), lower=True)(*arrays)
@@ -72,4 +73,4 @@ def transpose_expansion(primitive: Any, cotangent: Any, args: Values) -> None:
     for ty, total in zip(linear, (arg for arg, marked in zip(args, mask) if marked)):
         parts = [values.instantiate_zeros(next(found)) for _ in lowering.lo_types(ty)]
         if checks.is_live(total):
-            total.accum(packing.from_components(ty, parts))
+            total.accum(split_join.from_components(ty, parts))

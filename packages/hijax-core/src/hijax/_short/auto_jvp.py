@@ -6,81 +6,86 @@ from typing import Any
 import jax
 
 from hijax._adapter import tracing, values
-from hijax._primitives import autodiff, fields, linearity, packing
+from hijax._components import pack_unpack, transposition
+from hijax._lift import fusion
+from hijax._primitives import autodiff
 from hijax._primitives.autodiff import fill, is_zero, nonzero
 from hijax._primitives.dispatch import Application
-from hijax._transforms import fusion
+from hijax._protocol import lowering, scope
 from hijax._trees import materialize
-from hijax._types import lowering, scope
 from hijax._types.derived import DerivedType
 
 Values = Sequence[Any]
 
 
-def on_trees(rule: Callable[..., Any], primitive: Any, *extra: Any) -> Callable[[Any, Any], Any]:
+def on_trees(
+    rule: Callable[..., Any], applied: Application, *extra: Any
+) -> Callable[[Any, Any], Any]:
     """Give a rule on flat lists the signature of `HiPrim.jvp`."""
 
     def jvp(primals: Any, tangents: Any) -> Any:
-        flat = map(primitive._in_tree.flatten_up_to, (primals, tangents))
-        return tuple(map(primitive._out_tree.unflatten, rule(primitive, *flat, *extra)))
+        flat = map(applied.in_tree.flatten_up_to, (primals, tangents))
+        return tuple(map(applied.out_tree.unflatten, rule(applied, *flat, *extra)))
 
     return jvp
 
 
-def from_backward(primitive: Any, primals: Values, tangents: Values) -> tuple[Values, Values]:
+def from_backward(applied: Application, primals: Values, tangents: Values) -> tuple[Values, Values]:
     """Transpose the backward rule. A vjp of it would be wrong in silence where it is not linear."""
     mask = [not is_zero(tangent) for tangent in tangents]
-    outputs, residuals, live = autodiff.call_forward(primitive, "vjp", mask, primals)
-    zeros = [values.Zero(aval.to_ct_aval()) for aval in primitive._out_types]
+    outputs, residuals, live = autodiff.call_forward(applied, "vjp", mask, primals)
+    zeros = [values.Zero(aval.to_ct_aval()) for aval in applied.out_types]
 
     def backward(*cotangents: Any) -> Values:
-        found = autodiff.backward_values(primitive, residuals, fill(live, cotangents, zeros), mask)
+        found = autodiff.backward_values(applied, residuals, fill(live, cotangents, zeros), mask)
         return list(map(values.instantiate_zeros, found))
 
     try:
         avals = [zero.aval for zero, marked in zip(zeros, live) if marked]
-        return outputs, fill(live, linearity.transpose(backward, avals, nonzero(tangents)), zeros)
-    except linearity.NotLinearError as error:
+        return outputs, fill(
+            live, transposition.transpose(backward, avals, nonzero(tangents)), zeros
+        )
+    except transposition.NotLinearError as error:
         raise NotImplementedError(
-            f"Cannot derive a jvp rule for {primitive._name} from its backward rule, which is not "
+            f"Cannot derive a jvp rule for {applied.name} from its backward rule, which is not "
             f"linear in the cotangent or cannot be transposed ({error}). Write one with `defjvp`."
         ) from error
 
 
 def from_dense(
-    primitive: Any, primals: Values, tangents: Values, like: Callable[..., Any]
+    applied: Application, primals: Values, tangents: Values, like: Callable[..., Any]
 ) -> tuple[Values, Values]:
     """Differentiate `like`, a function of the arrays that the arguments stand for."""
     mask = [not is_zero(tangent) for tangent in tangents]
-    for aval in primitive._out_types:
+    for aval in applied.out_types:
         if lowering.is_hi_type(aval.to_tangent_aval()):
             raise TypeError(
-                f"`like` gives {primitive._name} dense tangents, but its result {aval} has tangents "
+                f"`like` gives {applied.name} dense tangents, but its result {aval} has tangents "
                 "of another type. Leave `like` out, or use `defjvp`."
             )
 
     def dense(*args: Any) -> Values:
-        result = like(*materialize(primitive._in_tree.unflatten(args)), **primitive.params)
-        return primitive._out_tree.flatten_up_to(result)
+        result = like(*materialize(applied.in_tree.unflatten(args)), **applied.primitive.params)
+        return applied.out_tree.flatten_up_to(result)
 
     def tangent(*args: Any) -> Values:
         dots = fill(mask, args[len(primals) :], tangents)
         return autodiff.push_forward(dense, args[: len(primals)], dots)[1]
 
-    result = primitive(*primitive._in_tree.unflatten(primals))
+    result = applied(*applied.in_tree.unflatten(primals))
     return jax.tree.leaves(result), fusion.fused_tangent(tangent, [*primals, *nonzero(tangents)])
 
 
-def from_body(primitive: Any, primals: Values, tangents: Values) -> tuple[Values, Values]:
+def from_body(applied: Application, primals: Values, tangents: Values) -> tuple[Values, Values]:
     """Differentiate the body, where that cannot disagree with the tangent types."""
-    types, moving = primitive._in_types, [not is_zero(tangent) for tangent in tangents]
-    _check_no_rounding(primitive, moving)
+    types, moving = applied.in_types, [not is_zero(tangent) for tangent in tangents]
+    _check_no_rounding(applied, moving)
 
     def body(read_all: bool, *args: Any) -> Values:
         with scope.expanding():
             args = tuple(_readable(x) if read_all or _has_own_tangent(x) else x for x in args)
-            result = primitive.expand(*primitive._in_tree.unflatten(args))
-            return list(map(fields.as_one_value, primitive._out_tree.flatten_up_to(result)))
+            result = applied.primitive.expand(*applied.in_tree.unflatten(args))
+            return list(map(lowering.as_one_value, applied.out_tree.flatten_up_to(result)))
 
     try:
         # A value with a dense tangent stays a tracer, which the body can pass to other primitives.
@@ -89,7 +94,7 @@ def from_body(primitive: Any, primals: Values, tangents: Values) -> tuple[Values
         for ty, marked in zip(types, moving):
             if marked and lowering.is_hi_type(ty) and not lowering.is_hi_type(ty.to_tangent_aval()):
                 raise NotImplementedError(
-                    f"Cannot derive a jvp rule for {primitive._name}: its body reads the components "
+                    f"Cannot derive a jvp rule for {applied.name}: its body reads the components "
                     f"of {ty}, and a dense tangent does not say how they change. Give it "
                     "`like=` a function of arrays, or write a rule with `defjvp` or `defvjp`."
                 ) from error
@@ -107,29 +112,29 @@ def _readable(x: Any) -> Any:
     if not isinstance(x, values.Tracer) or not lowering.is_hi_type(ty):
         return x
     if isinstance(ty, DerivedType):
-        return fields.container(ty, fields.unpack(x))
-    return lowering.raise_all([ty], packing.components_of(x))[0]
+        return pack_unpack.container(ty, pack_unpack.unpack(x))
+    return lowering.raise_all([ty], lowering.components_of(x))[0]
 
 
-def _check_no_rounding(primitive: Any, moving: Sequence[bool]) -> None:
+def _check_no_rounding(applied: Application, moving: Sequence[bool]) -> None:
     """Refuse if differentiated inputs end up in the integer components of a hi result."""
     is_code = [
         lowering.is_hi_type(ty) and not lowering.is_inexact(lo)
-        for ty in primitive._out_types
+        for ty in applied.out_types
         for lo in lowering.lo_types(ty)
     ]
     if not any(is_code):
         return
-    types = primitive._in_types
+    types = applied.in_types
     avals = [lo for ty in types for lo in lowering.lo_types(ty)]
-    expand = lambda *xs: Application(primitive).expansion(lowering.raise_all(types, xs))()
+    expand = lambda *xs: applied.expansion(lowering.raise_all(types, xs))()
     needed = tracing.inputs_needed(tracing.trace(expand, avals, lower=True), is_code)
     marks = [marked for ty, marked in zip(types, moving) for _ in lowering.lo_types(ty)]
     if any(
         used and marked and lowering.is_inexact(a) for used, marked, a in zip(needed, marks, avals)
     ):
         raise NotImplementedError(
-            f"Cannot derive a jvp rule for {primitive._name}: its body rounds its input into integer "
+            f"Cannot derive a jvp rule for {applied.name}: its body rounds its input into integer "
             "components, through which no derivative flows. Choose a convention: `like=lambda x: x` "
             "passes derivatives straight through, and `defjvp` allows any other."
         )

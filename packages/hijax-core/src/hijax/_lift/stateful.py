@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from hijax import _graphs
 from hijax._adapter import values
 from hijax._graphs import ROOT, Builder, Graph, Link, Shell
-from hijax._types.base import is_hi
+from hijax._protocol.lowering import is_hi
 
 T = TypeVar("T")
 Shells = dict[int, Shell]

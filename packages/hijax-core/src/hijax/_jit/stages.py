@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from hijax._transforms.jit_boundary import Results, parts_of
-from hijax._types import lowering
-from hijax._types.base import is_hi
+from hijax._jit.boundary import Results, parts_of
+from hijax._protocol import lowering
+from hijax._protocol.lowering import is_hi
 
 
 def abstract_value(leaf: Any) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 from jax import lax
 
 from hijax._adapter import tracing, values
-from hijax._primitives import packing
+from hijax._components import split_join
+from hijax._components.opened import move_batch_axis
 from hijax._primitives.builtin import Builtin
-from hijax._primitives.opened import move_batch_axis
-from hijax._types import lowering
+from hijax._protocol import lowering
 
 Axes = Sequence[int | None]
 
@@ -17,13 +17,13 @@ Axes = Sequence[int | None]
 def componentwise(value: Any, template: Any, change: Callable[[Any, Axes], Any]) -> Any:
     """Apply `change(array, axes)` to each component and carrier, where `axes` are the value's."""
     ty = values.typeof(value)
-    components, carriers = packing.split(value, tracing.may_be_differentiated())
+    components, carriers = split_join.split(value, tracing.may_be_differentiated())
     components = list(map(change, components, ty.component_axes()))
     if carriers:
         tangent = ty.to_tangent_aval()
         axes = tangent.component_axes() if lowering.is_hi_type(tangent) else [tuple(range(ty.ndim))]
-        carriers = list(map(change, carriers, packing.for_carriers(ty, axes)))
-    return packing.join(template, components, carriers)
+        carriers = list(map(change, carriers, split_join.for_carriers(ty, axes)))
+    return split_join.join(template, components, carriers)
 
 
 def transpose(value: Any, permutation: tuple[int, ...]) -> Any:
@@ -33,7 +33,6 @@ def transpose(value: Any, permutation: tuple[int, ...]) -> Any:
 
 
 class Permute(Builtin):
-    _name = "permute"  # type: ignore[assignment]
     permutation: tuple[int, ...]
 
     def __init__(self, ty: Any, permutation: tuple[int, ...]) -> None:

@@ -9,10 +9,11 @@ from jax import lax
 
 from hijax import operations
 from hijax._adapter import equations, values
+from hijax._lift import lazy, overloads
+from hijax._lift.lazy import Lazy
 from hijax._primitives.inspection import can_transpose
-from hijax._transforms import control, lazy, overloads, placement
-from hijax._transforms.lazy import Lazy
-from hijax._types import lowering
+from hijax._protocol import lowering
+from hijax._transforms import control, placement
 
 
 def rewrite(equation: Any, operands: Sequence[Any]) -> Any:

@@ -13,12 +13,12 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVa
 import jax
 
 from hijax._adapter import tracing, values
-from hijax._primitives.opened import open_tree
+from hijax._components.opened import open_tree
+from hijax._jit.arguments import Arguments, Choices, Static
+from hijax._jit.boundary import Body, Builder, Crossing, Results, parts_of, spread
+from hijax._jit.stages import Stage, abstract_value, signature_of
+from hijax._protocol.lowering import value_classes
 from hijax._transforms.closures import has_explicit_axes
-from hijax._transforms.jit_arguments import Arguments, Choices, Static
-from hijax._transforms.jit_boundary import Body, Builder, Crossing, Results, parts_of, spread
-from hijax._transforms.jit_stages import Stage, abstract_value, signature_of
-from hijax._types.base import value_classes
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -156,7 +156,9 @@ class Jitted(Generic[P, R]):
     def _compile(
         self, body: Body, arguments: Arguments, groups: Sequence[object], avals: Sequence[object]
     ) -> Any:
-        options: dict[str, Any] = dict(self._options, donate_argnums=self._choices.donated(arguments))
+        options: dict[str, Any] = dict(
+            self._options, donate_argnums=self._choices.donated(arguments)
+        )
         if self._in is not _UNSPECIFIED:
             targets = arguments.shardings(self._in)
             options["in_shardings"] = tuple(map(spread, groups, avals, targets))

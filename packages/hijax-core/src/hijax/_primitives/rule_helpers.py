@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 
 from hijax._adapter import tracing, values
-from hijax._primitives import autodiff, checks, rules
+from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import fill, is_zero, zero_tangents
+from hijax._primitives.base import application_of
+from hijax._primitives.rules import Resolved
 
 Values = Sequence[Any]
 
@@ -43,11 +45,11 @@ class RulePair(NamedTuple):
 
 
 def transpose_tangent_map(
-    primitive: Any, tangent_map: Callable[[Values], Values], mask: Sequence[bool], cotangent: Any
+    applied: Resolved, tangent_map: Callable[[Values], Values], mask: Sequence[bool], cotangent: Any
 ) -> tuple[Any, ...]:
     """The input cotangents, given the linear map from flat input tangents to output tangents."""
-    zeros = zero_tangents(primitive._in_types)
-    cotangents = primitive._out_tree.flatten_up_to(cotangent)
+    zeros = zero_tangents(applied.in_types)
+    cotangents = applied.out_tree.flatten_up_to(cotangent)
 
     def live_outputs(*present: Any) -> list[Any]:
         outputs = zip(tangent_map(fill(mask, present, zeros)), cotangents)
@@ -55,28 +57,30 @@ def transpose_tangent_map(
 
     avals = [zero.aval for zero, marked in zip(zeros, mask) if marked]
     found = tracing.transpose(live_outputs, avals, autodiff.nonzero(cotangents))
-    return primitive._in_tree.unflatten(fill(mask, found, zeros))
+    return applied.in_tree.unflatten(fill(mask, found, zeros))
 
 
 @_from("jvp")
 def _lin_from_jvp(self: Any, nzs_in: Any, *args: Any) -> tuple[Any, Any, Any]:
-    rule = functools.partial(autodiff.call_jvp, self)
+    rule = functools.partial(autodiff.call_jvp, application_of(self))
     outputs, mask, residuals, apply = tracing.linearize(
         rule, jax.tree.leaves(nzs_in), jax.tree.leaves(args)
     )
-    unflatten = self._out_tree.unflatten
+    unflatten = application_of(self).out_tree.unflatten
     return unflatten(outputs), (residuals, Static(apply)), unflatten(mask)
 
 
 def _linearized_from_jvp(self: Any, residuals: Any, *tangents: Any) -> Any:
     arrays, apply = residuals
-    return self._out_tree.unflatten(apply.value(arrays, *self._in_tree.flatten_up_to(tangents)))
+    return application_of(self).out_tree.unflatten(
+        apply.value(arrays, *application_of(self).in_tree.flatten_up_to(tangents))
+    )
 
 
 @_from("linearize")
 def jvp_from_lin(self: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     """As `jvp = jvp_from_lin`, derives forward mode from `lin` and `linearized`."""
-    lin, linearized = rules.require(self, "linearize")
+    lin, linearized = application_of(self).require("linearize")
     result, residuals, *_ = lin(jax.tree.map(lambda t: not is_zero(t), tangents), *primals)
     return result, linearized(residuals, *tangents)
 
@@ -88,25 +92,27 @@ def _forward_from_jvp(self: Any, nzs_in: Any, *args: Any) -> tuple[Any, Any]:
 
 def _backward_from_jvp(self: Any, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
     args, mask = residuals
-    tangent_map = lambda tangents: autodiff.call_jvp(self, jax.tree.leaves(args), tangents)[1]
-    return transpose_tangent_map(self, tangent_map, mask.value, cotangent)
+    tangent_map = lambda tangents: autodiff.call_jvp(
+        application_of(self), jax.tree.leaves(args), tangents
+    )[1]
+    return transpose_tangent_map(application_of(self), tangent_map, mask.value, cotangent)
 
 
 @_from("linearize")
 def _forward_from_lin(self: Any, nzs_in: Any, *args: Any) -> tuple[Any, ...]:
-    result, residuals, *rest = rules.require(self, "linearize")[0](nzs_in, *args)
+    result, residuals, *rest = application_of(self).require("linearize")[0](nzs_in, *args)
     return result, (residuals, Static(jax.tree.leaves(nzs_in))), *rest
 
 
 def _backward_from_lin(self: Any, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
     inner, mask = residuals
-    _, linearized = rules.require(self, "linearize")
+    _, linearized = application_of(self).require("linearize")
 
     def tangent_map(tangents: Values) -> Values:
-        answer = linearized(inner, *self._in_tree.unflatten(tangents))
-        return checks.tangents(self, "linearized", answer)
+        answer = linearized(inner, *application_of(self).in_tree.unflatten(tangents))
+        return checks.tangents(application_of(self), "linearized", answer)
 
-    return transpose_tangent_map(self, tangent_map, mask.value, cotangent)
+    return transpose_tangent_map(application_of(self), tangent_map, mask.value, cotangent)
 
 
 linearize_from_jvp = RulePair(_lin_from_jvp, _linearized_from_jvp)

@@ -4,21 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from hijax._adapter import tracing, values
-from hijax._primitives import autodiff, checks, linearity
+from hijax._components import transposition
+from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import any_nonzero, zero_tangents
+from hijax._primitives.base import application_of
 from hijax._primitives.builtin import Builtin
 from hijax._primitives.dispatch import Application
-from hijax._short.mapped import batch_by_mapping
+from hijax._short.auto_batch import batch_by_mapping
 
 Values = Sequence[Any]
 
 
-def transpose_by_body(primitive: Any, cotangent: Any, *args: Any) -> None:
-    flat = primitive._in_tree.flatten_up_to(args)
+def transpose_by_body(applied: Application, cotangent: Any, *args: Any) -> None:
+    flat = applied.in_tree.flatten_up_to(args)
     mask = tuple(isinstance(arg, values.GradAccum) for arg in flat)
-    cotangents = list(map(values.instantiate_zeros, primitive._out_tree.flatten_up_to(cotangent)))
+    cotangents = list(map(values.instantiate_zeros, applied.out_tree.flatten_up_to(cotangent)))
     known = [arg for arg, linear in zip(flat, mask) if not linear]
-    found = Transposed(primitive, mask)(cotangents, known)
+    found = Transposed(applied, mask)(cotangents, known)
     for total, value in zip((arg for arg, linear in zip(flat, mask) if linear), found):
         total.accum(value)
 
@@ -30,16 +32,14 @@ class Transposed(Builtin):
     the rules of `inner`, and not from that argument's components.
     """
 
-    inner: Any
+    inner: Application
     _mask: tuple[bool, ...]
 
-    def __init__(self, inner: Any, mask: tuple[bool, ...]) -> None:
-        cotangents = [aval.to_ct_aval() for aval in inner._out_types]
-        known = [aval for aval, linear in zip(inner._in_types, mask) if not linear]
-        outputs = [aval.to_ct_aval() for aval, linear in zip(inner._in_types, mask) if linear]
+    def __init__(self, inner: Application, mask: tuple[bool, ...]) -> None:
+        cotangents = [aval.to_ct_aval() for aval in inner.out_types]
+        known = [aval for aval, linear in zip(inner.in_types, mask) if not linear]
+        outputs = [aval.to_ct_aval() for aval, linear in zip(inner.in_types, mask) if linear]
         super().__init__((cotangents, known), outputs, inner=inner, _mask=mask)
-
-    _name = "transposed"  # type: ignore[assignment]
 
     def _merge(self, linear: Values, known: Values) -> list[Any]:
         sources = iter(known), iter(linear)
@@ -47,12 +47,12 @@ class Transposed(Builtin):
 
     def expand(self, cotangents: Any, known: Any) -> Any:
         sums = list(map(values.ValAccum, self.out_aval))
-        cotangent = self.inner._out_tree.unflatten(cotangents)
+        cotangent = self.inner.out_tree.unflatten(cotangents)
         try:
-            linearity.transpose_expansion(self.inner, cotangent, self._merge(sums, known))
-        except linearity.NotLinearError as error:
+            transposition.transpose_expansion(self.inner, cotangent, self._merge(sums, known))
+        except transposition.NotLinearError as error:
             raise NotImplementedError(
-                f"Cannot derive the transpose of {self.inner._name} from its body: {error}. Make "
+                f"Cannot derive the transpose of {self.inner.name} from its body: {error}. Make "
                 "the body linear in the arguments that `linear` lists, or use `deftranspose`."
             ) from error
         return [values.instantiate_zeros(total.freeze()) for total in sums]
@@ -78,14 +78,14 @@ class Transposed(Builtin):
         # <transposed(c, k), u> = <c, inner(u, k)>, which is linear in c, and perhaps in k.
         args = self._merge(list(map(values.instantiate_zeros, outputs)), known)
         if not any(isinstance(arg, values.GradAccum) for arg in known):
-            results = self.inner._out_tree.flatten_up_to(
-                self.inner(*self.inner._in_tree.unflatten(args))
+            results = self.inner.out_tree.flatten_up_to(
+                self.inner(*self.inner.in_tree.unflatten(args))
             )
             for total, value in zip(cotangents, results):
                 if checks.is_live(total):
                     total.accum(value)
         else:
-            Application(self.inner).transpose(cotangents, args)
+            self.inner.transpose(cotangents, args)
 
     def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
-        return batch_by_mapping(self, axis_data, args, dims)
+        return batch_by_mapping(application_of(self), axis_data, args, dims)

@@ -9,11 +9,48 @@ import jax
 import jax.numpy as jnp
 
 from hijax._adapter import tracing, values
-from hijax._types import scope
+from hijax._adapter.values import Type, Value
+from hijax._protocol import scope
 
 
 def is_hi_type(aval: Any) -> bool:
     return isinstance(aval, values.HiType)
+
+
+# The class of each kind of hi value, and the module that registered it.
+value_classes: dict[type, str] = {}
+
+
+def is_hi(x: object) -> bool:
+    """Whether `x` is a hi value or a tracer of one."""
+    if isinstance(x, values.Tracer):
+        return hasattr(type(x.aval), "_as_one_value")
+    cls = type(x)
+    return cls in value_classes or any(base in value_classes for base in cls.__mro__[1:-1])
+
+
+def is_declared(ty: Type) -> bool:
+    """Whether `@hitype` derived this type, so that its values have named fields."""
+    return hasattr(type(ty), "_declaration")
+
+
+def stands_for_array(ty: Type) -> bool:
+    method = getattr(type(ty), "materialize", None)
+    return method is not None and not hasattr(method, "is_placeholder")
+
+
+def components_of(value: Value) -> list[Value]:
+    """The arrays in any JAX value."""
+    ty = values.typeof(value)
+    is_traced = isinstance(value, values.Tracer) and is_hi_type(ty)
+    return ty._split(value) if is_traced else lower(ty, value)
+
+
+def as_one_value(value: Value) -> Value:
+    """Turn a value class around tracers into one tracer, which a transformation can follow."""
+    if isinstance(value, values.Tracer) or not is_hi(value):
+        return value
+    return values.typeof(value)._as_one_value(value)
 
 
 def lo_types(aval: Any) -> list[Any]:

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 
 from hijax._adapter import tracing, values
-from hijax._transforms import fusion, lazy, stateful
-from hijax._transforms.lazy import Lazy, Step
-from hijax._types import lowering
-from hijax._types.base import is_hi, stands_for_array
+from hijax._lift import fusion, lazy, stateful
+from hijax._lift.lazy import Lazy, Step
+from hijax._protocol import lowering
+from hijax._protocol.lowering import is_hi, stands_for_array
 
 
 def lift(f: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:

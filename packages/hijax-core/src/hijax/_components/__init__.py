@@ -1,0 +1,1 @@
+"""The primitives that take any hi value apart, and put it together."""

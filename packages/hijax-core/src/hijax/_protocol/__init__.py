@@ -1,0 +1,1 @@
+"""What can be learnt of any type through its methods, without knowing its class."""
