@@ -12,7 +12,8 @@ import pytest
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 PINNED = pathlib.Path(__file__).with_name("public_api")
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("packages/*/src/hijax_*/__init__.py"))
-PUBLIC = ["hijax", "hijax.operations", *(name for name in PLUGINS if name != "hijax_qarray_cpu")]
+MODULES = ["hijax", "hijax.equinox", "hijax.operations", "hijax.orbax"]
+PUBLIC = [*MODULES, *(name for name in PLUGINS if name != "hijax_qarray_cpu")]
 # The packages that build on another's types, and whose public names they may use.
 EXTENDS = {"hijax_qarray_cpu": ["hijax_qarray"], "hijax_hub": ["hijax_qarray", "hijax_rank1"]}
 

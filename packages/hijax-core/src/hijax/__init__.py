@@ -133,9 +133,13 @@ _LAZY = {
     "read_contents": "hijax._storage.browsing",
     "save": "hijax._storage.saving",
 }
+# Each of these imports the library that it is named for.
+_LIBRARIES = ("equinox", "orbax")
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name in _LIBRARIES:
+        return _importlib.import_module(f"hijax.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'hijax' has no attribute {name!r}")
     return getattr(_importlib.import_module(_LAZY[name]), name)

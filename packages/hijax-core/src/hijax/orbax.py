@@ -1,0 +1,209 @@
+"""Orbax checkpoints that know their hi types. Only this module imports Orbax."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar, overload
+
+import jax
+import orbax.checkpoint as ocp
+
+from hijax import _graphs
+from hijax._adapter import values
+from hijax._protocol import lowering
+from hijax._protocol.lowering import is_hi
+from hijax._storage import contents, dtypes, encoding, paths, template
+from hijax._storage.named import NamedTypes
+from hijax._trees import Arrays, from_arrays
+
+__all__ = ["Checkpointer"]
+
+_T = TypeVar("_T")
+_KEY = "hijax"
+# A leaf's keys as strings, which is how Orbax tells leaves apart.
+_Name = tuple[str, ...]
+
+
+class Checkpointer(ocp.StandardCheckpointer):
+    """Orbax's `StandardCheckpointer`, for trees that hold hi values.
+
+    The arrays are laid out as `hijax.to_arrays` gives them, each written by the processes that
+    hold it. The types go into the checkpoint's custom metadata, under the key "hijax". A Flax NNX
+    model is laid out as its state, so what it shares is stored once, and is restored shared.
+    """
+
+    def save(  # type: ignore[override]
+        self,
+        directory: str | os.PathLike[str],
+        tree: object,
+        *,
+        custom_metadata: Mapping[str, object] | None = None,
+        **options: Any,
+    ) -> None:
+        """Start to write a checkpoint. `wait_until_finished` waits for it.
+
+        The options, such as `force=True`, are those of `StandardCheckpointer.save`.
+
+        Raises:
+            TypeError: No plugin names the type of a value. Nothing has been written.
+        """
+        if _KEY in (custom_metadata or {}):
+            raise ValueError(f"The key {_KEY!r} of custom_metadata holds the types. Use another.")
+        stored, types = jax.tree.map(_as_arrays, _without_objects(tree)), NamedTypes()
+        records = [
+            {
+                "path": list(name),
+                **encoding.hi_type(leaf.type, leaf.components, types, name),
+                "components": [[dtypes.name_of(x.dtype), list(x.shape)] for x in leaf.components],
+            }
+            for name, leaf in _named_leaves(stored).items()
+            if isinstance(leaf, Arrays)
+        ]
+        metadata = {**(custom_metadata or {}), _KEY: {"version": 1, "values": records}}
+        super().save(directory, stored, custom_metadata=metadata, **options)
+
+    @overload  # type: ignore[override]
+    def restore(self, directory: str | os.PathLike[str], *, strict: bool = True) -> Any: ...
+
+    @overload
+    def restore(
+        self, directory: str | os.PathLike[str], like: _T, *, strict: bool = True
+    ) -> _T: ...
+
+    def restore(
+        self, directory: str | os.PathLike[str], like: Any = None, *, strict: bool = True
+    ) -> Any:
+        """Read a checkpoint.
+
+        Args:
+            directory: What `save` was given.
+            like: A tree with the saved one's structure and hi types, which gives the result its
+                classes and shardings. A hi value may be given as its type. Without it, the result
+                is made of dicts and lists, sharded as it was saved.
+            strict: As for `StandardCheckpointer.restore`. It does not relax the check of types.
+
+        Raises:
+            ValueError: A type in `like` is not the saved one, or needs a plugin that is missing.
+        """
+        self.wait_until_finished()
+        saved = self._saved_types(directory)
+        if like is None:
+            return _joined(super().restore(directory, strict=strict), saved or {})
+        plain = _without_objects(like)
+        target = jax.tree.map(_as_target, plain)
+        _check_types(saved, _named_leaves(target), directory)
+        restored = super().restore(directory, target, strict=strict)
+        join = lambda leaf, found: found if _hi_type(leaf) is None else from_arrays(found)
+        result = jax.tree.map(join, plain, restored)
+        return result if plain is like else _with_objects(like, result)
+
+    def _saved_types(self, directory: str | os.PathLike[str]) -> dict[_Name, Any] | None:
+        """The type of each hi value, or None for a checkpoint that another checkpointer wrote."""
+        match (self.metadata(directory).custom_metadata or {}).get(_KEY):
+            case None:
+                return None
+            case {"version": 1, "values": list(records)}:
+                types = NamedTypes()
+                try:
+                    return dict(_read_record(record, types) for record in records)
+                except ValueError as error:
+                    raise ValueError(f"Cannot restore {directory}: {error}") from error
+        raise ValueError(
+            f"Cannot restore {directory}: its record of types is damaged, or comes from a newer "
+            "hijax-core than this."
+        )
+
+
+def _read_record(record: object, types: NamedTypes) -> tuple[_Name, Any]:
+    match record:
+        case {"path": list(keys), "type": ty, "components": list(parts)}:
+            name = tuple(map(str, keys))
+            avals = [contents.StoredArrayType(dtype, tuple(shape)) for dtype, shape in parts]
+            return name, types.build(contents.read_type({"type": ty}), avals, paths.shown(name))
+    raise ValueError("its record of types is damaged.")
+
+
+def _hi_type(leaf: object) -> Any:
+    return values.typeof(leaf) if is_hi(leaf) else leaf if lowering.is_hi_type(leaf) else None
+
+
+def _as_arrays(leaf: object) -> object:
+    if not is_hi(leaf):
+        return leaf
+    ty = values.typeof(leaf)
+    return Arrays(tuple(ty.lower_val(leaf)), lowering.unplaced(ty))
+
+
+def _as_target(leaf: object) -> object:
+    if (ty := _hi_type(leaf)) is None or is_hi(leaf):
+        return _as_arrays(leaf)
+    pairs = zip(ty.lo_ty(), template.component_shardings(ty, leaf))
+    parts = (jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=where) for aval, where in pairs)
+    return Arrays(tuple(parts), lowering.unplaced(ty))
+
+
+def _name(keys: _graphs.KeyPath) -> _Name:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def _named_leaves(tree: object) -> dict[_Name, Any]:
+    pairs = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, Arrays))
+    return {_name(keys): leaf for keys, leaf in pairs}
+
+
+def _check_types(
+    saved: Mapping[_Name, Any] | None, wanted: Mapping[_Name, Any], directory: object
+) -> None:
+    if saved is None:
+        if any(isinstance(leaf, Arrays) for leaf in wanted.values()):
+            warnings.warn(
+                f"{directory} records no types, so those of the template are taken on trust. Save "
+                "it again with hijax.orbax.Checkpointer to have them checked.",
+                stacklevel=3,
+            )
+        return
+    for name, leaf in wanted.items():
+        found, expected = saved.get(name), leaf.type if isinstance(leaf, Arrays) else None
+        if found != expected:
+            raise ValueError(
+                f"Cannot restore {directory}: at {paths.shown(name)} it has "
+                f"{found or 'no hi value'}, but the template has {expected or 'a plain array'}. "
+                "Give a template with the saved types, or restore without one."
+            )
+
+
+def _joined(tree: object, saved: Mapping[_Name, Any]) -> Any:
+    """A tree that was restored without a template, with its hi values put together."""
+
+    def join(keys: _graphs.KeyPath, node: Any) -> object:
+        ty = saved.get(_name(keys))
+        return node if ty is None else from_arrays(Arrays(tuple(node["components"]), ty))
+
+    is_value = lambda keys, _: _name(keys) in saved
+    return jax.tree.map_with_path(join, tree, is_leaf=is_value, is_leaf_takes_path=True)
+
+
+def _without_objects(tree: object) -> object:
+    """The tree itself or, if it has NNX modules or ties, nested dicts with each leaf once."""
+    if not any(map(_graphs.is_object, jax.tree.leaves(tree, _graphs.is_object))):
+        return tree
+    graph = _graphs.Graph(tree)
+    places = graph.places()
+    if not any(map(_graphs.is_module, graph.objects)) and all(len(r) == 1 for r in places.values()):
+        return tree
+    nested: dict[str, Any] = {}
+    for (index, position), routes in places.items():
+        *parents, last = _name(routes[0])
+        node = nested
+        for key in parents:
+            node = node.setdefault(key, {})
+        node[last] = graph.shells[index].items[position]
+    return nested
+
+
+def _with_objects(like: object, nested: object) -> Any:
+    """Undo `_without_objects(like)`."""
+    graph, leaves = _graphs.Graph(like), _named_leaves(nested)
+    for (index, position), routes in graph.places().items():
+        graph.shells[index].items[position] = leaves[_name(routes[0])]
+    return _graphs.Builder(graph.shells, {}).build()
