@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from flax import nnx
 
 import hijax
+from hijax import _graphs
 from hijax_qarray import QArray, quantize_tree
 from hijax_rank1 import attach_adapters, init_adapters
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 X = np.linspace(-1, 1, 16, dtype=np.float32).reshape(2, 8)
 
@@ -175,3 +177,11 @@ def test_a_damaged_list_of_shared_leaves(file, shared):
     safetensors.numpy.save_file(tensors, file, {"hijax": json.dumps(document)})
     with pytest.raises(ValueError, match="metadata is damaged"):
         hijax.load(file)
+
+
+@every_model
+def test_mapping_over_leaves_keeps_ties(make):
+    doubled = _graphs.map_leaves(lambda x: 2 * x, make())
+    assert is_tied(doubled)
+    assert len(_graphs.leaves(doubled)) == len(jax.tree.leaves(nnx.state(make()))) == 5
+    np.testing.assert_array_equal(doubled.second.kernel[...], 2 * make().first.kernel[...])

@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -107,7 +107,13 @@ class Graph:
         shells: Each object's shell under its index, and that of the tree itself under `ROOT`.
     """
 
-    def __init__(self, tree: object, known: Sequence[object] = ()) -> None:
+    def __init__(
+        self,
+        tree: object,
+        known: Sequence[object] = (),
+        is_leaf: Callable[[Any], bool] | None = None,
+    ) -> None:
+        self._is_leaf = is_leaf or (lambda _: False)
         self.objects = list(known)
         self.shells: dict[int, Shell] = {}
         self._keys: dict[int, list[KeyPath]] = {}
@@ -119,7 +125,8 @@ class Graph:
     def _open(self, index: int, node: object) -> None:
         visits = itertools.count(index == ROOT)
         pairs, structure = jax.tree.flatten_with_path(
-            node if index == ROOT else as_pytree(node), lambda x: next(visits) > 0 and is_object(x)
+            node if index == ROOT else as_pytree(node),
+            lambda x: next(visits) > 0 and (is_object(x) or self._is_leaf(x)),
         )
         self._keys[index] = [keys for keys, _ in pairs]
         items = [self._link(item) if is_object(item) else item for _, item in pairs]
@@ -173,3 +180,21 @@ class Builder:
                 self.objects[index] = object.__new__(kind)
                 refill(self.objects[index], self.build(index))
         return self.objects[index]
+
+
+def leaves(tree: object) -> list[Any]:
+    """`jax.tree.leaves`, with what is shared listed once."""
+    graph = Graph(tree)
+    return [graph.shells[index].items[position] for index, position in graph.places()]
+
+
+def map_leaves(
+    f: Callable[[Any], object], tree: object, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """`jax.tree.map`, which visits what is shared once, and keeps it shared."""
+    if loaded_nnx() is None:
+        return jax.tree.map(f, tree, is_leaf=is_leaf)
+    graph = Graph(tree, is_leaf=is_leaf)
+    for shell in graph.shells.values():
+        shell.items[:] = [item if type(item) is Link else f(item) for item in shell.items]
+    return Builder(graph.shells, {}).build()
