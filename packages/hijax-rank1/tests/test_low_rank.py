@@ -25,16 +25,7 @@ from hijax_rank1 import (
     trace,
 )
 
-
-def normal(*shape, seed=0):
-    return jnp.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), jnp.float32)
-
-
-def close(actual, expected, rtol=1e-4):
-    expected = np.asarray(expected, float)
-    np.testing.assert_allclose(
-        np.asarray(actual, float), expected, atol=rtol * np.abs(expected).max()
-    )
+from .support import close, normal
 
 
 def test_types_and_factors():

@@ -1,9 +1,10 @@
 """Rank-1 and low-rank matrices, and LoRA, for JAX."""
 
 from hijax_rank1._adapters import attach_adapters, init_adapters, merge_adapters
-from hijax_rank1._linalg import logdet, norm, slogdet, solve, trace
+from hijax_rank1._linalg import norm, trace
 from hijax_rank1._lora import LoRA, lora
 from hijax_rank1._products import inner, matmul_r1
+from hijax_rank1._systems import logdet, slogdet, solve
 from hijax_rank1._truncation import approximate, recompress
 from hijax_rank1._types import LowRank, Rank1, Rank1Ty, factors, low_rank, outer
 

@@ -1,6 +1,7 @@
 """Conformance cases, against dense linear algebra."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 import hijax
 from hijax import operations
-from hijax_rank1 import _algebra, _linalg, _products, _truncation, _types
+from hijax_rank1 import _algebra, _linalg, _products, _systems, _tangents, _truncation, _types
 from hijax_rank1._lora import lora
 from hijax_rank1._products import inner, matmul_r1
 from hijax_rank1._types import low_rank, outer
@@ -18,29 +19,34 @@ P = jax.P
 N = 6
 
 
-def _arrays(key: Any, *shapes: tuple[int, ...]) -> tuple[jax.Array, ...]:
+def _arrays(key: jax.Array, *shapes: tuple[int, ...]) -> tuple[jax.Array, ...]:
     return tuple(map(jax.random.normal, jax.random.split(key, len(shapes)), shapes))
 
 
-def _rank1(key: Any) -> Any:
+def _rank1(key: jax.Array) -> Any:
     return outer(*_arrays(key, (N,), (N,)))
 
 
-def _rank2(key: Any) -> Any:
+def _rank2(key: jax.Array) -> Any:
     left, right = _arrays(jax.random.fold_in(key, 1), (N, 2), (2, N))
     # Two clearly different singular values keep the derivatives of truncation well conditioned.
     return low_rank(jnp.linalg.qr(left)[0] * jnp.array([2.0, 0.7]), jnp.linalg.qr(right.T)[0].T)
 
 
-def _dense(key: Any, *shape: int) -> jax.Array:
+def _dense(key: jax.Array, *shape: int) -> jax.Array:
     return jax.random.normal(jax.random.fold_in(key, 2), shape)
 
 
-def _diagonal(key: Any) -> jax.Array:
+def _diagonal(key: jax.Array) -> jax.Array:
     return 3 + jax.random.uniform(key, (N,))
 
 
-def _graded(key: Any) -> jax.Array:
+def _several(make: Callable[[jax.Array], Any], key: jax.Array) -> Any:
+    """A batch. A lone scalar result, or its tangent, may be so near zero that rounding swamps it."""
+    return hijax.vmap(make)(jax.random.split(key, 3))
+
+
+def _graded(key: jax.Array) -> jax.Array:
     left, right = (jnp.linalg.qr(x)[0] for x in _arrays(key, (N, 4), (4, 4)))
     return (left * jnp.array([4.0, 3.0, 1.0, 0.5])) @ right
 
@@ -58,7 +64,7 @@ def _top_component(x: jax.Array) -> jax.Array:
     return x @ gram
 
 
-def _adapted(key: Any) -> Any:
+def _adapted(key: jax.Array) -> Any:
     left, right = _arrays(jax.random.fold_in(key, 3), (N, 2), (2, N))
     return lora(_rank1(key), left, right, scale=0.5)
 
@@ -110,17 +116,17 @@ CASES = [
     Case(
         "inner",
         inner,
-        lambda key: (_rank2(key), _rank2(key) * _dense(key)),
-        jnp.vdot,
+        lambda key: (_several(_rank2, key), _several(_rank2, key) * _dense(key)),
+        lambda a, b: jnp.sum(a * b, axis=(1, 2)),
         primitive=_products.product_p,
-        shardings=(P("i"), P("i")),
+        shardings=(P(None, "i"), P(None, "i")),
     ),
     Case(
         "tangent_product",
-        functools.partial(_products.tangent_product, dot=_DOT, side=0),
+        functools.partial(_tangents.tangent_product, dot=_DOT, tangent_side=0),
         lambda key: _arrays(key, (N, 4), (3, N)),
         lambda t, x: (x @ t).T,
-        primitive=_products.tangent_product,
+        primitive=_tangents.tangent_product,
     ),
     Case(
         "transpose",
@@ -175,21 +181,25 @@ CASES = [
         primitive=_linalg.diagonal_p,
     ),
     Case(
-        "norm", _linalg.norm, lambda key: (_rank2(key),), jnp.linalg.norm, primitive=_linalg.norm_p
+        "norm",
+        _linalg.norm,
+        lambda key: (_several(_rank2, key),),
+        functools.partial(jnp.linalg.norm, axis=(1, 2)),
+        primitive=_linalg.norm_p,
     ),
     Case(
         "solve",
-        _linalg.solve,
+        _systems.solve,
         lambda key: (_diagonal(key), _rank2(key), _dense(key, N, 2)),
         lambda d, a, b: jnp.linalg.solve(jnp.diag(d) + a, b),
-        primitive=_linalg.solve_p,
+        primitive=_systems.solve_p,
     ),
     Case(
         "slogdet",
-        _linalg.slogdet,
-        lambda key: (_diagonal(key), _rank2(key)),
-        lambda d, a: tuple(jnp.linalg.slogdet(jnp.diag(d) + a)),
-        primitive=_linalg.slogdet_p,
+        _systems.slogdet,
+        lambda key: (_several(_diagonal, key), _several(_rank2, key)),
+        lambda d, a: tuple(jnp.linalg.slogdet(jax.vmap(jnp.diag)(d) + a)),
+        primitive=_systems.slogdet_p,
     ),
     Case(
         "approximate",

@@ -1,40 +1,64 @@
 """`LoRA`: any array-like base plus a low-rank update.
 
-It is its own tangent type, so gradients reach the factors with no dense gradient in between, and
-its operations are ordinary traced code on its fields.
+It is its own tangent type, so gradients reach the factors with no dense gradient in between.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 import hijax
-from hijax import operations
-from hijax_rank1._algebra import casts_by_parts, slice_factors, take_factors, transposer
-from hijax_rank1._contract import Term, contract, factor_terms, labels_of
-from hijax_rank1._types import matrix_product
+from hijax.operations import Dot
+from hijax_rank1._ranges import widest, working_dtype
+from hijax_rank1._types import Matrix, explicit_sharding
 
 
 class LoRATy(hijax.DerivedType):
     """The type of a `LoRA`. It has the dtype of its base, so a model's dtypes do not change."""
 
+    @property
+    def axis_groups(self) -> tuple[range, range, range]:
+        """The batch axes, those of `left` (the rows), and those of `right` (the columns)."""
+        base, left, right = self.components
+        batch, split = left.ndim + right.ndim - 2 - base.ndim, left.ndim - 1
+        return range(batch), range(batch, split), range(split, base.ndim)
+
     def describe(self) -> hijax.Layout:
-        base, *update = self.components
+        base, left, right = self.components
         if not all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in self.components):
-            raise TypeError(f"A LoRA needs floating-point parts, but got {base} and {update}.")
-        return dataclasses.replace(super().describe(), dtype=base.dtype)
+            raise TypeError(
+                f"A LoRA needs floating-point parts, but got {base} and {[left, right]}."
+            )
+        if base.ndim == left.ndim == right.ndim:
+            return dataclasses.replace(super().describe(), dtype=base.dtype)
+        batch, rows, columns = self.axis_groups
+        sizes = lambda axes: tuple(base.shape[axis] for axis in axes)
+        if not (
+            0 <= rows.start < rows.stop < base.ndim
+            and left.shape[:-1] == sizes((*batch, *rows))
+            and right.shape == (*sizes(batch), left.shape[-1], *sizes(columns))
+        ):
+            raise TypeError(
+                f"The components of LoRA disagree: `base` has shape {base.shape}, `left` "
+                f"{left.shape} and `right` {right.shape}. They must be [..., m, n], [..., m, r] and "
+                "[..., r, n], where m and n may each be several axes."
+            )
+        axes = tuple(range(base.ndim)), (*batch, *rows, None), (*batch, None, *columns)
+        return hijax.Layout(base.shape, base.dtype, axes, len(batch), frozenset(batch))
 
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
         base, left, _ = self.components
-        return f"lora({base.str_short(short_dtypes, mesh_axis_types)},rank={left.shape[-1]})"
+        _, rows, columns = self.axis_groups
+        axis = "" if len(rows) == len(columns) == 1 else f",axis={list(rows)}".replace(" ", "")
+        return f"lora({base.str_short(short_dtypes, mesh_axis_types)},rank={left.shape[-1]}{axis})"
 
 
 @hijax.hitype("... m n", tangent="self", type=LoRATy)
-class LoRA:
+class LoRA(Matrix):
     """The matrix `base + scale * left @ right`. `lora` makes one."""
 
     base: Any = hijax.component("... m n")
@@ -43,19 +67,39 @@ class LoRA:
     scale: float = 1.0
 
     def materialize(self) -> jax.Array:
-        return merged(self, self.base, self.left, self.right).astype(self.base.dtype)
+        return _sum(self, self.base, self.left, self.right).astype(self.base.dtype)
 
 
-def merged(w: Any, base: Any, left: jax.Array, right: jax.Array) -> jax.Array:
-    """The matrix that the LoRA `w` with these parts stands for, in the widest of their dtypes."""
-    inner = jnp.promote_types(left.dtype, right.dtype)
-    update = w.scale * matrix_product(w)(left.astype(inner), right.astype(inner))
-    dtype = jnp.promote_types(base.dtype, update.dtype)
-    return hijax.materialize(base).astype(dtype) + update.astype(dtype)
+def is_lora(x: object) -> bool:
+    """Whether `x` is a `LoRA`, a tracer of one, or the type of one."""
+    return isinstance(getattr(x, "aval", x), LoRA | LoRATy)
 
 
-def lora(base: Any, left: Any, right: Any, scale: float = 1.0) -> LoRA:
+def _sum(w: LoRA, base: Any, left: jax.Array, right: jax.Array) -> jax.Array:
+    """What `w`, with these parts, stands for, in the working dtype. No stacked update is rounded."""
+    dense = _sum(base, *hijax.unpack(base)) if is_lora(base) else hijax.materialize(base)
+    dtype = working_dtype(dense.dtype, left.dtype, right.dtype)
+    batch = tuple(jax.typeof(w).axis_groups[0])
+    rank_axes = (left.ndim - 1,), (len(batch),)
+    product = Dot(rank_axes, (batch, batch), out_sharding=explicit_sharding(w))
+    return dense.astype(dtype) + w.scale * product(left.astype(dtype), right.astype(dtype))
+
+
+def merged(w: LoRA) -> tuple[jax.Array, Any]:
+    """The array that `w` stands for, in the widest dtype of its parts, and its innermost base."""
+    base: Any = w
+    dtypes: list[np.dtype] = []
+    while is_lora(base):
+        base, left, right = hijax.unpack(base)
+        dtypes += [left.dtype, right.dtype]
+    return _sum(w, *hijax.unpack(w)).astype(widest(base.dtype, *dtypes)), base
+
+
+def lora(base: Any, left: ArrayLike, right: ArrayLike, scale: float = 1.0) -> LoRA:
     """The value that stands for `base + scale * left @ right`.
+
+    Each of m and n may be several axes, as in an attention kernel of shape `[m, heads, size]`, whose
+    `right` has shape `[r, heads, size]`.
 
     Args:
         base: An array, or any hi value that stands for one, of shape `[..., m, n]`.
@@ -67,59 +111,3 @@ def lora(base: Any, left: Any, right: Any, scale: float = 1.0) -> LoRA:
         raise TypeError("The scale of a LoRA is static. Multiply `left` by a traced scale instead.")
     base = base if isinstance(jax.typeof(base), hijax.HiType) else jnp.asarray(base)
     return hijax.pack(LoRA, base, jnp.asarray(left), jnp.asarray(right), scale=float(scale))
-
-
-def _product(dot: operations.Dot, side: int, *operands: Any) -> jax.Array:
-    w, x = operands[side], operands[1 - side]
-    base, left, right = hijax.unpack(w)
-    result = hijax.materialize(hijax.lift(dot)(*((x, base) if side else (base, x))))
-    *labels, out = labels_of(dot, [operand.ndim for operand in operands])
-    dot = dataclasses.replace(
-        dot, dtype=functools.reduce(jnp.promote_types, (result.dtype, left.dtype))
-    )
-    factors = factor_terms(left, right, labels[side], w.ndim + x.ndim, labels[1 - side])
-    update = contract([Term(x, labels[1 - side]), *factors], out, dot, jax.typeof(result))
-    return (result.astype(dot.dtype) + w.scale * update).astype(result.dtype)
-
-
-def _on_parts(operation: Any, on_factors: Callable[..., Any]) -> Callable[..., Any]:
-    def apply(w: Any, *rest: Any) -> Any:
-        base, left, right = hijax.unpack(w)
-        left, right = on_factors(left, right, *rest)
-        return lora(hijax.lift(operation)(base, *rest), left, right, w.scale)
-
-    return apply
-
-
-def _leaves_to_product(base: Any, cast: operations.Cast) -> bool:
-    """Whether a hi base declines this cast up, which `lift` then folds into the next product."""
-    if not isinstance(base, hijax.HiType) or jnp.dtype(cast.dtype).itemsize <= base.dtype.itemsize:
-        return False
-    return not any(hijax.call_hook("hijax_overload", operation=cast, operand_types=(base,)))
-
-
-def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
-    adapted = [isinstance(ty, LoRATy) for ty in types]
-    if isinstance(operation, operations.Dot) and any(adapted):
-        side = adapted.index(True)
-        plain = isinstance(types[1 - side], hijax.ShapedArray)
-        target = operation.out_sharding
-        unreduced = target is not None and getattr(target, "spec", target).unreduced
-        return functools.partial(_product, operation, side) if plain and not unreduced else None
-    if not adapted[0]:
-        return None
-    ndim, sharded = types[0].ndim, any(types[0].sharding.spec.partitions)
-    match operation:
-        case operations.Transpose(permutation):
-            swap = _on_parts(jnp.matrix_transpose, lambda left, right: (right.mT, left.mT))
-            return transposer(ndim, permutation, swap)
-        case operations.Cast(dtype) if casts_by_parts(types[0].dtype, dtype):
-            waits = _leaves_to_product(types[0].components[0], operation)
-            return None if waits else _on_parts(operation, lambda *factors: factors)
-        case operations.Scale():
-            return _on_parts(operation, lambda left, right, c: (left * c.astype(left.dtype), right))
-        case operations.Slice() if not sharded:
-            return _on_parts(operation, functools.partial(slice_factors, cut=operation))
-        case operations.Take(axis) if axis >= ndim - 2 and not sharded:
-            return _on_parts(operation, functools.partial(take_factors, axis=axis - ndim))
-    return None

@@ -4,7 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import hijax
-from hijax_rank1 import _algebra, _linalg, _lora, _products, _shifted, _truncation, _types
+from hijax_rank1 import (
+    _algebra,
+    _linalg,
+    _lora,
+    _lora_rules,
+    _overloads,
+    _products,
+    _systems,
+    _tangents,
+    _truncation,
+    _types,
+)
 
 
 @hijax.hookimpl
@@ -19,16 +30,16 @@ def hijax_types() -> dict[str, type]:
 @hijax.hookimpl
 def hijax_primitives() -> list[Any]:
     return [
-        *(_types.outer_p, _types.low_rank_p, _products.product_p, _products.tangent_product),
+        *(_types.outer_p, _types.low_rank_p, _products.product_p, _tangents.tangent_product),
         *(_algebra.transpose, _algebra.cast, _algebra.scale, _algebra.add),
         *(_algebra.slice_, _algebra.take, _truncation.truncate_p),
-        *(_linalg.diagonal_p, _linalg.norm_p, _linalg.solve_p, _linalg.slogdet_p),
+        *(_linalg.diagonal_p, _linalg.norm_p, _systems.solve_p, _systems.slogdet_p),
     ]
 
 
 @hijax.hookimpl
 def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[..., Any] | None:
-    found = (module.find(operation, operand_types) for module in (_algebra, _lora, _shifted))
+    found = (module.find(operation, operand_types) for module in (_overloads, _lora_rules))
     return next(filter(None, found), None)
 
 

@@ -4,12 +4,25 @@ Tangents are dense, since a sum of low-rank matrices does not keep their rank.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
 import hijax
+
+
+class Matrix:
+    """For type checkers, the part of what `@hitype` adds to a class that this package uses."""
+
+    if TYPE_CHECKING:
+        shape: tuple[int, ...]
+        ndim: int
+        dtype: np.dtype
+
+        def astype(self, dtype: DTypeLike) -> Self: ...
 
 
 class Rank1Ty(hijax.DerivedType):
@@ -59,7 +72,7 @@ def _check_floats(name: str, factors: Sequence[Any]) -> None:
 
 
 @hijax.hitype("... m n", name="r1", type=Rank1Ty)
-class Rank1:
+class Rank1(Matrix):
     """The outer product of `col` and `row`. `outer` makes one."""
 
     col: jax.Array = hijax.component("... m")
@@ -72,7 +85,7 @@ class Rank1:
 
 
 @hijax.hitype("... m n", name="lr", type=LowRankTy)
-class LowRank:
+class LowRank(Matrix):
     """The product `left @ right`. `low_rank` makes one."""
 
     left: jax.Array = hijax.component("... m r")
@@ -85,6 +98,9 @@ class LowRank:
 
     def materialize(self) -> jax.Array:
         return matrix_product(self)(self.left, self.right)
+
+
+Factored: TypeAlias = Rank1 | LowRank
 
 
 def matrix_product(result: Any) -> hijax.operations.Dot:
@@ -103,7 +119,12 @@ def explicit_sharding(x: Any) -> Any:
     return sharding if sharding.mesh.explicit_axes else None
 
 
-def is_factored(x: Any) -> bool:
+def is_sharded(*types: Any) -> bool:
+    """Whether an explicit mesh axis splits any array of these types."""
+    return any(any(aval.sharding.spec.partitions) for ty in types for aval in ty.lo_ty())
+
+
+def is_factored(x: object) -> TypeGuard[Factored]:
     """Whether `x` is a `Rank1` or `LowRank`, a tracer of one, or the type of one."""
     return isinstance(getattr(x, "aval", x), Rank1 | LowRank | Rank1Ty | LowRankTy)
 
@@ -117,14 +138,14 @@ def require_factored(function: str, x: Any) -> Any:
     return x
 
 
-def as_matrices(a: Rank1 | LowRank) -> tuple[jax.Array, jax.Array]:
+def as_matrices(a: Factored) -> tuple[jax.Array, jax.Array]:
     """In a primitive's body, the `[..., m, r]` and `[..., r, n]` factors."""
     if isinstance(a, Rank1):
         return a.col[..., :, None], a.row[..., None, :]
     return a.left, a.right
 
 
-def of_same_class(a: Rank1 | LowRank, left: jax.Array, right: jax.Array) -> Any:
+def of_same_class(a: object, left: jax.Array, right: jax.Array) -> Any:
     return Rank1(left[..., 0], right[..., 0, :]) if isinstance(a, Rank1) else LowRank(left, right)
 
 
@@ -180,7 +201,7 @@ def low_rank(left: Any, right: Any) -> LowRank:
     return low_rank_p(*_promoted(left, right))
 
 
-def factors(a: Rank1 | LowRank) -> tuple[jax.Array, jax.Array]:
+def factors(a: Factored) -> tuple[jax.Array, jax.Array]:
     """`(col, row)` of a `Rank1`, or `(left, right)` of a `LowRank`, in traced code too.
 
     Differentiating them is an error. A matrix does not determine its factors, since `(2 * col,
