@@ -8,10 +8,9 @@ import pytest
 
 import hijax
 from hijax_qarray import QArray, QArrayP, QArraySpec, dequantize, matmul_q, quantize
-from hijax_qarray._formats import FORMATS
 
 P = jax.P
-every_format = pytest.mark.parametrize("format", list(FORMATS))
+every_format = pytest.mark.parametrize("format", ["int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2"])
 
 
 def normal(*shape):

@@ -102,7 +102,7 @@ def test_zero_empty_and_non_finite_tensors(run):
         ("in out --select h --axis 0 --group-size 0", "must be a positive integer"),
         ("in out --select h --axis none --group-size 4", "With group_size, name the axis"),
         ("in out --select h --axis rows", "'rows' is not an integer"),
-        ("in out --select h --axis 0 --format int3", "nf4"),
+        ("in out --select h --axis 0 --format int9", "nf4"),
         ("in out", "required: --select, --axis"),
         ("in ./in --select h --axis 0", "OUT is the same file as IN"),
         ("in link --select h --axis 0", "OUT is the same file as IN"),

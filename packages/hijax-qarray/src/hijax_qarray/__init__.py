@@ -1,11 +1,13 @@
 """Quantized arrays for JAX."""
 
-from hijax_qarray._dot import dot_q, matmul_q
+from hijax_qarray._codes import Codes, from_codes, to_codes
+from hijax_qarray._dot import dot_q, dot_q_general, matmul_q
 from hijax_qarray._quantize import dequantize, quantize, quantize_like, quantize_tree
 from hijax_qarray._training import QuantizedOptimizer
 from hijax_qarray._type import QArray, QArrayP, QArraySpec, QArrayTy
 
 __all__ = [
+    "Codes",
     "QArray",
     "QArrayP",
     "QArraySpec",
@@ -13,8 +15,11 @@ __all__ = [
     "QuantizedOptimizer",
     "dequantize",
     "dot_q",
+    "dot_q_general",
+    "from_codes",
     "matmul_q",
     "quantize",
     "quantize_like",
     "quantize_tree",
+    "to_codes",
 ]

@@ -11,53 +11,50 @@ import jax.numpy as jnp
 from jax import lax
 
 from hijax.operations import Dot
-from hijax_qarray import _codec
-from hijax_qarray._codec import Coding
+from hijax_qarray import _indexing, _packing
+from hijax_qarray._axes import in_groups, ungrouped
+from hijax_qarray._coded import Coded, Coding, per_element
 
-Decode = Callable[[jax.Array, jax.Array, Coding], jax.Array]
+Decode = Callable[[Coded], jax.Array]
 
 # A weight of up to _SMALLEST entries is decoded whole, and a larger one in this many pieces. With
 # many rows the pieces are fewer, since each one adds to the whole result.
 _SMALLEST, _LARGEST = 2**12, 2**17
 _PIECES, _PIECES_FOR_MANY_ROWS, _MANY_ROWS = 32, 16, 64
 
+# The least magnitude that rounds to infinity.
+_FLOAT16_OVERFLOWS = 65520
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
-def with_floats(
-    x: jax.Array,
-    stored: jax.Array,
-    affine: jax.Array,
-    coding: Coding,
-    q_dtype: Any,
-    dot: Dot,
-    side: int,
-) -> jax.Array:
-    """`dot` of `x` and the quantized operand, which is on `side` and has the dtype `q_dtype`."""
 
-    def whole(x: jax.Array, stored: jax.Array, affine: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
+    """`dot` of `x` and the quantized operand, which is on `side`."""
+    coding = q.coding
+
+    def decode(q: Coded, on_cpu: bool) -> jax.Array:
+        values = q.wide(on_cpu)
+        if coding.dtype != jnp.float16:
+            return values
+        return jnp.where(jnp.abs(values) < _FLOAT16_OVERFLOWS, values, values * jnp.inf)
+
+    def whole(x: jax.Array, q: Coded) -> jax.Array:
         # An accelerator's compiler fuses the decoding into the product.
         dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else dot.dtype
         # JAX does not promote 8-bit floats.
-        dtype = jnp.promote_types(dtype, q_dtype) if jnp.dtype(dtype).itemsize > 1 else q_dtype
-        if dtype == jnp.float16:
-            weight = _codec.in_dtype(_codec.unpacked(stored, coding), affine, coding, dtype)
-        else:
-            weight = _codec.decode(stored, affine, coding).astype(dtype)
+        dtype = jnp.promote_types(dtype, coding.dtype) if dtype.itemsize > 1 else coding.dtype
         wide = dataclasses.replace(dot, dtype=max(dot.dtype, dtype, key=_width))
-        return _apply(wide, side, x.astype(dtype), weight).astype(dot.dtype)
+        return _apply(wide, side, x.astype(dtype), decode(q, False).astype(dtype)).astype(dot.dtype)
 
-    def in_pieces(x: jax.Array, stored: jax.Array, affine: jax.Array) -> jax.Array:
-        wide = max(x.dtype, affine.dtype, dot.dtype, key=_width)
-        last = len(coding.shape) - 1
-        in_halves = coding.packed_axis == last and (coding.blocks[last] or 2) % 2 == 0
-        exact, loop = dataclasses.replace(dot, dtype=wide), _by_nibbles if in_halves else _loop
+    def in_pieces(x: jax.Array, q: Coded) -> jax.Array:
+        wide = max(x.dtype, coding.wide, dot.dtype, key=_width)
+        last, lanes = len(coding.shape) - 1, _packing.codes_per_pack(coding.grid.bits)
+        by_lanes = coding.packed_axis == last and lanes * coding.grid.bits == 8
+        loop = _by_lanes if by_lanes and (coding.blocks[last] or lanes) % lanes == 0 else _loop
+        exact, q = dataclasses.replace(dot, dtype=wide), q.with_plain_scales() if q.is_flat else q
+        total = loop(x.astype(wide), q, exact, side, lambda q: decode(q, True).astype(wide))
+        return total.astype(dot.dtype)
 
-        def decode(stored: jax.Array, affine: jax.Array, coding: Coding) -> jax.Array:
-            return _codec.decode(stored, affine, coding, on_cpu=True).astype(wide)
-
-        return loop(x.astype(wide), stored, affine, coding, exact, side, decode).astype(dot.dtype)
-
-    return _by_platform(in_pieces, whole, x, stored, affine)
+    return _by_platform(in_pieces, whole, x, q)
 
 
 def _width(dtype: Any) -> tuple[bool, bool, int]:
@@ -74,32 +71,39 @@ def fits_int32(codings: tuple[Coding, Coding], dot: Dot) -> bool:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def with_integers(codes: Any, scales: Any, codings: tuple[Coding, Coding], dot: Dot) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=1)
+def with_integers(operands: tuple[Coded, Coded], dot: Dot) -> jax.Array:
     """`dot` of two int8 operands, summed exactly in int32 and scaled afterwards."""
     exact = dataclasses.replace(dot, dtype=jnp.int32, precision=None)
-    side = int(codes[1].size >= codes[0].size)
+    operands = operands[0].with_plain_scales(), operands[1].with_plain_scales()
+    side = int(operands[1].stored.size >= operands[0].stored.size)
 
-    def in_pieces(*codes: jax.Array) -> jax.Array:
-        keep: Decode = lambda stored, *_: stored
-        return _loop(codes[1 - side], codes[side], scales[side], codings[side], exact, side, keep)
+    def in_pieces(*operands: Coded) -> jax.Array:
+        return _loop(operands[1 - side].stored, operands[side], exact, side, lambda q: q.stored)
 
-    total = _by_platform(in_pieces, exact, *codes)
-    spread = [
+    total = _by_platform(in_pieces, lambda a, b: exact(a.stored, b.stored), *operands)
+    wide = max((q.coding.wide for q in operands), key=_width)
+    scales = [
         jnp.broadcast_to(
-            _codec.per_element(scale, coding),
-            [1 if axis in axes else size for axis, size in enumerate(coding.shape)],
+            per_element(q.numbers()[0].astype(wide), q.coding),
+            [1 if axis in axes else size for axis, size in enumerate(q.coding.shape)],
         )
-        for scale, coding, axes in zip(scales, codings, dot.contracting)
+        for q, axes in zip(operands, dot.contracting)
     ]
-    wide = jnp.promote_types(scales[0].dtype, scales[1].dtype)
     outer = dataclasses.replace(dot, dtype=wide, precision=lax.Precision.HIGHEST)
-    return (total.astype(wide) * outer(*spread)).astype(dot.dtype)
+    # The product of two small scales underflows long before the result does. A power of two that
+    # lifts each of them, and comes off again at the end, changes no other bit.
+    lifts = [jnp.where(jnp.abs(scale) < 2.0**-40, 2.0**32, 1).astype(wide) for scale in scales]
+    lifted = outer(*(scale * lift for scale, lift in zip(scales, lifts)))
+    return (total.astype(wide) * lifted * outer(*(1 / lift for lift in lifts))).astype(dot.dtype)
 
 
-def _by_platform(on_cpu: Any, elsewhere: Any, *args: jax.Array) -> jax.Array:
+def _by_platform(
+    on_cpu: Callable[..., jax.Array], elsewhere: Callable[..., jax.Array], *args: jax.Array | Coded
+) -> jax.Array:
     # Where the compiler chooses shardings, slicing a weight would make it gather the weight.
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(arg).sharding.mesh for arg in args)]
+    arrays = jax.tree.leaves(args)
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
     if any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes):
         return elsewhere(*args)
     return lax.platform_dependent(*args, cpu=on_cpu, default=elsewhere)
@@ -109,12 +113,12 @@ def _apply(dot: Dot, side: int, x: jax.Array, weight: jax.Array) -> jax.Array:
     return dot(x, weight) if side else dot(weight, x)
 
 
-def _plan(coding: Coding, rows: int) -> tuple[int, int]:
+def _plan(q: Coded, rows: int) -> tuple[int, int]:
     """The axis to walk, and how many of its units make a piece."""
-    size = math.prod(coding.shape)
+    size = math.prod(q.coding.shape)
     share = size // (_PIECES if rows < _MANY_ROWS else _PIECES_FOR_MANY_ROWS)
     target = min(max(share, _SMALLEST), _LARGEST if rows < _MANY_ROWS else 8 * _LARGEST)
-    per_unit = [size // n * coding.unit(axis) for axis, n in enumerate(coding.shape)]
+    per_unit = [size // n * _indexing.unit(q, axis) for axis, n in enumerate(q.coding.shape)]
     limit = max(min(per_unit), target)
     axis = next(axis for axis, entries in enumerate(per_unit) if entries <= limit)
     return axis, max(1, target // per_unit[axis])
@@ -132,59 +136,45 @@ def _follow(
     return None, before + dot.free(side, ndim).index(axis)
 
 
-def _by_nibbles(
-    x: jax.Array,
-    stored: jax.Array,
-    affine: jax.Array,
-    coding: Coding,
-    dot: Dot,
-    side: int,
-    decode: Decode,
-) -> jax.Array:
-    """Even and odd entries of the last axis as two weights, since XLA interleaves them slowly."""
-    size, block = coding.shape[-1], coding.blocks[-1]
-    half = Coding(
-        coding.format,
-        stored.shape,
-        (*coding.blocks[:-1], block and block // 2),
-        None,
-        coding.symmetric,
-    )
-    x_axis, out_axis = _follow(dot, side, x.ndim, stored.ndim, stored.ndim - 1)
+def _by_lanes(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> jax.Array:
+    """Each place in the last axis's bytes as a weight, since XLA interleaves them slowly."""
+    coding, bits = q.coding, q.coding.grid.bits
+    lanes, block, ndim = 8 // bits, coding.blocks[-1], q.stored.ndim
+    blocks = (*coding.blocks[:-1], block and block // lanes)
+    bytewise = coding._replace(shape=q.stored.shape, blocks=blocks, packed_axis=None)
+    x_axis, out_axis = _follow(dot, side, x.ndim, ndim, ndim - 1)
     parts = []
-    for n in (0, 1):
-        own = (
-            x
-            if x_axis is None
-            else lax.index_in_dim(_codec.in_groups(x, x_axis, 2), n, x_axis + 1, False)
-        )
+    for n in range(lanes):
+        own = x
+        if x_axis is not None:
+            own = lax.index_in_dim(in_groups(x, x_axis, lanes), n, x_axis + 1, False)
 
-        def nibble(piece: jax.Array, affine: jax.Array, coding: Coding, n: int = n) -> jax.Array:
-            return decode((piece >> 4 * n) & 15, affine, coding)
+        def lane(q: Coded, n: int = n) -> jax.Array:
+            return decode(dataclasses.replace(q, stored=(q.stored >> bits * n) & (2**bits - 1)))
 
-        parts.append(_loop(own, stored, affine, half, dot, side, nibble))
+        size = len(range(n, coding.shape[-1], lanes))
+        whole = Coded(q.stored, q.affine, bytewise)
+        if x_axis is not None and size < q.stored.shape[-1]:
+            # An unused code may stand for infinity, which a zero in `x` would turn into NaN.
+            own, whole = (
+                lax.slice_in_dim(own, 0, size, axis=x_axis),
+                _indexing.cut(whole, ndim - 1, 0, size),
+            )
+        parts.append(_loop(own, whole, dot, side, lane))
     if out_axis is None:
-        return parts[0] + parts[1]
-    return _codec.ungrouped(jnp.stack(parts, out_axis + 1), out_axis, size)
+        return sum(parts[1:], parts[0])
+    return ungrouped(jnp.stack(parts, out_axis + 1), out_axis, coding.shape[-1])
 
 
-def _loop(
-    x: jax.Array,
-    stored: jax.Array,
-    affine: jax.Array,
-    coding: Coding,
-    dot: Dot,
-    side: int,
-    decode: Decode,
-) -> jax.Array:
+def _loop(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> jax.Array:
     """The product, with the weight on the side where XLA's CPU dot need not transpose it."""
-    ndim = len(coding.shape)
-    if math.prod(coding.shape) <= _SMALLEST or not x.size:
-        return _apply(dot, side, x, decode(stored, affine, coding))
+    ndim = q.stored.ndim
+    if math.prod(q.coding.shape) <= _SMALLEST or not x.size:
+        return _apply(dot, side, x, decode(q))
     if side == int(ndim - 1 not in dot.contracting[side]):
-        return _by_pieces(x, stored, affine, coding, dot, side, decode)
+        return _by_pieces(x, q, dot, side, decode)
     swapped = dataclasses.replace(dot, contracting=dot.contracting[::-1], batch=dot.batch[::-1])
-    result = _by_pieces(x, stored, affine, coding, swapped, 1 - side, decode)
+    result = _by_pieces(x, q, swapped, 1 - side, decode)
     batch, first = len(dot.batch[0]), len(dot.free(1, ndim if side else x.ndim))
     axes = range(result.ndim)
     return lax.transpose(
@@ -192,22 +182,14 @@ def _loop(
     )
 
 
-def _by_pieces(
-    x: jax.Array,
-    stored: jax.Array,
-    affine: jax.Array,
-    coding: Coding,
-    dot: Dot,
-    side: int,
-    decode: Decode,
-) -> jax.Array:
+def _by_pieces(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> jax.Array:
     """Decode and multiply a piece of the weight at a time, since XLA's CPU dot fuses nothing."""
-    axis, units = _plan(coding, math.prod(x.shape[n] for n in dot.free(1 - side, x.ndim)))
-    step = units * coding.unit(axis)
-    x_axis, out_axis = _follow(dot, side, x.ndim, len(coding.shape), axis)
+    axis, units = _plan(q, math.prod(x.shape[n] for n in dot.free(1 - side, x.ndim)))
+    step = units * _indexing.unit(q, axis)
+    x_axis, out_axis = _follow(dot, side, x.ndim, q.stored.ndim, axis)
 
     def add_piece(index: Any, total: jax.Array, size: int = step) -> jax.Array:
-        weight = decode(*_codec.cut(stored, affine, coding, axis, index * units, size))
+        weight = decode(_indexing.cut(q, axis, index * step, size))
         part = x if x_axis is None else lax.dynamic_slice_in_dim(x, index * step, size, x_axis)
         product = _apply(dot, side, part, weight)
         if out_axis is None:
@@ -217,8 +199,8 @@ def _by_pieces(
     # Zeros that depended on nothing would be allocated for every layer at the program's start. A
     # loop's carry must also keep its varying axes, which `zeros_like` gives.
     x, zero = lax.optimization_barrier((x, jnp.zeros_like(x, dot.dtype, shape=())))
-    total = jnp.zeros_like(_apply(dot, side, x, decode(stored, affine, coding))) + zero
-    count, rest = divmod(coding.shape[axis], step)
+    total = jnp.zeros_like(_apply(dot, side, x, decode(q))) + zero
+    count, rest = divmod(q.coding.shape[axis], step)
     if count:
         total = lax.fori_loop(0, count, add_piece, total)
     return add_piece(count, total, rest) if rest else total

@@ -1,15 +1,17 @@
 """Conformance cases. The references round in plain `jax.numpy`, and share no code with the codec."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from hijax import operations
-from hijax_qarray import _overloads, _quantize
-from hijax_qarray._dot import dot_q, matmul_q
-from hijax_qarray._formats import FORMATS, NF4_LEVELS
+from hijax_qarray import _overloads, _quantize, _rescale
+from hijax_qarray._codes import from_codes
+from hijax_qarray._dot import dot_q, dot_q_general, matmul_q
+from hijax_qarray._formats import NF4_LEVELS
 from hijax_qarray._quantize import dequantize, quantize
 from hijax_testing import Case
 
@@ -70,10 +72,8 @@ def _for_format(format: str) -> list[Case]:
         lambda key: (_normal(key, (4, 8), 1), _grouped(_normal(key, SHAPE), format)),
         jnp.matmul,
         primitive=dot_q,
-        shardings=(P("i"), P()) if FORMATS[format].bits == 8 else (P(), P(None, "i")),
+        shardings=(P("i"), P()) if "8" in format else (P(), P(None, "i")),
     )
-    if format not in _GRIDS:
-        return [product]
     conversion = Case(
         f"quantize_{format}",
         functools.partial(_grouped, format=format),
@@ -85,6 +85,47 @@ def _for_format(format: str) -> list[Case]:
     )
     return [conversion, product]
 
+
+def _two_levels(key: Any) -> Any:
+    """Scales and offsets that are themselves quantized, as in GGUF's K-quants."""
+
+    def random(salt: int, rows: int, scale: Any, format: str, **options: Any) -> Any:
+        codes = jax.random.randint(jax.random.fold_in(key, salt), (rows, 8), 0, 32)
+        return from_codes(codes, scale, format=format, blocks=(4, 1), **options)
+
+    outer = (_normal(key, (1, 8)) / 500).astype(jnp.float16)
+    scale, offset = random(1, 4, outer, "uint6"), random(2, 4, -16 * outer, "uint6")
+    return random(3, 16, scale, "uint5", offset=offset)
+
+
+def _flat_scales(key: Any) -> Any:
+    """Scales that are quantized in groups that run across rows, as by bitsandbytes."""
+    scale = quantize(_normal(key, (18,)), group_size=4)
+    return from_codes(jax.random.randint(key, (6, 6), 0, 16), scale, format="nf4", blocks=(1, 2))
+
+
+def _general(name: str, make: Callable[[Any], Any], rows: int = 32) -> Case:
+    return Case(
+        f"matmul_{name}",
+        matmul_q,
+        lambda key: (_normal(key, (4, rows), 1), make(key)),
+        jnp.matmul,
+        primitive=dot_q_general,
+        shardings=(P(), P(None, "i")),
+    )
+
+
+def _weight(format: str, **options: Any) -> Callable[[Any], Any]:
+    return lambda key: quantize(_normal(key, (32, 8)), format, axis=0, **options)
+
+
+# One case for each way of storing codes or scales. The package's tests go through every format.
+_GENERAL = [
+    _general("int3", _weight("int3", group_size=8, scale_dtype="float16", calibration="signed")),
+    _general("mxfp4", _weight("mxfp4")),
+    _general("nvfp4", _weight("nvfp4")),
+    _general("two_levels", _two_levels, rows=16),
+]
 
 _CUT, _TAKE = operations.Slice((4, 1), (8, 4), (1, 1)), operations.Take(0)
 
@@ -101,7 +142,15 @@ CASES = [
     Case(
         "dequantize", dequantize, lambda key: (_uneven(key),), _identity, shardings=(P(None, "i"),)
     ),
-    *(case for format in FORMATS for case in _for_format(format)),
+    *(case for format in _GRIDS for case in _for_format(format)),
+    *_GENERAL,
+    Case(
+        "plain_scales",
+        _rescale.with_plain_scales,
+        lambda key: (_flat_scales(key),),
+        _identity,
+        primitive=_rescale.with_plain_scales,
+    ),
     Case(
         "matmul_two_quantized",
         matmul_q,
@@ -112,17 +161,17 @@ CASES = [
     ),
     Case(
         "cast",
-        functools.partial(_quantize.cast, dtype=jnp.dtype(jnp.bfloat16)),
+        functools.partial(_rescale.cast, dtype=jnp.dtype(jnp.bfloat16)),
         lambda key: (quantize(_normal(key, SHAPE)),),
         lambda x: x.astype(jnp.bfloat16 if x.dtype == jnp.float32 else x.dtype),
-        primitive=_quantize.cast,
+        primitive=_rescale.cast,
     ),
     Case(
         "scale",
-        _overloads.scale,
+        _rescale.scale,
         lambda key: (_uneven(key), _normal(key, (), 1)),
         jnp.multiply,
-        primitive=_overloads.scale,
+        primitive=_rescale.scale,
     ),
     Case(
         "slice",

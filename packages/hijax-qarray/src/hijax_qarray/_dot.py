@@ -11,30 +11,68 @@ from jax import lax
 import hijax
 from hijax.operations import Dot
 from hijax_qarray import _blocked
-from hijax_qarray._type import coding_of, is_quantized
+from hijax_qarray._rescale import with_plain_scales
+from hijax_qarray._type import QArrayTy, coding_of, is_quantized, opened
+
+_BASIC_FORMATS = ("int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2")
 
 
-@hijax.primitive(out_type=lambda *types, dot: dot.result_type(*types), name="matmul_q")
+def _is_basic(ty: Any) -> bool:
+    """Whether an operand is an array, or `(code - zero_point) * scale` in one of five formats."""
+    if not isinstance(ty, QArrayTy):
+        return True
+    affine, coding = ty.components[1], ty._coding
+    plain = isinstance(affine, hijax.ShapedArray) and affine.dtype == coding.wide
+    return plain and not coding.additive and coding.format in _BASIC_FORMATS
+
+
+def _basic_type(*types: Any, dot: Dot) -> Any:
+    for ty in types:
+        if not _is_basic(ty):
+            raise TypeError(f"dot_q cannot multiply a {ty}. Use dot_q_general, or matmul_q.")
+    return dot.result_type(*types)
+
+
+# There are two primitives so that a kernel is never shown a kind of array that it did not ask for.
+@hijax.primitive(out_type=_basic_type, name="matmul_q")
 def dot_q(left: Any, right: Any, *, dot: Dot) -> jax.Array:
     """The primitive behind `matmul_q`: `dot(left, right)`, where either or both are quantized.
 
     A `hijax_kernel` recognises it with `isinstance(primitive, dot_q)`, and reads `primitive.dot`.
+    Its operands are int8, int4, nf4 or fp8, with float32 or float64 scales and no offsets.
     """
+    return _multiply(left, right, dot)
+
+
+@hijax.primitive(out_type=lambda *types, dot: dot.result_type(*types), name="matmul_q_general")
+def dot_q_general(left: Any, right: Any, *, dot: Dot) -> jax.Array:
+    """`dot_q` for any format and any kind of scale. Its kernels must decline what they do not know."""
+    return _multiply(left, right, dot)
+
+
+def product(left: Any, right: Any, *, dot: Dot) -> jax.Array:
+    """`dot(left, right)`, by the primitive that suits these operands."""
+    basic = all(_is_basic(jax.typeof(x)) for x in (left, right))
+    return (dot_q if basic else dot_q_general)(left, right, dot=dot)
+
+
+def _multiply(left: Any, right: Any, dot: Dot) -> jax.Array:
     operands = left, right
     result = dot.result_type(*map(jax.typeof, operands))
     if any(any(_spec(x)) for x in operands) or any(result.sharding.spec.partitions):
+        left, right = (
+            with_plain_scales(x) if is_quantized(x) and opened(x).is_flat else x for x in operands
+        )
         return _per_shard(left, right, dot, result.sharding)
     dot = dataclasses.replace(dot, dtype=result.dtype, out_sharding=None)
     if all(map(is_quantized, operands)):
-        codings = coding_of(left), coding_of(right)
-        if _blocked.fits_int32(codings, dot):
-            codes, scales = (left.qvalue, right.qvalue), (left.affine, right.affine)
-            return _blocked.with_integers(codes, scales, codings, dot)
+        if _blocked.fits_int32((coding_of(left), coding_of(right)), dot):
+            return _blocked.with_integers((opened(left), opened(right)), dot)
         side = int(right.size >= left.size)
     else:
         side = int(is_quantized(right))
-    x, q = hijax.materialize(operands[1 - side]), operands[side]
-    return _blocked.with_floats(x, q.qvalue, q.affine, coding_of(q), q.dtype, dot, side)
+    x = hijax.materialize(operands[1 - side])
+    return _blocked.with_floats(x, opened(operands[side]), dot, side)
 
 
 def _spec(x: Any) -> list[Any]:
@@ -61,8 +99,8 @@ def _per_shard(left: Any, right: Any, dot: Dot, result: Any) -> jax.Array:
     out_spec = jax.P(*(weight[axis] for axis in dot.batch[side]), *free)
 
     def local(left: Any, right: Any) -> jax.Array:
-        product = dot_q(left, right, dot=dataclasses.replace(dot, out_sharding=None))
-        return lax.psum(product, summed) if summed else product
+        part = product(left, right, dot=dataclasses.replace(dot, out_sharding=None))
+        return lax.psum(part, summed) if summed else part
 
     mesh, in_specs = result.mesh, tuple(jax.P(*spec) for spec in specs)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -72,29 +110,25 @@ def _per_shard(left: Any, right: Any, dot: Dot, result: Any) -> jax.Array:
         return jax.reshard(sharded(*operands), result.spec)
 
 
-def _product(left: Any, right: Any, dot: Dot) -> jax.Array:
+def _term(left: Any, right: Any, dot: Dot) -> jax.Array:
     if is_quantized(left) or is_quantized(right):
-        return dot_q(left, right, dot=dot)
+        return product(left, right, dot=dot)
     dtype = jnp.promote_types(left.dtype, right.dtype)
     return dot(left.astype(dtype), right.astype(dtype))
 
 
 def _dot_jvp(primals: Any, tangents: Any, *, dot: Dot) -> Any:
     (left, right), (left_dot, right_dot) = primals, tangents
-    result = dot_q(left, right, dot=dot)
+    result = product(left, right, dot=dot)
     typed = dataclasses.replace(dot, dtype=result.dtype)
     terms = [
-        _product(*pair, typed)
+        _term(*pair, typed)
         for pair in ((left_dot, right), (left, right_dot))
         if not any(isinstance(x, hijax.Zero) for x in pair)
     ]
     return result, sum(terms[1:], terms[0])
 
 
-dot_q.defjvp(_dot_jvp, symbolic_zeros=True)
-
-
-@dot_q.deftranspose
 def _dot_transpose(cotangent: jax.Array, left: Any, right: Any, *, dot: Dot) -> None:
     own = int(isinstance(right, hijax.GradAccum))
     total, q = (right, left) if own else (left, right)
@@ -114,18 +148,23 @@ def _dot_transpose(cotangent: jax.Array, left: Any, right: Any, *, dot: Dot) -> 
         out_sharding=jax.NamedSharding(meshes[0], spec) if meshes else None,
         dtype=jnp.promote_types(cotangent.dtype, q.dtype),
     )
-    product = dot_q(cotangent, q, dot=backward)
+    own_ct = product(cotangent, q, dot=backward)
     if not jnp.issubdtype(total.aval.dtype, jnp.complexfloating):
-        product = product.real
+        own_ct = own_ct.real
     total.accum(
-        lax.transpose(product, [axes.index(n) for n in sorted(axes)]).astype(total.aval.dtype)
+        lax.transpose(own_ct, [axes.index(n) for n in sorted(axes)]).astype(total.aval.dtype)
     )
 
 
-@dot_q.defbatch
 def _dot_batch(axis_data: Any, args: Any, dims: Any, *, dot: Dot) -> Any:
     dot, out_dim = dot.batched(axis_data, args, dims)
-    return dot_q(*args, dot=dot), out_dim
+    return product(*args, dot=dot), out_dim
+
+
+for _primitive in dot_q, dot_q_general:
+    _primitive.defjvp(_dot_jvp, symbolic_zeros=True)
+    _primitive.deftranspose(_dot_transpose)
+    _primitive.defbatch(_dot_batch)
 
 
 def matmul_q(x: Any, q: Any, *, out_sharding: Any = None, precision: Any = None) -> jax.Array:
@@ -148,4 +187,4 @@ def matmul_q(x: Any, q: Any, *, out_sharding: Any = None, precision: Any = None)
         broadcasting = functools.partial(jnp.matmul, precision=precision, out_sharding=out_sharding)
         return hijax.lift(broadcasting)(x, q)
     x, q = (y if is_quantized(y) else y.astype(dot.dtype) for y in (x, q))
-    return dot_q(x, q, dot=dot)
+    return product(x, q, dot=dot)

@@ -1,120 +1,148 @@
-"""The number formats. To add one, define its grid here and list it in `FORMATS`."""
+"""The number formats. To add one, give it a line in `FORMATS`."""
 
 import dataclasses
+import functools
+import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 
 @dataclasses.dataclass(frozen=True)
-class Format:
-    """A grid of numbers from `low` to `high`, and the codes that stand for them.
-
-    Codes of 4 bits are the numbers 0 to 15 in a uint8, and are stored two to a byte.
-    """
+class Grid:
+    """Numbers from `low` to `high`, and the codes of `bits` bits that stand for them."""
 
     bits: int
-    storage: Any
     low: float
     high: float
 
     is_integer = False
 
     @property
+    def storage(self) -> np.dtype:
+        return np.dtype(np.uint8)
+
+    @property
     def reach(self) -> float:
         """Where a group's largest magnitude is put, when rounding to the nearest."""
         return self.high
 
-    @property
-    def widest_step(self) -> float:
-        """The largest distance between neighbours on the grid."""
-        return 1.0
-
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
-        """Codes for values within the grid: the nearest, or one drawn by uniform `noise`."""
+        """Codes for values within the grid: the nearest, or one drawn by uniform `noise`.
+
+        Noise of 0 always rounds up, and noise of 1 down.
+        """
         raise NotImplementedError
 
-    def decode(self, codes: jax.Array, dtype: Any) -> jax.Array:
+    def decode(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
         raise NotImplementedError
 
-    def decode_on_cpu(self, codes: jax.Array, dtype: Any) -> jax.Array:
+    def decode_on_cpu(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
         """`decode`, for a piece of a weight on one CPU device."""
         return self.decode(codes, dtype)
 
 
-class _Integers(Format):
+class Integers(Grid):
+    """Unsigned, or in two's complement."""
+
     is_integer = True
+
+    @property
+    def storage(self) -> np.dtype:
+        return np.dtype(np.int8 if self.bits == 8 and self.low else np.uint8)
 
     @property
     def reach(self) -> float:
         # With so few levels, the outer halves of the last steps are worth using. Stopping just
         # short of them keeps the largest value off a tie, which a last bit would decide.
-        return self.high + 0.499 if self.bits == 4 else self.high
+        return self.high + 0.499 if self.bits < 8 else self.high
 
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
-        codes = _round(x, noise).astype(jnp.int8)
-        return (codes & 15).astype(jnp.uint8) if self.bits == 4 else codes
+        codes = _round(x, noise).astype(jnp.int32)
+        return (codes if self.bits == 8 else codes & (2**self.bits - 1)).astype(self.storage)
 
-    def decode(self, codes: jax.Array, dtype: Any) -> jax.Array:
-        signed = (codes.astype(jnp.int32) ^ 8) - 8 if self.bits == 4 else codes
-        return signed.astype(dtype)
+    def decode(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
+        if self.low and self.bits < 8:
+            sign = 2 ** (self.bits - 1)
+            codes = (codes.astype(jnp.int32) ^ sign) - sign
+        return codes.astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Floats(Format):
+class Floats(Grid):
     """Stored as bit patterns, since XLA on CPU widens a whole float8 array in order to slice it."""
 
-    float8: Any
-
-    @property
-    def widest_step(self) -> float:
-        info = jnp.finfo(self.float8)
-        return 2.0 ** (info.maxexp - 1 - info.nmant)
+    mantissa_bits: int
+    least_exponent: int
+    nan: int | None = None
 
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
-        if noise is not None:
-            info = jnp.finfo(self.float8)
-            exponent = jnp.maximum(jnp.frexp(x)[1] - 1, info.minexp)
-            step = jnp.ldexp(jnp.ones_like(x), exponent - info.nmant)
-            x = _round(x / step, noise) * step
-        return lax.bitcast_convert_type(x.astype(self.float8), jnp.uint8)
+        exponent = jnp.frexp(jnp.maximum(jnp.abs(x), 2.0**self.least_exponent))[1] - 1
+        steps = _round(x * _power_of_two(self.mantissa_bits - exponent, x.dtype), noise)
+        # A count of steps that reaches the next power of two carries into the exponent's field.
+        size = jnp.abs(steps).astype(jnp.int32)
+        size += (exponent - self.least_exponent) << self.mantissa_bits
+        return (size | jnp.signbit(steps).astype(jnp.int32) << (self.bits - 1)).astype(jnp.uint8)
 
-    def decode(self, codes: jax.Array, dtype: Any) -> jax.Array:
+    def decode(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
         # The fields fit in those of a float16, which processors convert far faster than float8.
-        info, half, bits = jnp.finfo(self.float8), jnp.finfo(jnp.float16), codes.astype(jnp.uint16)
-        bits = (bits & 0x80) << 8 | (bits & 0x7F) << (half.nmant - info.nmant)
-        value = lax.bitcast_convert_type(bits, jnp.float16).astype(dtype)
-        return value * 2.0 ** (info.minexp - half.minexp)
+        half, bits, sign = jnp.finfo(jnp.float16), codes.astype(jnp.uint16), 2 ** (self.bits - 1)
+        size = (bits & (sign - 1)) << (half.nmant - self.mantissa_bits)
+        if self.nan is not None:
+            size = jnp.where(bits & (sign - 1) == self.nan, 0x7E00, size)
+        value = lax.bitcast_convert_type((bits & sign) << (16 - self.bits) | size, jnp.float16)
+        return value.astype(dtype) * 2.0 ** (self.least_exponent - half.minexp)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Table(Format):
-    levels: tuple[float, ...]
+class Table(Grid):
+    """Codes that index `levels`, which may be in any order."""
 
-    @property
-    def widest_step(self) -> float:
-        return max(up - below for below, up in zip(self.levels, self.levels[1:]))
+    levels: tuple[float, ...]
 
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
         share = 0.5 if noise is None else noise
-        steps = zip(self.levels, self.levels[1:])
-        above = [(x > below + share * (up - below)).astype(jnp.uint8) for below, up in steps]
-        return sum(above[1:], above[0])
+        ordered = sorted(set(self.levels))
+        if self.bits <= 4:
+            steps = itertools.pairwise(ordered)
+            above = [(x > below + share * (up - below)).astype(jnp.uint8) for below, up in steps]
+            rank = sum(above[1:], above[0])
+        else:
+            rank = jnp.zeros_like(x, jnp.uint8)
+            for bit in reversed(range(self.bits)):
+                trial = rank | 2**bit
+                below = _gather(ordered[:-1] + [math.inf], trial - 1, x.dtype)
+                rank = jnp.where(x > below, jnp.minimum(trial, len(ordered) - 1), rank)
+            below, up = (_gather(ordered, n, x.dtype) for n in (jnp.maximum(rank, 1) - 1, rank))
+            rank = jnp.where((x > below + share * (up - below)) | (rank == 0), rank, rank - 1)
+        if tuple(ordered) == self.levels:
+            return rank
+        return _gather([self.levels.index(level) for level in ordered], rank, jnp.uint8)
 
-    def decode(self, codes: jax.Array, dtype: Any) -> jax.Array:
-        # Unlike a gather, a tree of selects can be fused into a product and needs no sharding rule.
+    def decode(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
+        # Unlike a gather, a tree of selects can be fused into a product on any platform.
         def pick(levels: Sequence[float]) -> jax.Array:
             if (half := len(levels) // 2) == 0:
                 return jnp.asarray(levels[0], dtype)
             return jnp.where(codes & half != 0, pick(levels[half:]), pick(levels[:half]))
 
-        return pick(self.levels)
+        return pick(self.levels) if self.bits <= 4 else _gather(self.levels, codes, dtype)
 
-    def decode_on_cpu(self, codes: jax.Array, dtype: Any) -> jax.Array:
+    def decode_on_cpu(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
         return jnp.asarray(self.levels, dtype).at[codes].get(mode="promise_in_bounds")
+
+
+def _gather(table: Sequence[float], index: jax.Array, dtype: DTypeLike) -> jax.Array:
+    sharding = jax.typeof(index).sharding
+    placed = sharding if any(sharding.spec.partitions) else None
+    return (
+        jnp.asarray(table, dtype).at[index.astype(jnp.int32)].get(mode="clip", out_sharding=placed)
+    )
 
 
 def _round(x: jax.Array, noise: jax.Array | None) -> jax.Array:
@@ -122,6 +150,31 @@ def _round(x: jax.Array, noise: jax.Array | None) -> jax.Array:
         return jnp.round(x)
     below = jnp.floor(x)
     return jnp.where(x - below > noise, below + 1, below)
+
+
+def _power_of_two(exponent: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Exactly `2 ** exponent`, within the normal range of float32."""
+    return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32).astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A grid, and whatever its specification fixes about the scales.
+
+    Attributes:
+        group_size: How many values share a scale.
+        scales: "e8m0" for powers of two, or the format in which the scales are quantized.
+        plain: The format with the same grid that fixes neither.
+    """
+
+    grid: Grid
+    group_size: int | None = None
+    scales: str | None = None
+    plain: str | None = None
+
+
+def _table(levels: Sequence[float]) -> Table:
+    return Table(len(levels).bit_length() - 1, min(levels), max(levels), tuple(map(float, levels)))
 
 
 # The NormalFloat4 levels of QLoRA (Dettmers et al., 2023): quantiles of a normal distribution.
@@ -144,16 +197,49 @@ NF4_LEVELS = (
     1.0,
 )
 
+# The levels of GGUF's IQ4_NL and IQ4_XS.
+IQ4_NL_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+_E2M1 = Floats(4, -6, 6, mantissa_bits=1, least_exponent=0)
+_E4M3 = Floats(8, -448, 448, mantissa_bits=3, least_exponent=-6, nan=0x7F)
+_E5M2 = Floats(8, -57344, 57344, mantissa_bits=2, least_exponent=-14)
+
 FORMATS: dict[str, Format] = {
-    "int8": _Integers(8, jnp.int8, -128, 127),
-    "int4": _Integers(4, jnp.uint8, -8, 7),
-    "nf4": _Table(4, jnp.uint8, -1, 1, NF4_LEVELS),
-    "fp8_e4m3": _Floats(8, jnp.uint8, -448, 448, jnp.float8_e4m3fn),
-    "fp8_e5m2": _Floats(8, jnp.uint8, -57344, 57344, jnp.float8_e5m2),
+    **{f"int{n}": Format(Integers(n, -(2 ** (n - 1)), 2 ** (n - 1) - 1)) for n in range(2, 9)},
+    **{f"uint{n}": Format(Integers(n, 0, 2**n - 1)) for n in range(2, 9)},
+    "nf4": Format(_table(NF4_LEVELS)),
+    "iq4_nl": Format(_table(IQ4_NL_LEVELS)),
+    "fp4": Format(_E2M1),
+    "fp8_e4m3": Format(_E4M3),
+    "fp8_e5m2": Format(_E5M2),
+    "mxfp4": Format(_E2M1, group_size=32, scales="e8m0", plain="fp4"),
+    "mxfp8": Format(_E4M3, group_size=32, scales="e8m0", plain="fp8_e4m3"),
+    "nvfp4": Format(_E2M1, group_size=16, scales="fp8_e4m3", plain="fp4"),
 }
 
 
-def lookup(name: Any) -> Format:
+def lookup(name: object, table: tuple[float, ...] | None = None) -> Format:
+    """The format of this name. The one named "table" has the levels that come with the value."""
+    if table is not None:
+        if name != "table":
+            raise ValueError(f'Only format="table" takes levels, and {name!r} has its own.')
+        return _own_table(table)
+    if name == "table":
+        raise ValueError(
+            'format="table" needs levels. Give them to `from_codes`, and use `quantize_like` to '
+            "round an array to its result."
+        )
     if not isinstance(name, str) or name not in FORMATS:
         raise ValueError(f"Unknown format {name!r}. The formats are {', '.join(FORMATS)}.")
     return FORMATS[name]
+
+
+@functools.lru_cache(maxsize=64)
+def _own_table(levels: tuple[float, ...]) -> Format:
+    if len(levels) not in [2**bits for bits in range(2, 9)]:
+        raise ValueError(f"A table has 4, 8, 16, 32, 64, 128 or 256 levels, not {len(levels)}.")
+    if not all(map(math.isfinite, levels)) or not 0 < max(levels) > min(levels):
+        raise ValueError(
+            "A table's levels must be finite, not all equal, and one must be positive."
+        )
+    return Format(_table(levels))

@@ -13,31 +13,21 @@ from jax import lax
 
 import hijax
 from hijax import operations
-from hijax_qarray import _codec
-from hijax_qarray._dot import dot_q
-from hijax_qarray._quantize import cast
-from hijax_qarray._type import QArray, QArrayTy, assemble, coding_of
-
-
-@hijax.primitive(like=lax.mul, name="scale_q")
-def scale(q: QArray, factor: jax.Array) -> QArray:
-    factor = factor.astype(q.affine.dtype)
-    if not q.symmetric:
-        is_scale = (jnp.arange(2) == 0).reshape((1,) * q.scale.ndim + (2,))
-        factor = jnp.where(is_scale, factor, 1)
-    return assemble(q.qvalue, q.affine * factor, coding_of(q), q.dtype)
+from hijax_qarray import _dot, _indexing
+from hijax_qarray._coded import Coded
+from hijax_qarray._rescale import cast, scale, with_plain_scales
+from hijax_qarray._type import QArray, QArrayTy, closed, opened
 
 
 @hijax.primitive(like=lambda q, *, cut: cut(q), name="slice_q")
 def slice_(q: QArray, *, cut: operations.Slice) -> Any:
     """Quantized if the cut splits no group and no byte. Otherwise dense, from the groups it meets."""
-    parts, rest = (q.qvalue, q.affine, coding_of(q)), []
+    part, rest = opened(q), []
     for axis, (start, stop) in enumerate(zip(cut.start, cut.stop)):
-        units, offset = divmod(start, parts[2].unit(axis))
+        rest.append(offset := start % part.coding.unit(axis))
         if (start, stop) != (0, q.shape[axis]):
-            parts = _codec.cut(*parts, axis, units, stop - start + offset)
-        rest.append(offset)
-    result = assemble(*parts, q.dtype)
+            part = _indexing.cut(part, axis, start - offset, stop - start + offset)
+    result = closed(part)
     if any(rest) or set(cut.step) != {1}:
         return lax.slice(result.materialize(), rest, result.shape, cut.step)
     return result
@@ -45,20 +35,12 @@ def slice_(q: QArray, *, cut: operations.Slice) -> Any:
 
 @hijax.primitive(like=lambda q, indices, *, take: take(q, indices), name="take_q")
 def take(q: QArray, indices: jax.Array, *, take: operations.Take) -> jax.Array:
-    axis, coding = take.axis, coding_of(q)
-    block, packed = coding.blocks[axis], coding.packed_axis
-    codes = take(q.qvalue, indices // 2 if axis == packed else indices)
-    if axis == packed:
-        shape = [indices.size if n == axis else 1 for n in range(q.ndim)]
-        codes = (codes >> (indices % 2 * 4).astype(jnp.uint8).reshape(shape)) & 15
-    elif packed is not None:
-        codes = _codec.unpack(codes, packed, q.shape[packed])
-    affine, blocks = q.affine, list(coding.blocks)
-    if block is not None:
-        affine = operations.Take(coding.scale_axes.index(axis))(affine, indices // block)
-        blocks[axis] = 1
-    rows = coding._replace(shape=codes.shape, blocks=tuple(blocks))
-    return _codec.in_dtype(codes, affine, rows, q.dtype)
+    return _taken(opened(q), indices, take.axis)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _taken(q: Coded, indices: jax.Array, axis: int) -> jax.Array:
+    return _indexing.take(q, indices, axis).dense()
 
 
 def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
@@ -66,7 +48,7 @@ def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
     if isinstance(operation, operations.Dot) and any(quantized):
         plain = all(q or isinstance(ty, hijax.ShapedArray) for q, ty in zip(quantized, types))
         inexact = operation.dtype is None or jnp.issubdtype(operation.dtype, jnp.inexact)
-        return functools.partial(dot_q, dot=operation) if plain and inexact else None
+        return functools.partial(_dot.product, dot=operation) if plain and inexact else None
     if not quantized[0]:
         return None
     sharded = any(types[0].sharding.spec.partitions)
@@ -76,6 +58,8 @@ def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
             source, target = jnp.finfo(types[0].dtype).bits, jnp.finfo(dtype).bits
             fused = target == 16 if source == 16 else target >= 16
             return functools.partial(cast, dtype=jnp.dtype(dtype)) if fused else None
+        case operations.Transpose(order):  # Core does this unless the scales were flattened.
+            return lambda q: with_plain_scales(q).transpose(order)
         case operations.Scale():
             return scale
         case operations.Slice() if not sharded:

@@ -4,18 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 import hijax
-from hijax_qarray import _dot, _overloads, _quantize, _type
+from hijax_qarray import _dot, _overloads, _pair, _quantize, _rescale, _type
 
 
 @hijax.hookimpl
 def hijax_types() -> dict[str, type]:
-    return {"hijax-qarray/QArray": _type.QArrayTy}
+    return {"hijax-qarray/QArray": _type.QArrayTy, "hijax-qarray/Pair": _pair.PairTy}
 
 
 @hijax.hookimpl
 def hijax_primitives() -> list[Any]:
-    conversions = [_quantize.quantize_p, _quantize.cast]
-    return [*conversions, _dot.dot_q, _overloads.scale, _overloads.slice_, _overloads.take]
+    rescalings = [_rescale.cast, _rescale.scale, _rescale.with_plain_scales]
+    products, parts = [_dot.dot_q, _dot.dot_q_general], [_overloads.slice_, _overloads.take]
+    return [_quantize.quantize_p, *rescalings, *products, *parts]
 
 
 @hijax.hookimpl

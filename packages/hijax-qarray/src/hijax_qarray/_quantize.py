@@ -9,29 +9,36 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import hijax
-from hijax_qarray import _codec, _formats
-from hijax_qarray._codec import Coding
-from hijax_qarray._type import QArray, assemble, check_piece, coding_of, is_quantized
+from hijax_qarray import _encode, _formats
+from hijax_qarray._coded import Coded, Coding, wide_dtype
+from hijax_qarray._encode import Recipe, Storage
+from hijax_qarray._type import HALVES, QArray, check_piece, closed, is_quantized, opened, recipe_of
 
 Axis = int | Sequence[int] | None
-CALIBRATIONS = ("absmax", "mse")
+CALIBRATIONS = ("absmax", "mse", "signed")
 
 
 @hijax.primitive(name="quantize")
-def quantize_p(x: jax.Array, noise: Any, *, coding: Coding, calibration: str) -> QArray:
+def quantize_p(
+    x: jax.Array, noise: jax.Array | None, like: QArray | None, *, recipe: Recipe, calibration: str
+) -> QArray:
     sharding = jax.typeof(x).sharding
     for axis, entry in enumerate(sharding.spec.partitions):
         names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         if (shards := math.prod(sharding.mesh.shape[name] for name in names)) > 1:
-            check_piece(coding, axis, x.shape[axis] // shards)
-    stored, affine = _codec.encode(x, noise, coding, calibration)
-    return assemble(stored, affine, coding, x.dtype)
+            check_piece(recipe, axis, x.shape[axis] // shards)
+    old = None if like is None else opened(like)
+    return closed(_encode.encode(x, noise, old, recipe, calibration))
 
 
-def _straight_through(primals: Any, tangents: Any, **params: Any) -> Any:
-    return quantize_p(*primals, **params), tangents[0]
+def _straight_through(primals: Any, tangents: Any, *, recipe: Recipe, calibration: str) -> Any:
+    q, tangent = quantize_p(*primals, recipe=recipe, calibration=calibration), tangents[0]
+    if isinstance(tangent, hijax.Zero):
+        return q, hijax.Zero(jax.typeof(q).to_tangent_aval())
+    return q, tangent.astype(recipe.coding.dtype)
 
 
 quantize_p.defjvp(_straight_through, symbolic_zeros=True)
@@ -39,15 +46,13 @@ quantize_p.defjvp(_straight_through, symbolic_zeros=True)
 
 @quantize_p.defbatch
 def _quantize_batch(
-    axis_data: Any, args: Any, dims: Any, *, coding: Coding, calibration: str
+    axis_data: Any, args: Any, dims: Any, *, recipe: Recipe, calibration: str
 ) -> Any:
-    x, noise = (
+    stacked = (
         None if arg is None else hijax.move_batch_axis(axis_data, arg, dim)
         for arg, dim in zip(args, dims)
     )
-    packed = None if coding.packed_axis is None else coding.packed_axis + 1
-    stacked = coding._replace(shape=jnp.shape(x), blocks=(1, *coding.blocks), packed_axis=packed)  # type: ignore[arg-type]
-    return quantize_p(x, noise, coding=stacked, calibration=calibration), 0
+    return quantize_p(*stacked, recipe=recipe.stacked(axis_data.size), calibration=calibration), 0
 
 
 def quantize(
@@ -59,50 +64,103 @@ def quantize(
     symmetric: bool = True,
     calibration: str = "absmax",
     key: jax.Array | None = None,
+    scale_dtype: DTypeLike | None = None,
 ) -> QArray:
     """Quantize a floating-point array. Derivatives pass straight through.
 
     Args:
         x: The array.
-        format: "int8", "int4", "nf4", "fp8_e4m3" or "fp8_e5m2".
+        format: "int2" to "int8"; "uint2" to "uint8", which give each group an offset; the tables
+            "nf4" and "iq4_nl"; the floats "fp4", "fp8_e4m3" and "fp8_e5m2"; or "mxfp4", "mxfp8"
+            and "nvfp4", whose specifications fix their groups and scales.
         axis: The axis or axes along which values share a scale, or None for one scale in all.
             For a weight, this should be its input axis.
         group_size: Share a scale among this many consecutive values, not along the whole axis. It
             need not divide the axis. With several axes, give one size for all or one for each.
         symmetric: If False, each group also has a zero point.
-        calibration: "absmax" fits each group's whole range. "mse" searches for the scale with the
-            least squared error, which may clip the largest values.
+        calibration: "absmax" fits each group's whole range. "signed" gives the scale a sign, so
+            that the largest magnitude lands on the most negative code. "mse" searches for the scale
+            with the least squared error, which may clip the largest values.
         key: A PRNG key, to round stochastically and without bias.
+        scale_dtype: "float16" or "bfloat16", to store scales, zero points and offsets in 16 bits.
     """
-    x, grid = _as_floats(x), _formats.lookup(format)
-    axes = _shared_axes(axis, x.ndim)
-    sizes = dict(zip(axes, _group_sizes(group_size, axis, len(axes))))
-    blocks = tuple(sizes.get(n, 1) for n in range(x.ndim))
-    coding = Coding(format, x.shape, blocks, max(axes) if grid.bits == 4 else None, bool(symmetric))
-    return _quantize(x, coding, calibration, key)
+    x, definition = _as_floats(x), _formats.lookup(format)
+    grid, axes = definition.grid, _shared_axes(axis, x.ndim)
+    if size := definition.group_size:
+        if len(axes) > 1 or group_size not in (None, size) or not symmetric or scale_dtype:
+            raise ValueError(
+                f"{format} has groups of {size} along one axis, its own kind of scale and no zero "
+                f"points. Leave out group_size, scale_dtype and symmetric, or use {definition.plain}."
+            )
+        sizes = {axes[0]: size}
+    else:
+        sizes = dict(zip(axes, _group_sizes(group_size, axis, len(axes))))  # type: ignore[arg-type]
+    blocks, additive = tuple(sizes.get(n, 1) for n in range(x.ndim)), grid.low >= 0
+    packed, symmetric = max(axes) if grid.bits < 8 else None, bool(symmetric) and not additive
+    coding = Coding(format, x.shape, blocks, packed, symmetric, x.dtype, additive)
+    storage = _scale_storage(coding, scale_dtype)
+    recipe = Recipe(coding, storage, None if symmetric else storage)
+    return _quantize(x, None, recipe, calibration, key)
+
+
+def _scale_storage(coding: Coding, scale_dtype: DTypeLike | None) -> Storage:
+    if (fixed := coding.definition.scales) == "e8m0":
+        return jnp.dtype(jnp.uint8)
+    if fixed:
+        # One scale for all the scales of each matrix, so that a stack of layers can be scanned.
+        ndim, grouped = len(coding.shape), coding.packed_axis or 0
+        stack = max(min(grouped, ndim - 2), 0)
+        blocks = (1,) * stack + (None,) * (ndim - stack)
+        inner = Coding(fixed, coding.scale_shape, blocks, None, True, coding.wide)
+        return Recipe(inner, coding.wide, None)
+    for dtype in coding.wide, *HALVES:
+        if scale_dtype is None or dtype.name == getattr(scale_dtype, "__name__", str(scale_dtype)):
+            return dtype
+    raise ValueError(
+        f'scale_dtype must be "float16", "bfloat16" or None for {coding.wide}, not {scale_dtype!r}.'
+    )
 
 
 def quantize_like(
     x: Any, like: QArray, *, calibration: str = "absmax", key: jax.Array | None = None
 ) -> QArray:
-    """Quantize `x` to the type of `like`: its format, blocks, zero points and dtype."""
-    x, coding = _as_floats(x), coding_of(_checked("quantize_like", like))
-    if x.shape != coding.shape:
+    """Quantize `x` to the type of `like`: its format, blocks, kinds of scale and dtype.
+
+    A group that already lies on the grid that it has in `like` keeps its scale and its values.
+    Every other group gets a new scale, as from `quantize`.
+    """
+    x, recipe = _as_floats(x), recipe_of(_checked("quantize_like", like))
+    if x.shape != like.shape:
         raise ValueError(f"Cannot quantize an array of shape {x.shape} like {jax.typeof(like)}.")
-    # Casting afterwards keeps the low bits of a float32 master weight for the rounding to see.
-    q = _quantize(x, coding, calibration, key)
-    return q if q.dtype == like.dtype else cast(q, dtype=like.dtype)
+    # `x` is not cast first, so that the rounding sees the low bits of a float32 master weight.
+    return _quantize(x, _placed_as(x, like), recipe, calibration, key)
 
 
-@hijax.primitive(like=lambda q, *, dtype: q.astype(dtype), name="cast_q")
-def cast(q: QArray, *, dtype: Any) -> QArray:
-    return assemble(q.qvalue, q.affine.astype(_codec.scale_dtype(dtype)), coding_of(q), dtype)
+def _placed_as(x: jax.Array, like: QArray) -> QArray | None:
+    """The template where `x` is, or None if it is only an outline of a value."""
+    arrays = jax.tree.leaves(opened(like)) if isinstance(like, QArray) else []
+    concrete = [a for a in arrays if not isinstance(a, jax.core.Tracer)]
+    if any(isinstance(a, jax.ShapeDtypeStruct) for a in concrete):
+        return None
+    if any(isinstance(a, jax.Array) and a.is_deleted() for a in concrete):
+        return None
+    wanted = jax.typeof(x).sharding
+    if jax.typeof(like).sharding.spec.partitions != wanted.spec.partitions:
+        return hijax.reshard(like, wanted if isinstance(x, jax.core.Tracer) else x.sharding)
+    return like
 
 
-def _quantize(x: jax.Array, coding: Coding, calibration: str, key: jax.Array | None) -> QArray:
+def _quantize(
+    x: jax.Array, like: QArray | None, recipe: Recipe, calibration: str, key: jax.Array | None
+) -> QArray:
+    coding, noise = recipe.coding, None
     if calibration not in CALIBRATIONS:
         raise ValueError(f"Unknown calibration {calibration!r}. The choices are {CALIBRATIONS}.")
-    noise = None
+    if calibration == "signed" and (not coding.symmetric or coding.definition.scales):
+        raise ValueError(
+            'calibration="signed" needs a symmetric format whose scales can be negative, and this '
+            f'{coding.format} is not one. Use "absmax" or "mse".'
+        )
     if key is not None:
         if calibration == "mse":
             raise ValueError(
@@ -111,8 +169,27 @@ def _quantize(x: jax.Array, coding: Coding, calibration: str, key: jax.Array | N
             )
         sharding = jax.typeof(x).sharding
         placed = sharding if any(sharding.spec.partitions) else None
-        noise = jax.random.uniform(key, x.shape, _codec.scale_dtype(x.dtype), out_sharding=placed)
-    return quantize_p(x, noise, coding=coding, calibration=calibration)
+        noise = jax.random.uniform(key, x.shape, wide_dtype(x.dtype), out_sharding=placed)
+        noise = noise.astype(coding.wide)
+    q = quantize_p(x, noise, like, recipe=recipe, calibration=calibration)
+    if jnp.dtype(jnp.float16) in recipe[1:] and not isinstance(q, jax.core.Tracer):
+        _check_scales(x, q)
+    return q
+
+
+def _check_scales(x: jax.Array, q: QArray) -> None:
+    """Under a transformation there is no raising, and such a group comes back as NaN."""
+    lost = _lost_a_group(x, opened(q))
+    if not isinstance(lost, jax.core.Tracer) and lost:
+        raise ValueError(
+            f"A group of this array is too large for the float16 scales of a {jax.typeof(q)}. Use "
+            'scale_dtype="bfloat16", or None.'
+        )
+
+
+@jax.jit
+def _lost_a_group(x: jax.Array, q: Coded) -> jax.Array:
+    return jnp.isfinite(x).all() & jnp.isnan(q.numbers()[0]).any()
 
 
 def _as_floats(x: Any) -> jax.Array:

@@ -1,15 +1,18 @@
 """Training quantized parameters with an Optax optimizer."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 import hijax
-from hijax_qarray import _codec
-from hijax_qarray._quantize import cast, quantize_like
+from hijax_qarray._coded import wide_dtype
+from hijax_qarray._quantize import quantize_like
+from hijax_qarray._rescale import cast
 from hijax_qarray._type import is_quantized
+
+T = TypeVar("T")
 
 
 class OptimizerState(NamedTuple):
@@ -31,19 +34,22 @@ class QuantizedOptimizer:
     Attributes:
         inner: An Optax optimizer, or anything else with its `init` and `update`.
         key: A PRNG key, to choose stochastic rounding.
+        calibration: How a group that has moved gets its new scale, as for `quantize`.
     """
 
     inner: Any
     key: jax.Array | None = dataclasses.field(default=None, kw_only=True)
+    calibration: str = dataclasses.field(default="absmax", kw_only=True)
 
     def init(self, params: Any) -> OptimizerState:
-        """The state for these parameters."""
+        """The state for these parameters. It shares no array with them, so each can be donated."""
         dense = jax.tree.map(_dense, params)
+        inner = _copied(self.inner.init(dense))
         if self.key is not None:
-            return OptimizerState(self.inner.init(dense), None, self.key)
+            return OptimizerState(inner, None, _copied(self.key))
         pairs = zip(jax.tree.leaves(params), jax.tree.leaves(dense))
         master = [weight if is_quantized(leaf) else None for leaf, weight in pairs]
-        return OptimizerState(self.inner.init(dense), master, None)
+        return OptimizerState(inner, master, None)
 
     def step(
         self, grads: Any, state: OptimizerState, params: Any, **extra: Any
@@ -64,14 +70,20 @@ class QuantizedOptimizer:
             else jax.random.split(state.key, len(leaves) + 1)
         )
         new = [
-            quantize_like(weight, leaf, key=own) if is_quantized(leaf) else weight
+            quantize_like(weight, leaf, calibration=self.calibration, key=own)
+            if is_quantized(leaf)
+            else weight
             for leaf, weight, own in zip(leaves, dense, keys)
         ]
         kept = state.master and [None if old is None else w for old, w in zip(master, dense)]
         return tree.unflatten(new), OptimizerState(inner, kept, key)
 
 
+def _copied(tree: T) -> T:
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, tree)
+
+
 def _dense(leaf: Any) -> Any:
     if not is_quantized(leaf):
         return leaf
-    return hijax.materialize(cast(leaf, dtype=_codec.scale_dtype(leaf.dtype)))
+    return hijax.materialize(cast(leaf, dtype=wide_dtype(leaf.dtype)))

@@ -3,27 +3,40 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import hijax
-from hijax_qarray import _codec, _formats
-from hijax_qarray._codec import Coding
+from hijax_qarray import _formats, _packing
+from hijax_qarray._coded import Coded, Coding, Part
+from hijax_qarray._encode import Recipe, Storage
+from hijax_qarray._pair import Pair, PairTy
+
+HALVES = jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)
+WHOLE_NUMBERS = jnp.dtype(jnp.int8), jnp.dtype(jnp.uint8), jnp.dtype(jnp.int16)
+
+# The static fields that version 0.1.0 lacks. A file names them only if it needs them.
+_OPTIONAL = {"additive": False, "table": None}
 
 
-def static_fields(coding: Coding, dtype: Any) -> dict[str, Any]:
+def static_fields(coding: Coding) -> dict[str, Any]:
     """A `QArray`'s static fields. Axes count from the end, so stacking values changes none."""
-    packed = coding.packed_axis
+    packed, count = coding.packed_axis, _packing.codes_per_pack(coding.grid.bits)
+    unused = 0 if packed is None else -coding.shape[packed] % count
     return {
         "format_name": coding.format,
-        "dtype": jnp.dtype(dtype),
+        "dtype": coding.dtype,
         "symmetric": coding.symmetric,
         "trailing_blocks": tuple(itertools.dropwhile(lambda block: block == 1, coding.blocks)),
         "packed_axis": None if packed is None else packed - len(coding.shape),
-        "padded": packed is not None and coding.shape[packed] % 2 == 1,
+        "padded": bool(unused) if unused < 2 else unused,
+        "additive": coding.additive,
+        "table": coding.table,
     }
 
 
@@ -37,57 +50,132 @@ class QArrayTy(hijax.DerivedType):
         codes = hijax.ShapedArray(tuple(shape), jnp.dtype(jnp.int8), sharding=sharding)
         rows = codes.sharding.update(spec=jax.P(*codes.sharding.spec[:-1]))
         scale = hijax.ShapedArray(codes.shape[:-1], jnp.dtype(jnp.float32), sharding=rows)
-        coding = Coding("int8", codes.shape, (1,) * scale.ndim + (None,), None, True)
-        return cls.of(codes, scale, **static_fields(coding, jnp.float32))
+        coding = Coding("int8", codes.shape, (1,) * scale.ndim + (None,), None, True, scale.dtype)
+        return cls.of(codes, scale, **static_fields(coding))
 
-    @functools.cached_property
-    def _coding(self) -> Coding:
-        shape, packed = list(self.components[0].shape), self.packed_axis
-        blocks = (1,) * (len(shape) - len(self.trailing_blocks)) + self.trailing_blocks
-        if packed is not None:
-            shape[packed] = 2 * shape[packed] - self.padded
-            packed += len(shape)
-        return Coding(self.format_name, tuple(shape), blocks, packed, self.symmetric)
+    @classmethod
+    def of(cls, *components: Any, **static: Any) -> Self:
+        return super().of(*components, **_OPTIONAL | static)
+
+    def to_json(self) -> Any:
+        data = super().to_json()
+        for name, default in _OPTIONAL.items():
+            if self.static[name] == default:
+                del data["static"][name]
+        return data
+
+    @property
+    def bits(self) -> int:
+        """The width of a code."""
+        return _formats.lookup(self.format_name, self.table).grid.bits
 
     @property
     def blocks(self) -> tuple[int | None, ...]:
         """For each axis, how many consecutive entries share a scale, or None if all do."""
         return self._coding.blocks
 
+    @functools.cached_property
+    def _coding(self) -> Coding:
+        shape, packed = list(self.components[0].shape), self.packed_axis
+        blocks = (1,) * (len(shape) - len(self.trailing_blocks)) + self.trailing_blocks
+        if packed is not None:
+            shape[packed] = shape[packed] * 8 // self.bits - self.padded
+            packed += len(shape)
+        fields = self.symmetric, self.static["dtype"], self.additive, self.table
+        return Coding(self.format_name, tuple(shape), blocks, packed, *fields)
+
+    @functools.cached_property
+    def _recipe(self) -> Recipe:
+        def storage(aval: Any) -> Storage:
+            return aval._recipe if isinstance(aval, QArrayTy) else aval.dtype
+
+        affine = self.components[1]
+        scale, shift = affine.components if isinstance(affine, PairTy) else (affine, affine)
+        return Recipe(self._coding, storage(scale), None if self.symmetric else storage(shift))
+
+    @property
+    def _is_flat(self) -> bool:
+        affine = self.components[1]
+        return isinstance(affine, QArrayTy) and affine.shape != self._coding.scale_shape
+
     def describe(self) -> hijax.Layout:
         self._check_static()
-        (codes, affine), coding = self.components, self._coding
-        pair = () if self.symmetric else (2,)
-        expected = [
-            (codes.shape, jnp.dtype(coding.grid.storage)),
-            (coding.scale_shape + pair, _codec.scale_dtype(self.static["dtype"])),
-        ]
-        for name, aval, (shape, dtype) in zip(("codes", "scales"), (codes, affine), expected):
-            if (aval.shape, aval.dtype) != (shape, dtype):
-                raise TypeError(
-                    f"The {name} of a {self.format_name} QArray of shape {coding.shape} with blocks "
-                    f"{coding.blocks} must be {dtype}{list(shape)}, but are {aval.str_short()}."
-                )
-        axes = tuple(range(codes.ndim)), coding.scale_axes + (None,) * len(pair)
-        stacked = {a for a, b in enumerate(coding.blocks) if b == 1} - {coding.packed_axis}
-        return hijax.Layout(
-            coding.shape, self.static["dtype"], axes, codes.ndim, frozenset(stacked)
-        )
+        self._check_components()
+        coding, ndim = self._coding, self.components[0].ndim
+        if self._is_flat:
+            movable = self.components[1].ndim - 1
+            followed = (*range(movable), None)
+        else:
+            movable, followed = ndim, coding.scale_axes + (None,) * (not self.symmetric)
+        stacked = frozenset(filter(self.is_batch_axis, range(ndim)))
+        axes = tuple(range(ndim)), followed
+        return hijax.Layout(coding.shape, coding.dtype, axes, movable, stacked)
+
+    def is_batch_axis(self, axis: int) -> bool:
+        coding, affine = self._coding, self.components[1]
+        if coding.blocks[axis] != 1 or axis == coding.packed_axis:
+            return False
+        own = coding.scale_axes.index(axis)
+        if self._is_flat and own >= affine.ndim - 1:
+            return False
+        return not isinstance(affine, hijax.DerivedType) or affine.is_batch_axis(own)
 
     def _check_static(self) -> None:
         codes, blocks, packed = self.components[0], self.trailing_blocks, self.packed_axis
-        is_4_bit = _formats.lookup(self.format_name).bits == 4
+        bits, padded = self.bits, self.padded
         if not jnp.issubdtype(self.static["dtype"], jnp.floating):
             raise TypeError(f"A QArray stands for floats, not for {self.static['dtype']}.")
         if len(blocks) > codes.ndim or not all(
             b is None or (type(b) is int and b > 0) for b in blocks
         ):
             raise ValueError(f"The blocks {blocks} do not fit codes of shape {codes.shape}.")
-        fits = type(packed) is int and -codes.ndim <= packed < 0 if is_4_bit else packed is None
-        if not fits or self.padded not in (False, is_4_bit and codes.shape[packed] > 0):
+        if bits == 8:
+            fits = packed is None and not padded
+        else:
+            fits = (
+                type(packed) is int
+                and -codes.ndim <= packed < 0
+                and codes.shape[packed] % _packing.bytes_per_pack(bits) == 0
+                and padded in range(_packing.codes_per_pack(bits) if codes.shape[packed] else 1)
+            )
+        if not fits:
             raise ValueError(
                 f"{self.format_name} codes of shape {codes.shape} cannot have packed_axis={packed} and "
-                f"padded={self.padded}."
+                f"padded={padded}. `from_codes` packs codes for you."
+            )
+        if self.additive and self.symmetric:
+            raise ValueError("A symmetric QArray has no offsets.")
+        definition = self._coding.definition
+        if (size := definition.group_size) and not (
+            self.symmetric and [b for b in blocks if b != 1] == [size]
+        ):
+            raise ValueError(
+                f"{self.format_name} has groups of {size} along one axis, and no zero points or "
+                f"offsets. For other choices use {definition.plain}."
+            )
+
+    def _check_components(self) -> None:
+        (codes, affine), coding = self.components, self._coding
+        owner = f"a {self.format_name} QArray of shape {coding.shape} with blocks {coding.blocks}"
+        if codes.dtype != coding.grid.storage:
+            raise TypeError(
+                f"The codes of {owner} must be {coding.grid.storage}{list(codes.shape)}, but are "
+                f"{codes.str_short()}."
+            )
+        shape = coding.scale_shape + (() if self.symmetric else (2,))
+        stack = affine.ndim - 1
+        flat = (*shape[:stack], math.prod(shape[stack:]))
+        may_be_flat = isinstance(affine, QArrayTy) and set(coding.blocks[:stack]) <= {1}
+        kinds = hijax.ShapedArray, QArrayTy if self.symmetric else PairTy
+        fits = isinstance(affine, kinds) and affine.shape in (shape, may_be_flat and flat)
+        if not fits or not _is_allowed(self._recipe):
+            usual = {None: coding.wide.name, "e8m0": "uint8"}.get(coding.definition.scales)
+            wanted = usual or f"q{coding.definition.scales}"
+            found = affine.components if isinstance(affine, PairTy) else [affine]
+            others = "" if coding.definition.scales else " (or 16-bit floats, or a QArray)"
+            raise TypeError(
+                f"The scales of {owner} must be {wanted}{list(shape)}{others}, but are "
+                f"{' and '.join(aval.str_short() for aval in found)}."
             )
 
     def rearranged(self, sources: tuple[int | None, ...]) -> dict[str, Any]:
@@ -97,28 +185,61 @@ class QArrayTy(hijax.DerivedType):
             blocks=tuple(1 if axis is None else old.blocks[axis] for axis in sources),
             packed_axis=None if old.packed_axis is None else sources.index(old.packed_axis),
         )
-        return static_fields(new, self.dtype)
+        return static_fields(new)
 
     def check_piece(self, axis: int, size: int) -> None:
-        check_piece(self._coding, axis, size)
+        check_piece(self._recipe, axis, size)
 
     def type_name(self) -> str:
+        if self.table is not None:
+            return f"qtable{self.bits}"
         return "q8" if self.format_name == "int8" else f"q{self.format_name}"
 
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
+        coding, scale, shift = self._recipe
         notes = [] if self.dtype == jnp.float32 else [self.dtype.name]
         if any(block not in (1, None) for block in self.blocks):
             notes.append("groups=" + "x".join(str(block or "all") for block in self.blocks))
-        if not self.symmetric:
-            notes.append("asymmetric")
+        if scale != coding.wide and not coding.definition.scales:
+            notes.append(f"scales={_name(scale)}")
+        if shift is not None:
+            own = "" if shift == scale else f"={_name(shift)}"
+            notes.append(("offsets" if self.additive else "asymmetric") + own)
         suffix = "{" + ",".join(notes) + "}" if notes else ""
         return super().str_short(short_dtypes, mesh_axis_types) + suffix
 
 
-def check_piece(coding: Coding, axis: int, size: int) -> None:
-    unit = coding.unit(axis)
+def _name(storage: Storage) -> str:
+    return f"q{storage.coding.format}" if isinstance(storage, Recipe) else storage.name
+
+
+def _is_allowed(recipe: Recipe) -> bool:
+    """Whether the format can have scales and shifts that are stored in this way."""
+    coding, scale, shift = recipe
+
+    def holds_floats(storage: Storage) -> bool:
+        if isinstance(storage, Recipe):
+            return storage.coding.dtype == coding.wide
+        return storage in (coding.wide, *HALVES)
+
+    if (fixed := coding.definition.scales) == "e8m0":
+        return not isinstance(scale, Recipe) and scale == jnp.uint8
+    if fixed and not (isinstance(scale, Recipe) and scale.coding.format == fixed):
+        return False
+    is_whole = not coding.additive and not isinstance(shift, Recipe) and shift in WHOLE_NUMBERS
+    return holds_floats(scale) and (shift is None or holds_floats(shift) or is_whole)
+
+
+def check_piece(recipe: Recipe, axis: int, size: int) -> None:
+    """Raise unless shards of `size` along `axis` are quantized arrays in their own right."""
+    coding = recipe.coding
+    unit, block = coding.unit(axis), coding.blocks[axis]
+    for part in recipe[1:]:
+        if block and isinstance(part, Recipe) and len(part.coding.shape) == len(coding.scale_axes):
+            unit = math.lcm(unit, block * part.coding.unit(coding.scale_axes.index(axis)))
     if size % unit or coding.shape[axis] % unit:
-        what = "a byte of two codes" if coding.blocks[axis] in (1, None) else "a group of values"
+        packed = "a byte of two codes" if coding.grid.bits == 4 else "codes that share a byte"
+        what = packed if block in (1, None) and unit == coding.unit(axis) else "a group of values"
         raise ValueError(
             f"Sharding axis {axis} of a {coding.format} array into pieces of {size} would cut "
             f"through {what}. Make each piece a multiple of {unit}, or shard another axis."
@@ -129,19 +250,23 @@ def check_piece(coding: Coding, axis: int, size: int) -> None:
 class QArray:
     """An array of low-precision codes, in which each block shares a scale. `quantize` makes one.
 
-    An entry is `(code - zero_point) * scale`. `QArray(qvalue, scale)` wraps int8 codes that have
-    one scale per row, and the other arguments describe codes that were quantized in other ways.
+    An entry is `(code - zero_point) * scale`, or `code * scale + offset`. `QArray(qvalue, scale)`
+    wraps int8 codes that have one scale per row, and the other arguments describe packed codes that
+    were quantized in other ways. `from_codes` takes unpacked codes, and every kind of scale.
 
     Attributes:
-        qvalue: The codes. Those of 4 bits are two to a uint8, the even index in the low bits, and
-            those of fp8 are their bit patterns as uint8.
-        affine: The scales. If there are zero points, a last axis holds each scale and zero point.
+        qvalue: The codes. Those under 8 bits are a stream of bits in uint8, the first code in the
+            low bits, and those of floats are their bit patterns.
+        affine: The scales, as they are stored. If there are zero points or offsets, a last axis
+            holds each scale and then its zero point or offset.
         format_name: The name of the number format.
         dtype: The dtype of the array that this stands for.
-        symmetric: Whether there are no zero points.
+        symmetric: Whether there are neither zero points nor offsets.
         trailing_blocks: `blocks`, without its leading ones.
-        packed_axis: For 4 bits, the axis along which codes are paired, counted from the end.
-        padded: Whether that axis has an odd size, so that its last byte holds one code.
+        packed_axis: Under 8 bits, the axis along which codes are packed, counted from the end.
+        padded: How many unused codes end that axis, so that it has whole bytes.
+        additive: Whether there are offsets.
+        table: The levels of the format "table".
     """
 
     qvalue: jax.Array = hijax.component()
@@ -151,7 +276,9 @@ class QArray:
     symmetric: bool
     trailing_blocks: tuple[int | None, ...]
     packed_axis: int | None
-    padded: bool
+    padded: int
+    additive: bool = False
+    table: tuple[float, ...] | None = None
 
     if TYPE_CHECKING:  # `hitype` adds an array's attributes and methods.
 
@@ -167,13 +294,14 @@ class QArray:
         blocks: Sequence[int | None] = (None,),
         dtype: Any = jnp.float32,
         packed_axis: int | None = None,
-        padded: bool = False,
+        padded: int = False,
     ) -> None:
         if zero_point is not None:
             scale = jnp.stack([scale, jnp.asarray(zero_point, jnp.result_type(scale))], axis=-1)
         if packed_axis is not None and packed_axis >= 0:
             packed_axis -= jnp.ndim(qvalue)
         self.__dict__.update(
+            _OPTIONAL,
             qvalue=qvalue,
             affine=scale,
             format_name=format,
@@ -181,8 +309,16 @@ class QArray:
             symmetric=zero_point is None,
             trailing_blocks=tuple(itertools.dropwhile(lambda block: block == 1, blocks)),
             packed_axis=packed_axis,
-            padded=padded,
+            padded=bool(padded) if padded in (0, 1) else padded,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(_OPTIONAL | state)
+
+    @property
+    def bits(self) -> int:
+        """The width of a code."""
+        return jax.typeof(self).bits
 
     @property
     def blocks(self) -> tuple[int | None, ...]:
@@ -192,36 +328,65 @@ class QArray:
     @property
     def scale(self) -> jax.Array:
         """One scale per block. An axis along which all entries share a scale is dropped."""
-        return self.affine if self.symmetric else self.affine[..., 0]
+        return _as_floats(opened(self), 0)
 
     @property
     def zero_point(self) -> jax.Array | None:
-        """The code that stands for zero in each block, or None if symmetric."""
-        return None if self.symmetric else self.affine[..., 1]
+        """The code that stands for zero in each block, or None if there are no zero points."""
+        return None if self.symmetric or self.additive else _as_floats(opened(self), 1)
+
+    @property
+    def offset(self) -> jax.Array | None:
+        """What is added to each block, or None if there are no offsets."""
+        return _as_floats(opened(self), 1) if self.additive else None
 
     @property
     def levels(self) -> tuple[float, ...] | None:
         """For a format whose codes index a table, as nf4's do, that table."""
-        return getattr(_formats.FORMATS[self.format_name], "levels", None)
+        return getattr(coding_of(self).grid, "levels", None)
 
     def materialize(self) -> jax.Array:
-        return _dense(self.qvalue, self.affine, coding_of(self), self.dtype)
+        return _dense(opened(self))
 
     def __repr__(self) -> str:
         return f"QArray({jax.typeof(self)}, blocks={self.blocks})"
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _dense(stored: jax.Array, affine: jax.Array, coding: Coding, dtype: Any) -> jax.Array:
-    return _codec.in_dtype(_codec.unpacked(stored, coding), affine, coding, dtype)
+_dense, _numbers = jax.jit(Coded.dense), jax.jit(Coded.numbers)
+
+
+def _as_floats(q: Coded, index: int) -> jax.Array:
+    part = q.parts[index]
+    if part is None or isinstance(part, Coded) or np.dtype(part.dtype).kind in "iu":
+        return _numbers(q)[index]
+    return part
 
 
 def coding_of(q: Any) -> Coding:
     return jax.typeof(q)._coding
 
 
-def assemble(stored: jax.Array, affine: jax.Array, coding: Coding, dtype: Any) -> QArray:
-    return hijax.pack(QArray, stored, affine, **static_fields(coding, dtype))
+def recipe_of(q: Any) -> Recipe:
+    return jax.typeof(q)._recipe
+
+
+def opened(q: QArray) -> Coded:
+    """The arrays of a value, as a primitive's body sees it."""
+    part = lambda x: opened(x) if isinstance(x, QArray) else x
+    affine: Any = q.affine
+    parts = (part(affine.scale), part(affine.shift)) if isinstance(affine, Pair) else part(affine)
+    return Coded(q.qvalue, parts, coding_of(q))
+
+
+def closed(q: Coded) -> QArray:
+    """The inverse of `opened`."""
+
+    def part(x: Part) -> Any:
+        return closed(x) if isinstance(x, Coded) else x
+
+    affine = q.affine
+    whole = hijax.pack(Pair, *map(part, affine)) if isinstance(affine, tuple) else part(affine)
+    return hijax.pack(QArray, q.stored, whole, **static_fields(q.coding))
 
 
 def is_quantized(x: Any) -> bool:

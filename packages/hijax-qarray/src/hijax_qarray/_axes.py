@@ -1,0 +1,43 @@
+"""Splitting an axis into groups and joining them again, keeping its sharding."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+T = TypeVar("T")
+
+
+def replaced(entries: tuple[T, ...], axis: int, *new: T) -> tuple[T, ...]:
+    return (*entries[:axis], *new, *entries[axis + 1 :])
+
+
+def _reshape(x: jax.Array, axis: int, count: int, sizes: tuple[int, ...]) -> jax.Array:
+    """Replace `count` axes by axes of these sizes, of which the first keeps the sharding."""
+    sharding = jax.typeof(x).sharding
+    spec = tuple(sharding.spec.partitions)
+    spec = (*spec[: axis + 1], *[None] * (len(sizes) - 1), *spec[axis + count :])
+    out = sharding.update(spec=jax.P(*spec)) if any(spec) else None
+    return lax.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + count :]), out_sharding=out)
+
+
+def in_groups(x: jax.Array, axis: int, size: int, fill: float = 0) -> jax.Array:
+    """`axis` as two: the groups, and the `size` entries of each. `fill` completes the last."""
+    if extra := -x.shape[axis] % size:
+        x = jnp.pad(x, replaced(((0, 0),) * x.ndim, axis, (0, extra)), constant_values=fill)
+    return _reshape(x, axis, 1, (x.shape[axis] // size, size))
+
+
+def ungrouped(x: jax.Array, axis: int, size: int) -> jax.Array:
+    """The first `size` entries of what `in_groups` split."""
+    x = _reshape(x, axis, 2, (x.shape[axis] * x.shape[axis + 1],))
+    return x if x.shape[axis] == size else lax.slice_in_dim(x, 0, size, axis=axis)
+
+
+def flattened(x: jax.Array, kept: int) -> jax.Array:
+    """All but the first `kept` axes as one, which is not sharded."""
+    sharding = jax.typeof(x).sharding
+    if any(sharding.spec.partitions[kept:]):
+        x = jax.reshard(x, sharding.update(spec=jax.P(*sharding.spec.partitions[:kept])))
+    return lax.collapse(x, kept)

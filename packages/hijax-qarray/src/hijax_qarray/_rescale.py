@@ -1,0 +1,78 @@
+"""Casting and scaling a quantized array, which leave its codes as they are."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import hijax
+from hijax_qarray._coded import Coded, Part, any_in_group, wide_dtype
+from hijax_qarray._type import QArray, closed, opened
+
+
+@hijax.primitive(like=lambda q, *, dtype: q.astype(dtype), name="cast_q")
+def cast(q: QArray, *, dtype: np.dtype) -> QArray:
+    own, dtype = opened(q), jnp.dtype(dtype)
+    if jnp.finfo(dtype).maxexp > jnp.finfo(q.dtype).maxexp:
+        own = _with_lasting_overflow(own)
+    return closed(relabelled(own, dtype))
+
+
+@hijax.primitive(like=lax.mul, name="scale_q")
+def scale(q: QArray, factor: jax.Array) -> QArray:
+    return closed(_scaled(opened(q), factor))
+
+
+@hijax.primitive(like=lambda q: q, name="plain_scales_q")
+def with_plain_scales(q: QArray) -> QArray:
+    """The same array with its scales decoded, so that each axis can be moved and sharded."""
+    return closed(opened(q).with_plain_scales())
+
+
+def relabelled(q: Coded, dtype: np.dtype) -> Coded:
+    """The same codes and scales, standing for an array of `dtype`."""
+    wide = wide_dtype(dtype)
+
+    def converted(part: Part) -> Part:
+        if isinstance(part, Coded):
+            return relabelled(part, wide)
+        return part.astype(wide) if part.dtype == q.coding.wide else part
+
+    return Coded(q.stored, q.map_parts(converted), q.coding._replace(dtype=dtype))
+
+
+@jax.jit
+def _scaled(q: Coded, factor: jax.Array) -> Coded:
+    # Narrow or quantized scales could not hold the product.
+    q = _with_lasting_overflow(q.with_plain_scales())
+    (scale, shift), factor = q.numbers(), factor.astype(q.coding.wide)
+    if shift is not None and q.coding.additive:
+        shift = shift * factor
+    return Coded.of(q.stored, scale * factor, shift, q.coding)
+
+
+@jax.jit
+def _with_lasting_overflow(q: Coded) -> Coded:
+    """Give each group that has overflowed the dtype an infinite scale.
+
+    Scales are wider than what they stand for, so a smaller factor or a wider dtype would otherwise
+    bring an infinity back as a number.
+    """
+    coding = q.coding
+    if isinstance(q.parts[0], Coded) or coding.definition.scales:
+        q = q.with_plain_scales()
+    (stored, stored_shift), (scale, shift) = q.parts, q.numbers()
+    assert not isinstance(stored, Coded)
+    reach, extra = max(coding.grid.high, -coding.grid.low), 0 if shift is None else jnp.abs(shift)
+    bound = reach * jnp.abs(scale) + extra if coding.additive else (reach + extra) * jnp.abs(scale)
+
+    def overflowed() -> jax.Array:
+        return any_in_group(jnp.isinf(lax.optimization_barrier(q.dense())), coding)
+
+    # The codes are read only if a scale is large enough for that to matter. This loop of at most
+    # one turn is a `cond` that JAX can also batch on a mesh.
+    possible = (bound > float(jnp.finfo(coding.dtype).max)).any()
+    start = possible, jnp.zeros_like(overflowed())
+    _, lost = lax.while_loop(lambda c: c[0], lambda c: (~c[0], overflowed()), start)
+    infinite = jnp.copysign(jnp.inf, scale).astype(stored.dtype)
+    return Coded.of(q.stored, jnp.where(lost, infinite, stored), stored_shift, q.coding)
