@@ -123,11 +123,13 @@ Activations parse_activations(const ffi::AnyBuffer& buffer, const ffi::Remaining
 ffi::Error handle(ffi::ThreadPool threads, ffi::AnyBuffer x_buffer, ffi::AnyBuffer codes,
                   ffi::AnyBuffer scale, ffi::RemainingArgs rest, ffi::Result<ffi::AnyBuffer> out,
                   Ints shape, std::string_view format, Ints blocks, Index packed_axis,
-                  Index contract, ffi::Span<const float> table, Index x_block, Index isa) {
+                  Index contract, ffi::Span<const float> table, float overflow, Index x_block,
+                  Index isa) {
   try {
     if (contract != 0 && contract != 1) reject("contract must be 0 or 1");
     if (isa < 0 || isa > static_cast<Index>(Isa::kAvx512)) reject("isa must be 0, 1 or 2");
-    const Weight w = parse_weight(codes, scale, shape, format, blocks, packed_axis, table);
+    Weight w = parse_weight(codes, scale, shape, format, blocks, packed_axis, table);
+    w.overflow = overflow;
     const Activations x = parse_activations(x_buffer, rest, shape[contract], x_block);
     check_dtype("the result", *out, ffi::F32, "float32");
     check_shape("the result", *out, {x.m, shape[1 - contract]});
@@ -169,5 +171,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(hijax_matmul, hijax::handle,
                                   .Attr<std::int64_t>("packed_axis")
                                   .Attr<std::int64_t>("contract")
                                   .Attr<xla::ffi::Span<const float>>("table")
+                                  .Attr<float>("overflow")
                                   .Attr<std::int64_t>("x_block")
                                   .Attr<std::int64_t>("isa"));

@@ -1,6 +1,8 @@
 #include "matmul.h"
 
 #include <algorithm>
+#include <cfloat>
+#include <cmath>
 #include <cstring>
 #include <memory>
 #include <new>
@@ -191,15 +193,8 @@ struct Product {
   }
 };
 
-}  // namespace
-
-void matmul(const Kernels& kernels, const Pool& pool, const Activations& x, const Weight& w,
-            int contract, float* out) {
-  const Index n = contract == 0 ? w.cols : w.rows;
-  if (x.m == 0 || n == 0 || x.k == 0) {
-    std::fill_n(out, x.m * n, 0.0f);
-    return;
-  }
+void multiply(const Kernels& kernels, const Pool& pool, const Activations& x, const Weight& w,
+              int contract, Index n, float* out) {
   // Work counts weights, and each row of x after the first adds about a quarter.
   constexpr Index kWorkPerThread = 1 << 18;
   const Index work = n * x.k * (3 + min(x.m, kMaxBatch)) / 4;
@@ -220,6 +215,50 @@ void matmul(const Kernels& kernels, const Pool& pool, const Activations& x, cons
         product.by_rows(slab);
       }
     }
+  }
+}
+
+// Whether a scale is so large that an entry of a float16 weight may be infinite.
+bool may_overflow(const Weight& w) {
+  if (std::isinf(w.overflow)) return false;
+  float reach = w.format == Format::kInt8 ? 128 : 8;
+  for (int i = 0; w.format == Format::kNf4 && i < 16; ++i) {
+    reach = std::max(i ? reach : 0.0f, std::abs(w.table[i]));
+  }
+  const Index count = ceil_div(w.rows, w.block_rows) * w.scale_stride;
+  int found = 0;
+  if (w.asymmetric) {
+    for (Index i = 0; i < count; i += 2) {
+      found |= (reach + std::abs(w.scale[i + 1])) * std::abs(w.scale[i]) >= w.overflow;
+    }
+  } else {
+    for (Index i = 0; i < count; ++i) found |= reach * std::abs(w.scale[i]) >= w.overflow;
+  }
+  return found;
+}
+
+bool all_finite(const float* values, Index count) {
+  int finite = 1;
+  for (Index i = 0; i < count; ++i) finite &= std::abs(values[i]) <= FLT_MAX;
+  return finite;
+}
+
+}  // namespace
+
+void matmul(const Kernels& kernels, const Pool& pool, const Activations& x, const Weight& weight,
+            int contract, float* out) {
+  const Index n = contract == 0 ? weight.cols : weight.rows;
+  if (x.m == 0 || n == 0 || x.k == 0) {
+    std::fill_n(out, x.m * n, 0.0f);
+    return;
+  }
+  Weight w = weight;
+  w.literal = may_overflow(w);
+  multiply(kernels, pool, x, w, contract, n, out);
+  // The kernels for a few rows scale their sums last, and a sum may overflow before it is scaled.
+  if (!w.literal && !all_finite(out, x.m * n)) {
+    w.literal = true;
+    multiply(kernels, pool, x, w, contract, n, out);
   }
 }
 

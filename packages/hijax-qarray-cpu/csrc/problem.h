@@ -31,6 +31,8 @@ struct Weight {
   Index scale_stride;  // floats in a row of `scale`
   bool asymmetric;     // whether a zero point follows each scale
   const float* table;  // the 16 values of nf4
+  float overflow;      // the least magnitude that is infinite in the dtype that W stands for
+  bool literal;        // whether each entry must be computed in full before it meets x
 };
 
 // Kernels decode this many columns at once.

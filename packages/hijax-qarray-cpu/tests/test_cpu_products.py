@@ -46,12 +46,12 @@ class Weight:
         return np.moveaxis(nibbles[::2] + 16 * nibbles[1::2], 0, self.packed_axis).astype(np.uint8)
 
     def dense(self):
-        """Returns the weight, and the size of the terms that make up each element."""
+        """Returns the weight, and the magnitude of each element."""
         values = TABLE[self.integers] if self.format == "nf4" else self.integers
         rows, cols = (np.arange(n) // b for n, b in zip(values.shape, self.blocks))
         scale = self.scale.astype(np.float64)[rows][:, cols]
         scale, zero = np.moveaxis(scale, 2, 0) if scale.ndim == 3 else (scale, 0)
-        return (values - zero) * scale, (abs(values) + abs(zero)) * abs(scale)
+        return (values - zero) * scale, abs((values - zero) * scale)
 
     def product(self, contract, **options):
         return functools.partial(
@@ -69,6 +69,7 @@ class Weight:
 def random_weight(rng, format, packed_axis, shape, blocks, symmetric=True):
     low, high = {"int8": (-128, 128), "int4": (-8, 8), "nf4": (0, 16)}[format]
     scale = rng.uniform(0.5, 2, [-(-n // b) for n, b in zip(shape, blocks)])
+    scale *= rng.choice([-1, 1], scale.shape)
     if not symmetric:
         scale = np.stack([scale, rng.uniform(-4, 4, scale.shape)], axis=-1)
     integers = rng.integers(low, high, shape)
@@ -191,6 +192,21 @@ def test_very_large_and_very_small_activations(format, axis):
     w = usual_weight(rng, format, axis, 128, 64)
     sizes = itertools.product([1, 7], np.float32([1e-32, 1e33]))
     check(*((w, axis, random_x(rng, m, w, axis) * size) for m, size in sizes))
+
+
+@pytest.mark.parametrize(("format", "axis"), USUAL)
+def test_a_large_activation_that_meets_a_zero_weight_costs_no_accuracy(format, axis):
+    rng = np.random.default_rng(11)
+    w = usual_weight(rng, format, axis, 128, 128, symmetric=False)
+    codes = np.take(w.integers, [5], axis)
+    np.moveaxis(w.scale, axis, 0)[0, :, 1] = (TABLE[codes] if format == "nf4" else codes).ravel()
+    cases = []
+    for m, large in itertools.product([1, 3, 16], [1e9, np.inf]):
+        x = random_x(rng, m, w, axis)
+        x[:, 5] = large
+        cases.append((w, axis, x))
+    with np.errstate(invalid="ignore"):
+        check(*cases)
 
 
 @pytest.mark.parametrize(("format", "axis"), USUAL)

@@ -1,11 +1,15 @@
 """Which products reach the kernels. hijax-qarray's tests check their numbers."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import hijax
-from hijax_qarray import matmul_q, quantize
+from hijax_qarray import from_codes, matmul_q, quantize
+from hijax_qarray_cpu import _matmul
 
 
 def uses_kernel(f, *args):
@@ -38,6 +42,30 @@ def test_what_they_decline():
     assert not uses_kernel(jnp.matmul, x, weight(64, 64, format="fp8_e4m3"))
     assert not uses_kernel(jnp.matmul, x[:, None], weight(2, 64, 64))
     with hijax.use_kernels(False):
+        assert not uses_kernel(jnp.matmul, x, q)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "nf4"])
+@pytest.mark.parametrize("scale_dtype", ["float16", "bfloat16"])
+def test_narrow_and_negative_scales_do(format, scale_dtype, monkeypatch):
+    monkeypatch.setattr(_matmul, "_is_faster", lambda *_: True)
+    x, w = np.float32(np.random.default_rng(0).normal(size=(2, 64, 64)))
+    options = {"group_size": 32, "scale_dtype": scale_dtype}
+    q = quantize(w, format, axis=0, calibration="signed", **options)
+    assert (q.scale < 0).any() and uses_kernel(jnp.matmul, x, q)
+    for left in x[:2], quantize(x[:2], **options):
+        wanted = np.float64(left) @ np.float64(q)
+        np.testing.assert_allclose(matmul_q(left, q), wanted, atol=2e-5)
+
+
+def test_they_decline_every_other_format_and_kind_of_scale():
+    x, codes, ones = jnp.ones((2, 64)), np.ones((64, 64), np.int8), np.ones((2, 64), np.float32)
+    int4 = functools.partial(from_codes, codes, format="int4", blocks=(32, 1))
+    unknown = [int4(ones, offset=ones), int4(quantize(ones)), int4(ones, zero_point=np.int8(ones))]
+    unknown += [
+        weight(64, 64, format=name, axis=0) for name in ("int5", "uint4", "iq4_nl", "mxfp4")
+    ]
+    for q in unknown:
         assert not uses_kernel(jnp.matmul, x, q)
 
 

@@ -15,7 +15,7 @@ static_assert(kMaxDotBatch <= kBlockRows && kSmallBatch <= 2 * kBlockRows);
 
 // Adds the products of `m` rows of x, from row `i` on, with rows [r, r + rows) of W, which share
 // their scales and are at most kStep.
-template <Format format, int m>
+template <Format format, bool asymmetric, int m>
 void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index rows) {
   constexpr int kRowsPerByte = format == Format::kInt8 ? 1 : 2;
   constexpr int kVecs = m <= 4 ? 4 : 2;
@@ -23,10 +23,10 @@ void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index 
   const Weight w = weight;
   const Task t = task;
   const Nibbles<format> nibbles(w.table);
-  float x[kStep][m], x_sums[m] = {};
+  float x[kStep][m];
   for (int j = 0; j < m; ++j) {
     const float* from = t.x + (i + j) * t.x_stride + (r - t.row0);
-    for (Index k = 0; k < rows; ++k) x_sums[j] += x[k][j] = from[k];
+    for (Index k = 0; k < rows; ++k) x[k][j] = from[k];
   }
   const float* scales = w.scale + r / w.block_rows * w.scale_stride;
   const std::uint8_t* codes = code_at(w, r, t.col0);
@@ -34,6 +34,7 @@ void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index 
   for (Index c = t.col0; c < t.col1; c += kWidth) {
     const std::uint8_t* p = codes + (c - t.col0);
     prefetch_next_scales(w, scales, c, kWidth);
+    const ZeroPoints<kVecs, asymmetric> zeros(w, scales, c);
     Vec sums[m][kVecs] = {};
     for (Index k = 0; k < rows; k += kRowsPerByte, p += w.code_stride) {
       next.advance(kWidth);
@@ -45,6 +46,8 @@ void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index 
         } else {
           nibbles.split(p + v * kLanes, values[v]);
         }
+        HIJAX_UNROLL
+        for (Vec& value : values[v]) value = zeros.steps(value, v);
       }
       HIJAX_UNROLL
       for (int half = 0; half < kRowsPerByte; ++half) {
@@ -59,18 +62,20 @@ void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index 
     HIJAX_UNROLL
     for (int j = 0; j < m; ++j) {
       float* out = t.out + (i + j) * t.out_stride + (c - t.col0);
-      add_scaled<kVecs>(w, scales, c, sums[j], x_sums[j], out);
+      add_scaled<kVecs, asymmetric>(w, scales, c, sums[j], out);
     }
   }
 }
 
 // The task has from 2 to kSmallBatch rows of x, which divide into blocks of at least 2. It has a
 // multiple of kChunk columns, and an even number of rows if they are packed.
-template <Format format>
+template <Format format, bool asymmetric>
 void blocked_contract_rows(const Weight& w, const Task& t) {
-  static constexpr decltype(&rows_block<format, 2>) kBlocks[kBlockRows - 1] = {
-      rows_block<format, 2>, rows_block<format, 3>, rows_block<format, 4>, rows_block<format, 5>,
-      rows_block<format, 6>, rows_block<format, 7>, rows_block<format, 8>};
+  static constexpr decltype(&rows_block<format, asymmetric, 2>) kBlocks[kBlockRows - 1] = {
+      rows_block<format, asymmetric, 2>, rows_block<format, asymmetric, 3>,
+      rows_block<format, asymmetric, 4>, rows_block<format, asymmetric, 5>,
+      rows_block<format, asymmetric, 6>, rows_block<format, asymmetric, 7>,
+      rows_block<format, asymmetric, 8>};
   const Index height = ceil_div(t.m, ceil_div(t.m, kBlockRows));
   for (Index r = t.row0, rows; r < t.row1; r += rows) {
     rows = min(min(kStep, t.row1 - r), w.block_rows - r % w.block_rows);

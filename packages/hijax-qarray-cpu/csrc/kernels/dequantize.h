@@ -177,18 +177,25 @@ auto choose_scales(const Weight& w) {
 
 template <Format format>
 auto choose_packing(const Weight& w) {
-  return w.packing == Packing::kRows ? choose_scales<format, Packing::kRows>(w)
-                                     : choose_scales<format, Packing::kColumns>(w);
+  if constexpr (format == Format::kInt8) {
+    return choose_scales<format, Packing::kNone>(w);
+  } else {
+    return w.packing == Packing::kRows ? choose_scales<format, Packing::kRows>(w)
+                                       : choose_scales<format, Packing::kColumns>(w);
+  }
 }
 
 // Writes the tile to `to`, with `stride` floats between rows, and pads each row with zeros to a
 // multiple of kStep. There must be room for an even number of rows. Meanwhile it fetches the codes
 // that lie `ahead` bytes further on.
 inline void dequantize(const Weight& w, const Tile& tile, float* to, Index stride, Index ahead) {
-  const auto kernel = w.format == Format::kInt8   ? choose_scales<Format::kInt8, Packing::kNone>(w)
-                      : w.format == Format::kInt4 ? choose_packing<Format::kInt4>(w)
-                                                  : choose_packing<Format::kNf4>(w);
-  kernel(w, tile, to, stride, ahead);
+  const auto choose = [&](auto format) { return choose_packing<decltype(format)::value>(w); };
+  with_format(w, choose)(w, tile, to, stride, ahead);
+  for (Index r = 0; w.literal && r < tile.rows; ++r) {
+    for (float *p = to + r * stride, *end = p + tile.cols; p < end; ++p) {
+      if (__builtin_fabsf(*p) >= w.overflow) *p *= __builtin_inff();
+    }
+  }
 }
 
 }  // namespace hijax::HIJAX_ISA

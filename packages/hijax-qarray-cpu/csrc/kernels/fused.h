@@ -13,11 +13,12 @@ inline bool can_fuse_rows(const Weight& w) {
   const bool whole_bytes =
       w.packing == Packing::kNone ||
       (w.packing == Packing::kRows && (w.block_rows % 2 == 0 || w.block_rows == w.rows));
-  return whole_bytes && w.block_rows >= 8 && (w.block_cols == 1 || w.block_cols == w.cols);
+  return !w.literal && whole_bytes && w.block_rows >= 8 &&
+         (w.block_cols == 1 || w.block_cols == w.cols);
 }
 
 inline bool can_fuse_cols(const Weight& w) {
-  return w.packing != Packing::kRows && steps_share_scales(w);
+  return !w.literal && w.packing != Packing::kRows && steps_share_scales(w);
 }
 
 // Whether x can absorb the factors of split_fast. They make the smallest floats underflow, which
@@ -64,30 +65,45 @@ HIJAX_INLINE void prefetch_next_scales(const Weight& w, const float* scales, Ind
   }
 }
 
-// out += (sums - zero_point * x_sum) * scale, for `vecs` vectors of columns from `col` on.
-template <int vecs>
+// The zero points of `vecs` vectors of columns from `col` on. They come off each code before it is
+// multiplied: taken off a sum, a large x that meets a weight of zero would swamp the other terms.
+template <int vecs, bool asymmetric>
+class ZeroPoints {
+ public:
+  HIJAX_INLINE ZeroPoints(const Weight& w, const float* scales, Index col) {
+    HIJAX_UNROLL
+    for (int v = 0; asymmetric && v < vecs; ++v) {
+      Vec scale;
+      zeros_[v] = splat(scales[1]);
+      if (w.block_cols == 1) load_pairs(scales + 2 * (col + v * kLanes), scale, zeros_[v]);
+    }
+  }
+
+  HIJAX_INLINE Vec steps(Vec codes, int v) const { return asymmetric ? codes - zeros_[v] : codes; }
+
+ private:
+  Vec zeros_[vecs];
+};
+
+// out += sums * scale, for `vecs` vectors of columns from `col` on.
+template <int vecs, bool asymmetric>
 HIJAX_INLINE void add_scaled(const Weight& w, const float* scales, Index col, const Vec* sums,
-                             float x_sum, float* out) {
-  const bool shared = w.block_cols != 1;
+                             float* out) {
   HIJAX_UNROLL
   for (int v = 0; v < vecs; ++v, col += kLanes, out += kLanes) {
-    Vec scale, value = sums[v];
-    if (w.asymmetric) {
-      Vec zero = splat(scales[1]);
-      scale = splat(scales[0]);
-      if (!shared) load_pairs(scales + 2 * col, scale, zero);
-      value = fma(zero, splat(-x_sum), value);
-    } else {
-      scale = shared ? splat(scales[0]) : load(scales + col);
-    }
-    store(out, fma(value, scale, load(out)));
+    Vec scale = splat(scales[0]), zero;
+    if (w.block_cols == 1 && asymmetric) load_pairs(scales + 2 * col, scale, zero);
+    if (w.block_cols == 1 && !asymmetric) scale = load(scales + col);
+    store(out, fma(sums[v], scale, load(out)));
   }
 }
 
 // The task has a multiple of kChunk columns, and an even number of rows if they are packed.
-template <Format format>
+template <Format format, bool asymmetric>
 void fused_contract_rows(const Weight& weight, const Task& task) {
   constexpr int kRowsPerByte = format == Format::kInt8 ? 1 : 2, kVecs = kChunk / kLanes;
+  // A zero point can be subtracted only from values that have no factor.
+  constexpr bool kFactors = format != Format::kInt8 && !asymmetric;
   const Weight w = weight;
   const Task t = task;
   const Nibbles<format> nibbles(w.table);
@@ -98,39 +114,47 @@ void fused_contract_rows(const Weight& weight, const Task& task) {
     const float* scales = w.scale + r / w.block_rows * w.scale_stride;
     for (Index i = 0; i < t.m; ++i) {
       const float* from = t.x + i * t.x_stride + (r - t.row0);
-      float x[kRun], x_sum = 0.0f;
+      float x[kRun];
       for (Index k = 0; k < rows; ++k) {
         const float factor = k % 2 ? Nibbles<format>::kHighFactor : Nibbles<format>::kLowFactor;
-        x[k] = format == Format::kInt8 ? from[k] : from[k] * factor;
-        x_sum += from[k];
+        x[k] = kFactors ? from[k] * factor : from[k];
       }
       const std::uint8_t* codes = code_at(w, r, t.col0);
       Lookahead next(codes, rows / kRowsPerByte * w.code_stride, t.col1 - t.col0, w.code_stride);
       for (Index c = t.col0; c < t.col1; c += kChunk) {
         const std::uint8_t* p = codes + (c - t.col0);
         prefetch_next_scales(w, scales, c, kChunk);
+        const ZeroPoints<kVecs, asymmetric> zeros(w, scales, c);
         Vec sums[kVecs] = {};
         for (Index k = 0; k < rows; k += kRowsPerByte, p += w.code_stride) {
           next.advance(kChunk);
           const Vec even = splat(x[k]);
           if constexpr (format == Format::kInt8) {
             HIJAX_UNROLL
-            for (int v = 0; v < kVecs; ++v) sums[v] = fma(load_int8(p + v * kLanes), even, sums[v]);
+            for (int v = 0; v < kVecs; ++v) {
+              sums[v] = fma(zeros.steps(load_int8(p + v * kLanes), v), even, sums[v]);
+            }
           } else {
             constexpr int kHalf = kStepVecs / 2;
             const Vec odd = splat(x[k + 1]);
             HIJAX_UNROLL
             for (int v = 0; v < kVecs; v += kHalf) {
               Vec values[kStepVecs];
-              nibbles.split_fast(p + v * kLanes, values);
+              if constexpr (kFactors) {
+                nibbles.split_fast(p + v * kLanes, values);
+              } else {
+                nibbles.split(p + v * kLanes, values);
+              }
               HIJAX_UNROLL
               for (int j = 0; j < kHalf; ++j) {
-                sums[v + j] = fma(values[kHalf + j], odd, fma(values[j], even, sums[v + j]));
+                sums[v + j] = fma(zeros.steps(values[j], v + j), even, sums[v + j]);
+                sums[v + j] = fma(zeros.steps(values[kHalf + j], v + j), odd, sums[v + j]);
               }
             }
           }
         }
-        add_scaled<kVecs>(w, scales, c, sums, x_sum, t.out + i * t.out_stride + (c - t.col0));
+        float* out = t.out + i * t.out_stride + (c - t.col0);
+        add_scaled<kVecs, asymmetric>(w, scales, c, sums, out);
       }
     }
   }

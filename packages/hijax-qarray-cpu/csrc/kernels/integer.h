@@ -258,9 +258,8 @@ void integer_contract_cols(const Weight& w, const Task& t) {
 
 // The integer kernel for this product, or null where the float kernels must or should compute it.
 inline Kernel integer_kernel(const Weight& w, const Activations& x, int contract) {
-  if (x.type != Activations::Type::kInt8 || w.format == Format::kNf4 || w.asymmetric)
-    return nullptr;
-  const bool bytes = w.format == Format::kInt8;
+  const bool bytes = w.format == Format::kInt8, integers = bytes || w.format == Format::kInt4;
+  if (x.type != Activations::Type::kInt8 || !integers || w.asymmetric) return nullptr;
   if (x.m > (bytes ? 4 : kMaxDotBatch)) return nullptr;
   if (x.block % kStep != 0 && x.block != x.k) return nullptr;
   if (contract == 1) {

@@ -39,12 +39,16 @@ template <Format format>
 void contract_rows_as(const Weight& w, const Task& t) {
   if constexpr (kHasBlocks) {
     if (t.m > 1 && t.m <= kSmallBatch && can_fuse_rows(w)) {
-      return with_edges(w, t, 0, 2, kChunk, blocked_contract_rows<format>, tiled_contract_rows);
+      const Kernel blocked =
+          w.asymmetric ? blocked_contract_rows<format, true> : blocked_contract_rows<format, false>;
+      return with_edges(w, t, 0, 2, kChunk, blocked, tiled_contract_rows);
     }
   }
   if (t.m <= fused_batch(format) && can_fuse_rows(w) &&
       absorbs_factors<format>(t, t.row1 - t.row0)) {
-    with_edges(w, t, 0, 2, kChunk, fused_contract_rows<format>, tiled_contract_rows);
+    const Kernel fused =
+        w.asymmetric ? fused_contract_rows<format, true> : fused_contract_rows<format, false>;
+    with_edges(w, t, 0, 2, kChunk, fused, tiled_contract_rows);
   } else {
     tiled_contract_rows(w, t);
   }
@@ -73,18 +77,14 @@ void contract_rows(const Weight& w, const Task& t) {
   if (const Kernel integer = integer_kernel(w, *t.source, 0)) {
     return with_edges(w, t, 0, kStep, kIntegerCols, integer, tiled_contract_rows);
   }
-  if (w.format == Format::kInt8) return contract_rows_as<Format::kInt8>(w, t);
-  if (w.format == Format::kInt4) return contract_rows_as<Format::kInt4>(w, t);
-  contract_rows_as<Format::kNf4>(w, t);
+  with_format(w, [&](auto format) { contract_rows_as<decltype(format)::value>(w, t); });
 }
 
 void contract_cols(const Weight& w, const Task& t) {
   if (const Kernel integer = integer_kernel(w, *t.source, 1)) {
     return with_edges(w, t, 1, kDotRows, kIntegerCols, integer, tiled_contract_cols);
   }
-  if (w.format == Format::kInt8) return contract_cols_as<Format::kInt8>(w, t);
-  if (w.format == Format::kInt4) return contract_cols_as<Format::kInt4>(w, t);
-  contract_cols_as<Format::kNf4>(w, t);
+  with_format(w, [&](auto format) { contract_cols_as<decltype(format)::value>(w, t); });
 }
 
 Index dot_batch(const Weight& w, const Activations& x) {

@@ -29,6 +29,25 @@ namespace hijax::HIJAX_ISA {
 constexpr int kStepVecs = kStep / kLanes;
 constexpr Index kCacheLine = 64;
 
+template <Format format>
+struct FormatConstant {
+  static constexpr Format value = format;
+};
+
+// Calls `f` with the weight's format as a constant. A format that has no case here does not compile.
+template <class F>
+HIJAX_INLINE auto with_format(const Weight& w, F f) {
+  switch (w.format) {
+    case Format::kInt8:
+      return f(FormatConstant<Format::kInt8>{});
+    case Format::kInt4:
+      return f(FormatConstant<Format::kInt4>{});
+    case Format::kNf4:
+      return f(FormatConstant<Format::kNf4>{});
+  }
+  __builtin_trap();
+}
+
 HIJAX_INLINE Vec load(const float* p) {
   Vec v;
   std::memcpy(&v, p, sizeof v);

@@ -13,6 +13,13 @@ from hijax.operations import Dot
 from hijax_qarray import QArray, QArrayTy
 from hijax_qarray_cpu import _matmul
 
+# A QArray with any other field comes from a later hijax-qarray, and may mean something else.
+_KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table"}
+_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded"}
+
+# The least magnitude that rounds to infinity.
+_FLOAT16_OVERFLOWS = 65520.0
+
 
 class _Matrix(NamedTuple):
     """A quantized array's buffers, seen as a matrix without moving anything."""
@@ -30,6 +37,7 @@ class _Plan(NamedTuple):
     x_block: int | None
     out_shape: tuple[int, ...]
     out_dtype: Any
+    overflow: float
 
 
 def for_product(dot: Dot, types: Sequence[Any], result: Any) -> Callable[..., Any] | None:
@@ -40,6 +48,8 @@ def for_product(dot: Dot, types: Sequence[Any], result: Any) -> Callable[..., An
     side = int(types[1].size >= types[0].size) if all(quantized) else quantized.index(True)
     q, x = types[side], types[1 - side]
     if {q.dtype, x.dtype, result.dtype} - set(map(jnp.dtype, ("float32", "bfloat16", "float16"))):
+        return None
+    if not _has_known_scales(q):
         return None
     pairs = sorted(zip(dot.contracting[side], dot.contracting[1 - side]))
     contracted, free = [own for own, _ in pairs], dot.free(side, q.ndim)
@@ -67,8 +77,17 @@ def for_product(dot: Dot, types: Sequence[Any], result: Any) -> Callable[..., An
         x_block = None
     if not x_block and not _matmul.supports(x_dtype=jnp.float32, **options):
         return None
-    plan = _Plan(side, weight, contract, x_order, x_block, result.shape, result.dtype)
+    overflow = _FLOAT16_OVERFLOWS if q.dtype == jnp.float16 else math.inf
+    plan = _Plan(side, weight, contract, x_order, x_block, result.shape, result.dtype, overflow)
     return functools.partial(_run, plan)
+
+
+def _has_known_scales(q: QArrayTy) -> bool:
+    """Whether the scales and any zero points are an array of floats, and nothing else is stored."""
+    if set(q.static) != _KNOWN_FIELDS or q.additive:
+        return False
+    affine = q.components[1]
+    return isinstance(affine, hijax.ShapedArray) and jnp.issubdtype(affine.dtype, jnp.floating)
 
 
 def _is_distributed(ty: Any) -> bool:
@@ -88,6 +107,8 @@ def _are_exact_integers(dot: Dot, types: Sequence[Any]) -> bool:
 def _activation_block(x: Any, order: tuple[int, ...], contracted: int) -> int | None:
     """If `x` is int8 with scales that run along its rows, how many values share one."""
     if not isinstance(x, QArrayTy) or x.format_name != "int8" or not x.symmetric:
+        return None
+    if not _has_known_scales(x):
         return None
     if contracted != 1 or order != tuple(range(x.ndim)) or set(x.blocks[:-1]) - {1}:
         return None
@@ -144,12 +165,13 @@ def _product(
     out = _matmul.matmul(
         x.astype(jnp.float32) if x.dtype == jnp.float16 else x,
         codes.reshape(stored),
-        affine.reshape(scales if symmetric else [*scales, 2]),
+        affine.astype(jnp.float32).reshape(scales if symmetric else [*scales, 2]),
         **weight._asdict(),
         format=format,
         contract=plan.contract,
         table=table,
-        x_scale=None if x_scale is None else x_scale.reshape(len(x), -1),
+        x_scale=None if x_scale is None else x_scale.astype(jnp.float32).reshape(len(x), -1),
         x_block=plan.x_block,
+        overflow=plan.overflow,
     )
     return (out if plan.side else out.T).reshape(plan.out_shape).astype(plan.out_dtype)

@@ -33,12 +33,14 @@ def matmul(
     table: Sequence[float] | np.ndarray | None = None,
     x_scale: jax.Array | None = None,
     x_block: int | None = None,
+    overflow: float = np.inf,
 ) -> jax.Array:
     """Returns `x @ W` (`contract=0`) or `x @ W.T` (`contract=1`), in float32.
 
     `x` is a float32 or bfloat16 matrix. It may instead be int8, with one float32 `x_scale` for
     every `x_block` values of a row. `packed_axis` is ignored for "int8", and `table` is needed only
-    for "nf4". The compiled handler checks every dtype and shape when the product runs.
+    for "nf4". Entries of `W` from the magnitude `overflow` on are infinite. The compiled handler
+    checks every dtype and shape when the product runs.
     """
     if len(shape) != 2 or contract not in (0, 1) or np.ndim(x) != 2:
         raise ValueError(
@@ -57,6 +59,7 @@ def matmul(
         packed_axis=np.int64(-1 if packed_axis is None else packed_axis),
         contract=np.int64(contract),
         table=np.asarray([] if table is None else table, np.float32).ravel(),
+        overflow=np.float32(overflow),
         x_block=np.int64(x_block or 0),
         isa=np.int64(INSTRUCTION_SETS.index(instruction_set())),
     )

@@ -10,7 +10,8 @@ from hijax_qarray_cpu import _kernel
 
 @hijax.hookimpl
 def hijax_kernel(primitive: Any, platform: str) -> Callable[..., Any] | None:
-    if platform == "cpu" and isinstance(primitive, hijax_qarray.dot_q):  # type: ignore[arg-type]
+    products = hijax_qarray.dot_q, hijax_qarray.dot_q_general
+    if platform == "cpu" and isinstance(primitive, products):  # type: ignore[arg-type]
         return _kernel.for_product(primitive.dot, primitive.in_avals, primitive.out_aval)
     return None
 
