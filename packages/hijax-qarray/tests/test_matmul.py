@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 
 import hijax
-from hijax_qarray import QArray, QArrayP, QArraySpec, dequantize, matmul_q, quantize
+from hijax_qarray import (
+    QArray,
+    QArrayP,
+    QArraySpec,
+    dequantize,
+    dot_q,
+    dot_q_general,
+    matmul_q,
+    quantize,
+)
 
 P = jax.P
 every_format = pytest.mark.parametrize("format", ["int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2"])
@@ -166,6 +175,15 @@ def test_export_without_kernels():
     )
     with hijax.use_kernels(False):
         close(jax.export.export(f)(x, *arrays).call(x, *arrays), x @ dense(hijax.from_arrays(q)))
+
+
+def test_a_kernel_for_dot_q_is_never_shown_a_kind_that_it_could_misread():
+    dot, x = hijax.operations.Dot(((0,), (0,))), normal(32)
+    for q in quantize(normal(32, 2), scale_dtype="float16"), quantize(normal(32, 2), "int5"):
+        assert "matmul_q_general" in str(jax.make_jaxpr(matmul_q)(x, q))
+        close(dot_q_general(x, q, dot=dot), x @ dense(q))
+        with pytest.raises(TypeError, match="Use dot_q_general"):
+            dot_q(x, q, dot=dot)
 
 
 def test_mistakes():

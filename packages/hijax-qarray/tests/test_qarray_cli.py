@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from importlib import metadata
 
 import jax
@@ -49,6 +50,11 @@ def run(tmp_path, monkeypatch, capsys):
         ("--format int4 --group-size 32 --axis -2", dict(format="int4", group_size=32, axis=-2)),
         ("--format nf4 --axis -2,-1 --group-size 4", dict(format="nf4", axis=(0, 1), group_size=4)),
         ("--format fp8_e4m3 --axis none", dict(format="fp8_e4m3", axis=None)),
+        (
+            "--axis 0 --format int5 --scale-dtype float16 --calibration signed",
+            dict(axis=0, format="int5", scale_dtype="float16", calibration="signed"),
+        ),
+        ("--axis 0 --format nvfp4", dict(axis=0, format="nvfp4")),
         ("--axis 0 --asymmetric", dict(axis=0, symmetric=False)),
         (
             "--axis 0 --format int4 --calibration mse",
@@ -109,18 +115,56 @@ def test_zero_empty_and_non_finite_tensors(run):
         ("in . --select h --axis 0", ". is a folder"),
         ("in absent/out --select h --axis 0", "The folder absent does not exist"),
         ("absent out --select h --axis 0", "absent is not a file"),
-        ("text out --select h --axis 0", "text is not a whole safetensors file"),
+        ("text out --select h --axis 0", "text: it is not a safetensors file"),
         ("quantized out --select h --axis 0", "quantized is already quantized"),
-        ("keys out --select h --axis 0", "dtypes that safetensors lacks. Use hijax.load"),
+        (". in --select h --axis 0", "in may be a part of ."),
     ],
 )
 def test_mistakes_take_one_line_and_write_nothing(run, tmp_path, arguments, message):
     os.link("in", "link")
     (tmp_path / "text").write_text("plain text")
     hijax.save("quantized", {"h": quantize(W)})
-    hijax.save("keys", {"h": W, "key": jax.random.key(0)})
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     status, out, (line,) = run(arguments)
     assert status != 0 and not out
     assert line.startswith("hijax-qarray: ") and message in line
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_every_dtype_and_value_is_carried_over(run):
+    others = {
+        "loss": np.array(0.1),
+        "wide": np.float64(W) / 3,
+        "mask": W > 0,
+        "count": np.array(2**63, np.uint64),
+        "phase": np.complex64(W),
+        "done": quantize(W, "int4"),
+    }
+    hijax.save("mixed", {"weight": np.float64(W), "key": jax.random.key(7), **others})
+    assert run("mixed out --select weight|done|key|mask --axis 0")[0] == 0
+    tree = hijax.load("out")
+    assert isinstance(tree["weight"], QArray) and isinstance(tree["done"], QArray)
+    assert tree["key"] == jax.random.key(7)
+    for name, value in others.items():
+        assert tree[name].dtype == value.dtype
+        np.testing.assert_array_equal(tree[name], value)
+
+
+def test_the_scales_of_other_tensors_are_left_alone(run):
+    scales = dict.fromkeys(["a.weight_scale", "a.weight_scale_inv", "b.scales", "b.biases"], W)
+    codes = {"a.weight": W.astype(jnp.float8_e4m3fn), "b.weight": np.uint32(abs(W))}
+    safetensors.numpy.save_file(scales | codes | {"c.weight": W, "c.scale": W}, "partly")
+    status, out, _ = run("partly out --select . --axis 0")
+    assert status == 0
+    assert "Copied a.weight_scale unchanged: it holds the scales of another tensor." in out
+    tree = hijax.load("out")
+    assert {name for name in tree if isinstance(tree[name], QArray)} == {"c.weight", "c.scale"}
+
+
+def test_a_closed_pipe_ends_it_quietly(run, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert run("in out --select weight --axis 0") == (0, [], [])
+    assert isinstance(hijax.load("out")["h.0.weight"], QArray)

@@ -34,7 +34,7 @@ struct FormatConstant {
   static constexpr Format value = format;
 };
 
-// Calls `f` with the weight's format as a constant. A format that has no case here does not compile.
+// Calls `f` with the weight's format as a constant. A format with no case here does not compile.
 template <class F>
 HIJAX_INLINE auto with_format(const Weight& w, F f) {
   switch (w.format) {

@@ -101,10 +101,7 @@ def with_integers(operands: tuple[Coded, Coded], dot: Dot) -> jax.Array:
 def _by_platform(
     on_cpu: Callable[..., jax.Array], elsewhere: Callable[..., jax.Array], *args: jax.Array | Coded
 ) -> jax.Array:
-    # Where the compiler chooses shardings, slicing a weight would make it gather the weight.
-    arrays = jax.tree.leaves(args)
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    if any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes):
+    if _indexing.is_on_automatic_mesh(args):
         return elsewhere(*args)
     return lax.platform_dependent(*args, cpu=on_cpu, default=elsewhere)
 
@@ -114,14 +111,11 @@ def _apply(dot: Dot, side: int, x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def _plan(q: Coded, rows: int) -> tuple[int, int]:
-    """The axis to walk, and how many of its units make a piece."""
+    """The axis to walk, and the size of a piece along it."""
     size = math.prod(q.coding.shape)
     share = size // (_PIECES if rows < _MANY_ROWS else _PIECES_FOR_MANY_ROWS)
     target = min(max(share, _SMALLEST), _LARGEST if rows < _MANY_ROWS else 8 * _LARGEST)
-    per_unit = [size // n * _indexing.unit(q, axis) for axis, n in enumerate(q.coding.shape)]
-    limit = max(min(per_unit), target)
-    axis = next(axis for axis, entries in enumerate(per_unit) if entries <= limit)
-    return axis, max(1, target // per_unit[axis])
+    return _indexing.pieces(q, target)
 
 
 def _follow(
@@ -184,8 +178,7 @@ def _loop(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> jax.Ar
 
 def _by_pieces(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> jax.Array:
     """Decode and multiply a piece of the weight at a time, since XLA's CPU dot fuses nothing."""
-    axis, units = _plan(q, math.prod(x.shape[n] for n in dot.free(1 - side, x.ndim)))
-    step = units * _indexing.unit(q, axis)
+    axis, step = _plan(q, math.prod(x.shape[n] for n in dot.free(1 - side, x.ndim)))
     x_axis, out_axis = _follow(dot, side, x.ndim, q.stored.ndim, axis)
 
     def add_piece(index: Any, total: jax.Array, size: int = step) -> jax.Array:

@@ -1,33 +1,26 @@
-"""The `hijax-qarray` command, which quantizes the tensors of a safetensors file."""
+"""The `hijax-qarray` command, which quantizes the tensors of a checkpoint."""
 
 import argparse
-import json
 import math
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 from tqdm import tqdm
 
 import hijax
 import hijax_qarray
 from hijax_qarray._formats import FORMATS
+from hijax_qarray._quantize import CALIBRATIONS
 
-_FLOATS = ("F16", "BF16", "F32", "F64")
-# The safetensors library cannot hand these to NumPy.
-_FP8 = {
-    "F8_E4M3": jnp.float8_e4m3fn,
-    "F8_E4M3FNUZ": jnp.float8_e4m3fnuz,
-    "F8_E5M2": jnp.float8_e5m2,
-    "F8_E5M2FNUZ": jnp.float8_e5m2fnuz,
-    "F8_E8M0": jnp.float8_e8m0fnu,
-}
+# Tensors that describe another's codes. Some names say so themselves, and the others do beside codes.
+_OF_A_WEIGHT = re.compile(r"(weight|kernel|input|proj)_(\w+_)?(scales?|zero_points?)(_inv|_\d+)?$")
+_BESIDE_CODES = re.compile(r"(^|[./_])(scales?|biases|zeros|absmax|affine)$")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,8 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("hijax-qarray: interrupted.", file=sys.stderr)
         return 130
-    encoding = sys.stdout.encoding or "utf-8"
-    print(report.encode(encoding, "backslashreplace").decode(encoding))
+    try:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(report.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        # The file is written, and nobody is left to tell. Python flushes once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
 
@@ -53,10 +50,10 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="hijax-qarray",
-        description="Quantize the chosen tensors of a safetensors file, for hijax.load to read.",
+        description="Quantize the chosen tensors of a checkpoint, for hijax.load to read.",
     )
     add = parser.add_argument
-    add("input", metavar="IN", help="any safetensors file")
+    add("input", metavar="IN", help="a safetensors file, or anything else that hijax.load reads")
     add("output", metavar="OUT", help="the file to write")
     add(
         "--select",
@@ -71,15 +68,23 @@ def _parser() -> argparse.ArgumentParser:
         help="where values share a scale, which should be the weights' input axis: an integer, "
         "integers with commas between them, or 'none' for one scale per tensor",
     )
-    add("--format", default="int8", choices=list(FORMATS), help="default: int8")
+    add(
+        "--format",
+        default="int8",
+        choices=list(FORMATS),
+        metavar="NAME",
+        help=f"{', '.join(FORMATS)} (default: int8)",
+    )
     add("--group-size", type=int, metavar="N", help="values per scale (default: the whole axis)")
     add("--asymmetric", action="store_true", help="give each scale a zero point")
     add(
         "--calibration",
         default="absmax",
-        choices=["absmax", "mse"],
-        help="mse searches for the scales with the least error (default: absmax)",
+        choices=CALIBRATIONS,
+        help="mse searches for the scales with the least error, and signed puts each group's "
+        "largest magnitude on the most negative code (default: absmax)",
     )
+    add("--scale-dtype", choices=["float16", "bfloat16"], help="store the scales in 16 bits")
     return parser
 
 
@@ -107,26 +112,26 @@ def _axis(text: str) -> int | tuple[int, ...] | None:
 
 def _convert(options: argparse.Namespace) -> str:
     _check_paths(options.input, options.output)
-    try:
-        file = safetensors.safe_open(options.input, "numpy", backend="pread")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{options.input} is not a whole safetensors file ({error}).") from None
-    with file:
-        notes = _check_metadata(options.input, file.metadata() or {})
-        header = {name: file.get_slice(name) for name in sorted(file.keys())}
-        chosen = _choose(header, options, notes)
-        tree, rows, before = {}, [], 0
-        for name in tqdm(header, unit="tensor", leave=False, disable=None):
-            array = _read(file, options.input, name)
-            before += array.nbytes
-            if name in chosen:
-                tree[name], loss = _quantize(name, array, options)
-                rows.append((name, tree[name], loss, array.nbytes))
-            else:
-                fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-                tree[name] = jax.device_put(array).block_until_ready() if fits else array
+    contents = hijax.read_contents(options.input)
+    entries, notes = dict(sorted(contents.entries.items())), []
+    if "hijax" in contents.metadata:
+        notes.append("The output is a flat dict of the input's tensors, without its other leaves.")
+    chosen = _choose(entries, options, notes)
+    tree, rows = {}, []
+    for name, entry in tqdm(entries.items(), unit="tensor", leave=False, disable=None):
+        value = entry.read()
+        if name in chosen:
+            tree[name], loss = _quantize(name, value, options)
+            rows.append((name, tree[name], loss, entry.nbytes))
+        elif (
+            isinstance(value, np.ndarray)
+            and jax.dtypes.canonicalize_dtype(value.dtype) == value.dtype
+        ):
+            tree[name] = jax.device_put(value).block_until_ready()
+        else:
+            tree[name] = value
     hijax.save(options.output, tree)
-    after = hijax.nbytes(tree)
+    before, after = sum(entry.nbytes for entry in entries.values()), hijax.nbytes(tree)
     summary = (
         f"Wrote {options.output}: {len(rows)} of {len(tree)} tensors quantized, {before:,} -> "
         f"{after:,} bytes ({after / max(before, 1):.1%})."
@@ -140,11 +145,15 @@ def _convert(options: argparse.Namespace) -> str:
 
 
 def _check_paths(source: str, target: str) -> None:
-    if not os.path.isfile(source):
-        raise ValueError(f"{source} is not a file. Give the path of one safetensors file.")
+    if not os.path.exists(source):
+        raise ValueError(f"{source} is not a file or a folder. Give the path of a checkpoint.")
     if os.path.exists(target) and os.path.samefile(source, target):
         raise ValueError(
             "OUT is the same file as IN, and quantizing cannot be undone. Name another."
+        )
+    if os.path.isfile(target) and _may_be_part_of(source, target):
+        raise ValueError(
+            f"{target} may be a part of {source}. Name a new file, or remove that one."
         )
     if os.path.isdir(target):
         raise ValueError(f"{target} is a folder. Give the name of the file to write.")
@@ -152,77 +161,84 @@ def _check_paths(source: str, target: str) -> None:
         raise ValueError(f"The folder {folder} does not exist. Create it first.")
 
 
-def _objects(node: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(node, dict):
-        yield node
-    if isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _objects(child)
+def _may_be_part_of(source: str, target: str) -> bool:
+    """Whether `target` lies beside the shards of a model that is kept in several files."""
+    in_parts = source.endswith(".json") or re.search(r"-\d+-of-\d+\.gguf$", source)
+    folder = source if os.path.isdir(source) else in_parts and (os.path.dirname(source) or ".")
+    return bool(folder) and os.path.samefile(str(folder), os.path.dirname(target) or ".")
 
 
-def _check_metadata(path: str, metadata: dict[str, str]) -> list[str]:
-    """Refuse a file from `hijax.save` whose tensors mean something only with its metadata."""
-    if "hijax" not in metadata:
-        return []
-    try:
-        document = json.loads(metadata["hijax"])
-        objects = list(_objects(document))
-    except (ValueError, RecursionError):
-        raise ValueError(f"The hijax metadata of {path} is damaged.") from None
-    instead = "Use hijax.load, hijax_qarray.quantize_tree and hijax.save instead."
-    if any(found.get("name") == "hijax-qarray/QArray" for found in objects):
-        raise ValueError(f"{path} is already quantized. Start from the original checkpoint.")
-    if not objects or objects[0].get("version") != 1:
-        raise ValueError(f"{path} has a format version that this command cannot read. {instead}")
-    if any("value" in found or {"tensor", "dtype"} <= found.keys() for found in objects):
-        raise ValueError(f"{path} holds hi values or dtypes that safetensors lacks. {instead}")
-    return ["The output is a flat dict of the input's tensors, without its other leaves."]
-
-
-def _choose(header: dict[str, Any], options: argparse.Namespace, notes: list[str]) -> set[str]:
+def _choose(
+    entries: Mapping[str, hijax.Entry], options: argparse.Namespace, notes: list[str]
+) -> set[str]:
     """The tensors to quantize. Every fault that their shapes show is raised before any work."""
     try:
-        matched = list(filter(re.compile(options.select).search, header))
+        matched = list(filter(re.compile(options.select).search, entries))
     except re.error as error:
         raise ValueError(
             f"--select {options.select} is not a regular expression: {error}."
         ) from None
     if not matched:
         raise ValueError(
-            f"--select {options.select} matches none of the {len(header)} tensors, such as "
-            f"{list(header)[:3]}. `hijax inspect {options.input}` lists them."
+            f"--select {options.select} matches none of the {len(entries)} tensors, such as "
+            f"{list(entries)[:3]}. `hijax inspect {options.input}` lists them."
         )
     chosen, checked = set(), set()
+    with_codes = {_layer(name) for name, entry in entries.items() if _holds_codes(entry.type)}
     for name in matched:
-        code, shape = header[name].get_dtype(), tuple(header[name].get_shape())
-        if code not in _FLOATS or len(shape) < 2:
-            reason = "it has fewer than two axes" if code in _FLOATS else f"its dtype is {code}"
+        if reason := _reason_to_copy(name, entries[name].type, with_codes):
             notes.append(f"Copied {name} unchanged: {reason}.")
             continue
+        shape = entries[name].type.shape
         if shape not in checked:
             example = jax.ShapeDtypeStruct(shape, jnp.float32)
             jax.eval_shape(lambda x, n=name: hijax.materialize(_apply(n, x, options)), example)
         chosen.add(name)
         checked.add(shape)
+    if not chosen and any(
+        isinstance(entries[name].type, hijax_qarray.QArrayTy) for name in matched
+    ):
+        raise ValueError(
+            f"{options.input} is already quantized. Start from the original checkpoint."
+        )
     if not chosen:
         raise ValueError(
-            f"--select {options.select} matches only tensors such as {matched[:3]}, and none has "
-            "two or more axes and a floating-point dtype of 16 bits or more."
+            f"--select {options.select} matches only tensors such as {matched[:3]}, and none is "
+            "a weight with two or more axes and a floating-point dtype of 16 bits or more."
         )
     return chosen
 
 
-def _read(file: Any, path: str, name: str) -> np.ndarray:
-    code = file.get_slice(name).get_dtype()
-    if code.startswith(("F4", "F6")):
-        raise ValueError(f"{name} has the packed dtype {code}, so {path} is already quantized.")
-    if code not in _FP8:
-        return file.get_tensor(name)
-    with open(path, "rb") as raw:
-        entry = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))[name]
-        start, stop = entry["data_offsets"]
-        data = np.fromfile(raw, np.uint8, stop - start, offset=start)
-    return data.view(_FP8[code]).reshape(entry["shape"])
+def _layer(name: str) -> str:
+    return re.sub(r"[^./]*$", "", name)
+
+
+def _holds_codes(ty: jax.ShapeDtypeStruct | hijax.HiType) -> bool:
+    if not isinstance(ty, jax.ShapeDtypeStruct) or ty.ndim < 2:
+        return False
+    return jnp.issubdtype(ty.dtype, jnp.integer) or (_is_float(ty) and ty.dtype.itemsize == 1)
+
+
+def _is_float(ty: jax.ShapeDtypeStruct) -> bool:
+    return jnp.issubdtype(ty.dtype, jnp.floating)
+
+
+def _reason_to_copy(
+    name: str, ty: jax.ShapeDtypeStruct | hijax.HiType, with_codes: set[str]
+) -> str | None:
+    if not isinstance(ty, jax.ShapeDtypeStruct):
+        return f"it is already a {ty}"
+    if not _is_float(ty) or ty.dtype.itemsize < 2:
+        return f"its dtype is {_as_safetensors_writes(ty.dtype.name)}"
+    if ty.ndim < 2:
+        return "it has fewer than two axes"
+    if _OF_A_WEIGHT.search(name) or (_BESIDE_CODES.search(name) and _layer(name) in with_codes):
+        return "it holds the scales of another tensor"
+    return None
+
+
+def _as_safetensors_writes(dtype: str) -> str:
+    return re.sub(r"^([uifc])[a-z]*(?=\d)", r"\1", dtype.removesuffix("fn")).upper()
 
 
 def _apply(name: str, x: jax.Array, options: argparse.Namespace) -> Any:
@@ -234,6 +250,7 @@ def _apply(name: str, x: jax.Array, options: argparse.Namespace) -> Any:
             group_size=options.group_size,
             symmetric=not options.asymmetric,
             calibration=options.calibration,
+            scale_dtype=options.scale_dtype,
         )
     except (TypeError, ValueError) as error:
         raise ValueError(f"Cannot quantize {name}, of shape {list(x.shape)}: {error}") from None

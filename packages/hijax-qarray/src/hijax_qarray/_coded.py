@@ -195,12 +195,17 @@ def values_of(
     on_cpu: bool = False,
 ) -> jax.Array:
     """The numbers that unpacked codes stand for, in the wide dtype."""
-    product = _steps(codes, shift, coding, on_cpu) * per_element(scale, coding)
+    steps = _steps(codes, shift, coding, on_cpu)
     if shift is None or not coding.additive:
-        return product
+        return steps * per_element(scale, coding)
+    # A group that spans more than the largest float is worked out in halves.
+    reach = max(coding.grid.high, -coding.grid.low)
+    share = jnp.where(jnp.abs(scale) > float(jnp.finfo(scale.dtype).max) / 2 / reach, 0.5, 1)
+    product = steps * per_element(scale * share, coding)
     # The select keeps the compiler from fusing the product with the sum, which would round once
     # where other decoders round twice, and differently from one program to the next.
-    return jnp.where(jnp.isnan(product), jnp.nan, product) + per_element(shift, coding)
+    total = jnp.where(jnp.isnan(product), jnp.nan, product) + per_element(shift * share, coding)
+    return total * per_element(1 / share, coding)
 
 
 def in_dtype(

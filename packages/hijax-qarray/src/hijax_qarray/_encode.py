@@ -295,7 +295,8 @@ def _quantized(
 def _levels(x: jax.Array, scale: jax.Array, shift: jax.Array | None, coding: Coding) -> jax.Array:
     """Where `x` falls on the grid."""
     # XLA may multiply by a reciprocal, and that of a huge scale would be flushed to zero.
-    huge = jnp.abs(scale) > jnp.finfo(scale.dtype).max / 8
+    # With an offset, the range itself may be more than the largest float.
+    huge = jnp.abs(scale) > jnp.finfo(scale.dtype).max / (1024 if coding.additive else 8)
     shrink = per_element(jnp.where(huge, 0.125, 1).astype(scale.dtype), coding)
     divisor = _nonzero(per_element(scale, coding) * shrink)
     if shift is None:

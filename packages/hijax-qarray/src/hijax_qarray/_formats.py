@@ -95,8 +95,10 @@ class Floats(Grid):
         size = (bits & (sign - 1)) << (half.nmant - self.mantissa_bits)
         if self.nan is not None:
             size = jnp.where(bits & (sign - 1) == self.nan, 0x7E00, size)
-        value = lax.bitcast_convert_type((bits & sign) << (16 - self.bits) | size, jnp.float16)
-        return value.astype(dtype) * 2.0 ** (self.least_exponent - half.minexp)
+        value = lax.bitcast_convert_type(size, jnp.float16).astype(dtype)
+        value *= 2.0 ** (self.least_exponent - half.minexp)
+        # The sign comes last, or XLA would move that factor into the scale, which may overflow.
+        return jnp.where(bits & sign != 0, -value, value)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,6 +22,22 @@ def unit(q: Coded, axis: int) -> int:
     return math.lcm(coding.unit(axis), *inner)
 
 
+def pieces(q: Coded, entries: int) -> tuple[int, int]:
+    """An axis, and a step along it that cuts `q` into pieces of about this many entries."""
+    size = math.prod(q.coding.shape)
+    per_unit = [size // n * unit(q, axis) for axis, n in enumerate(q.coding.shape)]
+    limit = max(min(per_unit), entries)
+    axis = next(axis for axis, own in enumerate(per_unit) if own <= limit)
+    return axis, max(1, entries // per_unit[axis]) * unit(q, axis)
+
+
+def is_on_automatic_mesh(tree: object) -> bool:
+    """Whether the compiler chooses shardings. It would gather an array in order to slice it."""
+    own = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
+    meshes = jax.sharding.get_abstract_mesh(), *own
+    return any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
+
+
 def _slice(x: jax.Array, axis: int, start: int | jax.Array, size: int) -> jax.Array:
     if isinstance(start, int):
         return lax.slice_in_dim(x, start, start + size, axis=axis)

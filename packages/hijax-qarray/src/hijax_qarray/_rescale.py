@@ -1,13 +1,19 @@
 """Casting and scaling a quantized array, which leave its codes as they are."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 import hijax
+from hijax_qarray import _indexing
 from hijax_qarray._coded import Coded, Part, any_in_group, wide_dtype
 from hijax_qarray._type import QArray, closed, opened
+
+# How many entries are decoded at a time, to look for an overflow.
+_PIECE = 2**14
 
 
 @hijax.primitive(like=lambda q, *, dtype: q.astype(dtype), name="cast_q")
@@ -66,13 +72,32 @@ def _with_lasting_overflow(q: Coded) -> Coded:
     reach, extra = max(coding.grid.high, -coding.grid.low), 0 if shift is None else jnp.abs(shift)
     bound = reach * jnp.abs(scale) + extra if coding.additive else (reach + extra) * jnp.abs(scale)
 
-    def overflowed() -> jax.Array:
-        return any_in_group(jnp.isinf(lax.optimization_barrier(q.dense())), coding)
-
-    # The codes are read only if a scale is large enough for that to matter. This loop of at most
-    # one turn is a `cond` that JAX can also batch on a mesh.
-    possible = (bound > float(jnp.finfo(coding.dtype).max)).any()
-    start = possible, jnp.zeros_like(overflowed())
-    _, lost = lax.while_loop(lambda c: c[0], lambda c: (~c[0], overflowed()), start)
+    lost = _overflowed(q, (bound > float(jnp.finfo(coding.dtype).max)).any())
     infinite = jnp.copysign(jnp.inf, scale).astype(stored.dtype)
     return Coded.of(q.stored, jnp.where(lost, infinite, stored), stored_shift, q.coding)
+
+
+def _overflowed(q: Coded, possible: jax.Array) -> jax.Array:
+    """Which groups hold an infinity. Unless that is `possible`, few codes are read."""
+
+    def within(q: Coded) -> jax.Array:
+        return any_in_group(jnp.isinf(lax.optimization_barrier(q.dense())), q.coding)
+
+    coding, size = q.coding, math.prod(q.coding.shape)
+    none = jnp.zeros_like(within(q))
+    sharded = any(jax.typeof(q.stored).sharding.spec.partitions)
+    if size <= _PIECE or sharded or _indexing.is_on_automatic_mesh(q):
+        # A loop of at most one turn, unlike a `cond`, can be batched on a mesh.
+        return lax.fori_loop(0, possible.astype(jnp.int32), lambda *_: within(q), none)
+    axis, step = _indexing.pieces(q, _PIECE)
+    count, rest = divmod(coding.shape[axis], step)
+
+    def add_piece(index: int | jax.Array, found: jax.Array, size: int = step) -> jax.Array:
+        own = within(_indexing.cut(q, axis, index * step, size))
+        if (block := coding.blocks[axis]) is None:
+            return found | own
+        first, along = index * step // block, coding.scale_axes.index(axis)
+        return lax.dynamic_update_slice_in_dim(found, own, first, along)
+
+    found = lax.fori_loop(0, jnp.where(possible, count, 0), add_piece, none) if count else none
+    return add_piece(count, found, rest) if rest else found

@@ -1,0 +1,72 @@
+"""What version 0.1.0 stored, and the bits that it gave.
+
+The files in data/ come from running this file with version 0.1.0 installed. Orbax's
+commit_success.txt, which names a folder, is emptied afterwards.
+"""
+
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hijax
+from hijax_qarray import QArray, dequantize, quantize
+
+DATA = pathlib.Path(__file__).absolute().parent / "data"
+
+
+def quantized():
+    # Whole numbers, scrambled by a prime, so that the input is the same with every NumPy.
+    x = jnp.float32((np.arange(7 * 9).reshape(7, 9) * 7919 % 257) - 120) / 16
+    values = {name: quantize(x, name) for name in ("int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2")}
+    return values | {
+        "groups": quantize(x.astype(jnp.bfloat16), "int4", axis=0, group_size=4, symmetric=False),
+        "blocks": quantize(x.astype(jnp.float16), "nf4", axis=(0, 1), group_size=4).T,
+    }
+
+
+def check(found):
+    dense = hijax.load(DATA / "0.1.0.safetensors")["dense"]
+    for name, q in quantized().items():
+        assert jax.typeof(found[name]) == jax.typeof(q)
+        np.testing.assert_array_equal(dequantize(found[name]), dense[name])
+        if q.symmetric:  # The last bit of the other scales depends on the processor.
+            np.testing.assert_array_equal(found[name].qvalue, q.qvalue)
+            np.testing.assert_array_equal(found[name].affine, q.affine)
+
+
+def test_a_file_opens_unchanged():
+    check(hijax.load(DATA / "0.1.0.safetensors")["quantized"])
+
+
+def test_an_orbax_checkpoint_opens_unchanged():
+    orbax = pytest.importorskip("orbax.checkpoint")
+    like = hijax.to_arrays(quantized())
+    check(hijax.from_arrays(orbax.StandardCheckpointer().restore(DATA / "0.1.0.orbax", like)))
+
+
+def test_types_that_it_had_are_still_written_as_it_reads_them():
+    names = ["format_name", "dtype", "symmetric", "trailing_blocks", "packed_axis", "padded"]
+    for q in quantized().values():
+        assert list(jax.typeof(q).to_json()["static"]) == names
+
+
+def test_the_constructor_and_the_attributes():
+    codes, scale, zero_point = np.uint8([[0x9F, 0x03]]), np.float32([[2, 4]]), [[1, -1]]
+    q = QArray(codes, scale, zero_point, format="int4", blocks=(2,), packed_axis=1, padded=True)
+    np.testing.assert_array_equal(dequantize(q), [[-4, -16, 16]])
+    np.testing.assert_array_equal(q.affine, [[[2, 1], [4, -1]]])
+    assert (q.format_name, q.symmetric, q.blocks, q.packed_axis) == ("int4", False, (1, 2), -1)
+    assert q.padded is True and q.levels is None and q.zero_point.dtype == jnp.float32
+
+
+if __name__ == "__main__":
+    import orbax.checkpoint as orbax
+
+    values = quantized()
+    dense = hijax.materialize(values)
+    hijax.save(DATA / "0.1.0.safetensors", {"quantized": values, "dense": dense})
+    with orbax.StandardCheckpointer() as checkpointer:
+        checkpointer.save(DATA / "0.1.0.orbax", hijax.to_arrays(values))

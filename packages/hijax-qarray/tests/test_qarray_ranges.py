@@ -1,0 +1,109 @@
+"""Overflow, underflow and donation: a quantized array behaves as the dense one does."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import hijax
+from hijax_qarray import QuantizedOptimizer, dequantize, matmul_q, quantize
+
+RECIPES = [
+    ("int4", {}),
+    ("nf4", {"symmetric": False}),
+    ("int8", {"scale_dtype": "float16", "calibration": "signed"}),
+    ("uint5", {}),
+    ("nvfp4", {}),
+]
+every_recipe = pytest.mark.parametrize(("format", "options"), RECIPES)
+
+
+def both(f, q):
+    with_codes = hijax.materialize(hijax.jit(hijax.lift(f))(q))
+    return np.asarray(with_codes, float), np.asarray(f(dequantize(q)), float)
+
+
+@every_recipe
+@pytest.mark.parametrize(
+    ("dtype", "f"),
+    [
+        (jnp.float32, lambda w: (w * 1024).astype(jnp.float16)),
+        (jnp.float16, lambda w: w * 1024),
+        (jnp.float32, lambda w: w * 2.0**122),
+    ],
+)
+def test_an_entry_that_barely_overflows_is_infinite(format, options, dtype, f):
+    q = quantize(jnp.asarray([[72, 30, -8, 16], [1, 2, 3, 4]], dtype), format, **options)
+    if dtype == jnp.float32 and format in ("nf4", "uint5"):
+        q = quantize(jnp.asarray([[66, 30, 8, 16], [1, 2, 3, 4]], dtype), format, **options)
+    found, wanted = both(f, q)
+    assert np.isinf(wanted).sum() == 1
+    np.testing.assert_allclose(found, wanted, rtol=2e-3)
+
+
+@every_recipe
+@pytest.mark.parametrize("rows", [2, 601])
+def test_a_smaller_factor_does_not_undo_an_overflow(format, options, rows):
+    x = jnp.ones((rows, 32), jnp.float16).at[0, 1].set(72).at[-1, 0].set(-72)
+    found, wanted = both(lambda w: w * 1024 / 1024, quantize(x, format, **options))
+    assert np.isinf(wanted).sum() == 2
+    assert not np.isfinite(found[np.isinf(wanted)]).any()
+    np.testing.assert_allclose(found[1:-1], wanted[1:-1], rtol=2e-3)
+
+
+def test_scaling_builds_no_dense_weight():
+    q = jax.eval_shape(lambda: quantize(jnp.zeros((2048, 2048)), "int4", axis=0, group_size=32))
+    f = hijax.jit(hijax.lift(lambda x, w: x @ (0.5 * w), strict=True))
+    temporary = f.lower(jnp.zeros(2048), q).compile().memory_analysis().temp_size_in_bytes
+    assert temporary < 2048 * 2048 * 4 / 5
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_product_overflows_where_the_dense_one_does(kernels, axis):
+    w = jnp.ones((128, 128)).at[3, 3].set(70)
+    oriented = lambda q: q if axis == 0 else q.T
+    narrow = (quantize(w, axis=axis) * 1024).astype(jnp.float16)
+    tiny, huge = quantize(w * 1e-10, axis=axis), jnp.full((1, 128), 3e37)
+    with hijax.use_kernels(kernels):
+        found = matmul_q(jnp.full((1, 128), 1e-3), oriented(narrow))
+        np.testing.assert_array_equal(np.isinf(found[0]), np.arange(128) == 3)
+        wanted = huge @ dequantize(oriented(tiny))
+        np.testing.assert_allclose(matmul_q(huge, oriented(tiny)), wanted, rtol=1e-5)
+
+
+def test_two_small_int8_operands_do_not_underflow():
+    x = quantize(jnp.full((2, 4), 1e-18))
+    np.testing.assert_allclose(matmul_q(x, x.T), np.full((2, 2), 4e-36), rtol=1e-5)
+
+
+@pytest.mark.parametrize("format", ["int3", "uint4", "iq4_nl", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_rounding_alone_does_not_overflow(format, dtype):
+    x = np.clip(np.random.default_rng(0).normal(size=(64, 4)), -1, 1) * float(jnp.finfo(dtype).max)
+    options = {} if "fp4" in format else {"scale_dtype": dtype}
+    q = quantize(jnp.asarray(x, dtype), format, key=jax.random.key(0), **options)
+    assert jnp.isfinite(dequantize(q)).all()
+
+
+class Remembers:
+    """An optimizer whose state starts as the very arrays that it was given."""
+
+    def init(self, params):
+        return params
+
+    def update(self, grads, state, params):
+        return grads, state
+
+
+@pytest.mark.parametrize("inner", [optax.sgd(0.1), Remembers()])
+@pytest.mark.parametrize("stochastic", [True, False])
+def test_donating_a_state_deletes_nothing_else(inner, stochastic):
+    optimizer = QuantizedOptimizer(inner, key=jax.random.key(0) if stochastic else None)
+    params = {"w": quantize(jnp.eye(4)), "b": jnp.ones(4)}
+    step = hijax.jit(optimizer.step, donate_argnums=1)
+    grads = {"w": jnp.ones((4, 4)), "b": jnp.ones(4)}
+    first, second = (step(grads, optimizer.init(params), params)[0] for _ in range(2))
+    np.testing.assert_array_equal(dequantize(first["w"]), dequantize(second["w"]))
+    np.testing.assert_array_equal(params["b"], np.ones(4))
