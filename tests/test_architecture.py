@@ -34,6 +34,7 @@ LAYERS = [
     "_lift",
     "_jit",
     "_short",
+    "_stepping",
     "_storage",
     "_cli",
 ]

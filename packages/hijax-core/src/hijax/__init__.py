@@ -36,6 +36,7 @@ from hijax._protocol.specs import HiPspec, MappingSpec
 from hijax._selection import map_selected
 from hijax._short.hitype import component, hitype
 from hijax._short.primitive import primitive
+from hijax._stepping import apply_tangent
 from hijax._transforms.control import (
     checkpoint,
     cond,
@@ -77,6 +78,7 @@ __all__ = [
     "PluginWarning",
     "ShapedArray",
     "Zero",
+    "apply_tangent",
     "aval_method",
     "aval_property",
     "call_hook",

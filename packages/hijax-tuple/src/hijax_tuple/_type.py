@@ -87,6 +87,15 @@ class TupTy(hijax.HiType):
     def vspace_add(self, x: Any, y: Any) -> Any:
         return _value.add(x, y)
 
+    def align_tangent(self, value: "_value.HiTup", tangent: "_value.HiTup") -> "_value.HiTup":
+        parts = zip(self.tys, value.elts, tangent.elts)
+        return _value.assemble(ty.align_tangent(x, t) if _is_hi(ty) else t for ty, x, t in parts)
+
+    def apply_tangent(
+        self, value: "_value.HiTup", tangent: "_value.HiTup", step: jax.typing.ArrayLike
+    ) -> "_value.HiTup":
+        return _value.make_tup(*hijax.apply_tangent(list(value), list(tangent), step))
+
     def _len(self, tracer: Any) -> int:
         return len(self.tys)
 

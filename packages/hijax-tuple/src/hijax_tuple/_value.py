@@ -92,7 +92,7 @@ def _dims(tup: Any, spec: Any) -> Sequence[Any]:
     return spec.val if isinstance(spec, TupSpec) else [spec] * len(tup)
 
 
-@hijax.primitive(out_type=lambda *tys: _type.TupTy(tys), name="make_tup")
+@hijax.primitive(out_type=lambda *tys: _type.TupTy(tys), name="make_tup", aliases=True)
 def make_p(*elements: Any) -> HiTup:
     return assemble(map(_as_element, elements))
 
@@ -126,7 +126,7 @@ def _make_batch(axis_data: Any, args: Any, dims: Any) -> Any:
     return result, jax.typeof(result).spec_of(dims)
 
 
-@hijax.primitive(out_type=lambda ty, *, index: ty.tys[index], name="get_tuple_element")
+@hijax.primitive(out_type=lambda ty, *, index: ty.tys[index], name="get_tuple_element", aliases=True)
 def get_p(tup: HiTup, *, index: int) -> Any:
     return tup.elts[index]
 
@@ -164,7 +164,7 @@ def _get_batch(axis_data: Any, args: Any, dims: Any, *, index: int) -> Any:
     return element, _type.element_spec(jax.typeof(element), _dims(*args, *dims)[index])
 
 
-@hijax.primitive(out_type=lambda ty, _, *, index: ty, name="add_to_tuple_element")
+@hijax.primitive(out_type=lambda ty, _, *, index: ty, name="add_to_tuple_element", aliases=True)
 def add_at_p(tup: HiTup, term: Any, *, index: int) -> HiTup:
     ty, elements = jax.typeof(tup), list(tup.elts)
     elements[index] = _add(ty.tys[index], elements[index], term)

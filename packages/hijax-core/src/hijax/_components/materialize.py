@@ -3,8 +3,8 @@
 from typing import Any
 
 from hijax._adapter import values
-from hijax._components import pack_unpack, split_join, transposition
-from hijax._primitives import checks
+from hijax._components import pack_unpack, retraction, split_join, transposition
+from hijax._primitives import autodiff, checks
 from hijax._primitives.base import application_of
 from hijax._primitives.builtin import Builtin
 from hijax._protocol import batch_dims, lowering
@@ -12,6 +12,7 @@ from hijax._protocol import batch_dims, lowering
 
 class Materialize(Builtin):
     def __init__(self, ty: Any) -> None:
+        ty.check_is_array()
         super().__init__((ty,), lowering.dense_type(ty))
 
     def expand(self, value: Any) -> Any:
@@ -26,8 +27,7 @@ class Materialize(Builtin):
 
     def jvp(self, primals: Any, tangents: Any) -> Any:
         (ty,), (value,), (tangent,) = self.in_avals, primals, tangents
-        tangent_type = ty.to_tangent_aval()
-        if lowering.is_hi_type(tangent_type):
+        if not split_join.has_dense_tangent(ty):
             tangent = _through_components(ty, value, tangent)
         return self(value), tangent
 
@@ -43,10 +43,16 @@ class Materialize(Builtin):
 
 
 def _through_components(ty: Any, value: Any, tangent: Any) -> Any:
-    if lowering.is_declared(ty):
+    if lowering.tangent_kind(ty) == "fields":
         return pack_unpack.dense_tangent(ty, pack_unpack.unpack(value), pack_unpack.unpack(tangent))
     if lowering.is_transparent(ty):
         return split_join.dense_tangent(ty, *map(lowering.components_of, (value, tangent)))
+    other = values.typeof(tangent)
+    if lowering.is_declared(ty):
+        is_dense = lowering.stands_for_array(other) and other.shape == ty.shape
+        if retraction.exists(ty) or not is_dense:
+            components, dots = autodiff.push_forward(lowering.components_of, [value], [tangent])
+            return split_join.dense_tangent(ty, components, dots)
     # A tangent that is a hi value of some other make stands for the dense tangent.
     return materialize_value(tangent)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 
 from hijax._adapter import batching, tracing, values
 from hijax._components import split_join
@@ -12,17 +13,39 @@ from hijax._protocol import batch_dims, lowering
 from hijax._protocol.lowering import is_hi
 
 
-@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Matched:
+    """A type that is compared as JAX compares those of a loop's carry, or of two branches."""
+
+    ty: values.Type
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Matched) and self.ty.normalize() == other.ty.normalize()
+
+    def __hash__(self) -> int:
+        return hash(self.ty.normalize())
+
+    def __repr__(self) -> str:
+        return repr(self.ty)
+
+
 @dataclasses.dataclass(frozen=True)
 class Opened:
     """The components and carriers of a hi value. `ty` serves only to join them again."""
 
     components: list[Any]
     carriers: list[Any]
-    ty: Any = dataclasses.field(metadata={"static": True})
+    ty: Any
 
     def close(self) -> Any:
         return split_join.join(self.ty, self.components, self.carriers)
+
+
+jax.tree_util.register_pytree_node(
+    Opened,
+    lambda x: ((x.components, x.carriers), _Matched(x.ty)),
+    lambda matched, children: Opened(*children, matched.ty),  # type: ignore[call-arg]
+)
 
 
 def is_opened(x: Any) -> bool:
@@ -48,6 +71,14 @@ def close_tree(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.close() if is_opened(x) else x, tree, is_leaf=is_opened)
 
 
+def _move_component(
+    axis_data: batching.AxisData, array: values.Value, source: int | None, destination: int | None
+) -> values.Value:
+    if source is not None and destination is None and lowering.is_integer(values.typeof(array)):
+        return lax.reduce_or(array, (source,))  # As in any sum of tangents.
+    return batching.move_axis(axis_data, array, source, destination)
+
+
 def move_batch_axis(axis_data: Any, value: Any, source: Any, destination: Any = 0) -> Any:
     """In a batch rule, move the batch axis of an array or hi value.
 
@@ -62,7 +93,7 @@ def move_batch_axis(axis_data: Any, value: Any, source: Any, destination: Any = 
     if old == new:
         return value
     components, carriers = split_join.split(value, tracing.may_be_differentiated())
-    components = [batching.move_axis(axis_data, *move) for move in zip(components, old, new)]
+    components = [_move_component(axis_data, *move) for move in zip(components, old, new)]
     if carriers:
         old, new = (split_join.carrier_dims(element, spec) for spec in (source, destination))
         carriers = [batching.move_axis(axis_data, *move) for move in zip(carriers, old, new)]

@@ -6,8 +6,8 @@ from typing import Any
 from jax import lax
 
 from hijax._adapter import values
-from hijax._components import opened, split_join
-from hijax._primitives import autodiff, checks
+from hijax._components import opened, retraction, split_join
+from hijax._primitives import autodiff
 from hijax._primitives.builtin import Builtin
 from hijax._protocol import lowering, scope
 from hijax._protocol.lowering import stands_for_array
@@ -29,8 +29,8 @@ def pack(cls: Any, /, *components: Any, **static: Any) -> Any:
 def unpack(value: Any) -> tuple[Any, ...]:
     """The component fields of a `@hitype` value or tracer, in order.
 
-    They can be differentiated if the type is its own tangent. With dense tangents they cannot, and
-    trying is an error.
+    They can be differentiated if the type is its own tangent, or has a tangent of another type and
+    an `apply_tangent` method. With dense tangents they cannot, and trying is an error.
     """
     if not lowering.is_declared(ty := values.typeof(value)):
         raise TypeError(f"hijax.unpack takes a value of a @hitype class, but got {ty}.")
@@ -39,13 +39,14 @@ def unpack(value: Any) -> tuple[Any, ...]:
 
 def repack(ty: Any, components: Values) -> Any:
     """`pack`, with the class and static fields of the type `ty`."""
-    return Pack(ty.of(*map(values.typeof, components), **ty.static))(*components)
+    found = ty.of(*map(values.typeof, components), **ty.static)
+    return Pack(found._marked(ty._is_gradient))(*components)
 
 
 def container(ty: Any, components: Values) -> Any:
     """An instance of the value class around these fields, traced or not."""
     value = object.__new__(ty._declaration.value_class)
-    value.__dict__.update(zip(ty._declaration.components, components), **ty.static)
+    value.__dict__.update(zip(ty._declaration.components, components), **ty._state)
     return value
 
 
@@ -61,15 +62,17 @@ def dense_tangent(ty: Any, components: Values, tangents: Values) -> Any:
 
 def _fitted(ty: Any, parts: Values) -> Any:
     """The value of tangent type `ty` with these fields, some of which may be symbolic zeros."""
-    filled = map(values.instantiate_zeros, parts)
-    return repack(ty, [_fit(part, aval) for part, aval in zip(filled, ty.components)])
+    return repack(ty, list(map(split_join.fit_derivative, parts, ty.components)))
 
 
-def _fit(part: Any, aval: Any) -> Any:
-    return part if lowering.is_float0(aval) else checks.fit(part, aval)
+def _fields_of_components(value: Any) -> list[Any]:
+    arrays, avals = iter(lowering.components_of(value)), values.typeof(value).components
+    return [split_join.from_components(a, [next(arrays) for _ in a.lo_ty()]) for a in avals]
 
 
 class Pack(Builtin):
+    aliases = True
+
     def __init__(self, ty: Any) -> None:
         super().__init__(ty.components, ty)
 
@@ -78,8 +81,13 @@ class Pack(Builtin):
 
     def jvp(self, primals: Any, tangents: Any) -> Any:
         ty = self.out_aval
-        if not ty._declaration.dense_tangent:
+        if ty._tangent_kind == "fields":
             return self(*primals), _fitted(ty.to_tangent_aval(), tangents)
+        if ty._tangent_kind == "other":
+            raise NotImplementedError(
+                f"Cannot differentiate building a {ty} from its components, since its tangent is a "
+                f"{ty.to_tangent_aval()}. Build it in a primitive that has a rule, from `defjvp`."
+            )
         if not stands_for_array(ty):
             raise NotImplementedError(
                 f"Cannot derive the dense tangent of a {ty} from its components. Give its class a "
@@ -98,6 +106,8 @@ class Pack(Builtin):
 
 
 class Unpack(Builtin):
+    aliases = True
+
     def __init__(self, ty: Any) -> None:
         super().__init__((ty,), ty.components)
 
@@ -106,9 +116,13 @@ class Unpack(Builtin):
 
     def jvp(self, primals: Any, tangents: Any) -> Any:
         (ty,) = self.in_avals
-        if ty._declaration.dense_tangent:
-            return self(*primals), tuple(split_join.UndefinedTangent(ty, ty.components)(*tangents))
-        return self(*primals), unpack(*tangents)
+        if ty._tangent_kind == "fields":
+            dots = unpack(*tangents)
+        elif retraction.exists(ty):
+            dots = autodiff.push_forward(_fields_of_components, primals, tangents)[1]
+        else:
+            dots = split_join.UndefinedTangent(ty, ty.components)(*tangents)
+        return self(*primals), tuple(dots)
 
     def transpose(self, cotangent: Any, total: Any) -> None:
         total.accum(_fitted(total.aval, cotangent))

@@ -21,7 +21,8 @@ def componentwise(value: Any, template: Any, change: Callable[[Any, Axes], Any])
     components = list(map(change, components, ty.component_axes()))
     if carriers:
         tangent = ty.to_tangent_aval()
-        axes = tangent.component_axes() if lowering.is_hi_type(tangent) else [tuple(range(ty.ndim))]
+        axes = tangent.component_axes() if lowering.is_hi_type(tangent) else [range(tangent.ndim)]
+        axes = [tuple(a if a is not None and a < ty.ndim else None for a in own) for own in axes]
         carriers = list(map(change, carriers, split_join.for_carriers(ty, axes)))
     return split_join.join(template, components, carriers)
 
@@ -53,7 +54,9 @@ class Permute(Builtin):
         return self.out_aval.raise_val(*map(change, ty.lower_val(value), ty.component_axes()))
 
     def jvp(self, primals: Any, tangents: Any) -> Any:
-        return self(*primals), tangents[0].transpose(self.permutation)
+        moved = self.permutation[: self.in_avals[0]._layout.movable]
+        order = (*moved, *range(len(moved), tangents[0].ndim))
+        return self(*primals), tangents[0].transpose(order)
 
     def transpose(self, cotangent: Any, total: Any) -> None:
         total.accum(

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from hijax._adapter import batching, values
+from hijax._components import retraction
 from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import any_nonzero, fill, zero_tangents
 from hijax._primitives.builtin import Builtin
@@ -29,13 +30,13 @@ def carrier_types(ty: Any) -> list[Any]:
     tangent = lowering.tangent_or_none(ty)
     if tangent is None or lowering.is_transparent(ty) or not can_carry(ty):
         return []
-    return [aval for aval in lowering.lo_types(tangent) if not lowering.is_float0(aval)]
+    return [aval for aval in lowering.lo_types(tangent) if lowering.is_inexact(aval)]
 
 
 def for_carriers(ty: Any, per_tangent_component: Values) -> list[Any]:
     """Of one entry per component of the tangent, those that belong to carriers."""
     avals = lowering.lo_types(ty.to_tangent_aval())
-    return [x for x, aval in zip(per_tangent_component, avals) if not lowering.is_float0(aval)]
+    return [x for x, aval in zip(per_tangent_component, avals) if lowering.is_inexact(aval)]
 
 
 def carrier_dims(element: Any, spec: Any) -> list[int | None]:
@@ -61,7 +62,16 @@ def from_components(ty: Any, components: Values) -> Any:
     return join(ty, components) if lowering.is_hi_type(ty) else components[0]
 
 
+def fit_derivative(part: Any, aval: Any) -> Any:
+    """A component of type `aval` for a tangent, from a derivative that may be a symbolic zero."""
+    if lowering.is_float0(aval) or lowering.is_integer(aval):
+        return values.instantiate_zeros(values.Zero(aval))
+    return checks.fit(values.instantiate_zeros(part), aval)
+
+
 class Split(Builtin):
+    aliases = True
+
     def __init__(self, ty: Any, carriers: list[Any]) -> None:
         super().__init__((ty,), (list(ty.lo_ty()), carriers))
 
@@ -75,12 +85,15 @@ class Split(Builtin):
             dots = zero_tangents(avals), for_carriers(ty, components_of(tangent))
         elif lowering.is_transparent(ty):
             dots = components_of(tangent), []
+        elif retraction.exists(ty):
+            dots = list(retraction.component_tangents(ty, *primals, tangent)), []
         else:
             dots = UndefinedTangent(ty, avals)(tangent), []
         return self(*primals), dots
 
     def transpose(self, cotangent: Any, total: Any) -> None:
-        total.accum(join(total.aval, [values.instantiate_zeros(ct) for ct in cotangent[0]]))
+        parts = map(fit_derivative, cotangent[0], total.aval.lo_ty())
+        total.accum(join(total.aval, list(parts)))
 
     def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
         (ty,), (spec,), carry = self.in_avals, dims, bool(self.out_aval[1])
@@ -96,17 +109,20 @@ class UndefinedTangent(Builtin):
         super().__init__((ty.to_tangent_aval(),), avals, of=ty)
 
     def _refuse(self, *args: Any) -> NoReturn:
-        ty = self.params["of"]
+        ty, advice = self.params["of"], "Use the type's operations or hijax.materialize"
+        if lowering.tangent_kind(ty) == "other":
+            advice = "Give its class an `apply_tangent` that does not round, write a jvp rule"
         raise TypeError(
             f"Cannot differentiate the components of {ty}: its tangent, a {self.in_avals[0]}, does "
-            "not say how they change. Use the type's operations or hijax.materialize, or apply "
-            "hijax.stop_gradient to the value first."
+            f"not say how they change. {advice}, or apply hijax.stop_gradient to the value first."
         )
 
     expand = jvp = transpose = batch = _refuse  # type: ignore[assignment]
 
 
 class Join(Builtin):
+    aliases = True
+
     def __init__(self, ty: Any, components: list[Any], carriers: list[Any]) -> None:
         super().__init__((components, carriers), lowering.retype(ty, components))
 
@@ -120,11 +136,10 @@ class Join(Builtin):
             tangent = values.Zero(tangent_type)
         elif carriers or lowering.is_transparent(ty):
             avals = lowering.lo_types(tangent_type)
-            mask = [not (carriers and lowering.is_float0(aval)) for aval in avals]
+            mask = [not carriers or lowering.is_inexact(aval) for aval in avals]
             parts = fill(mask, tangents[1] if carriers else tangents[0], [*map(values.Zero, avals)])
-            parts = [checks.fit(values.instantiate_zeros(x), a) for x, a in zip(parts, avals)]
-            tangent = from_components(tangent_type, parts)
-        elif stands_for_array(ty) and not lowering.is_hi_type(tangent_type):
+            tangent = from_components(tangent_type, list(map(fit_derivative, parts, avals)))
+        elif has_dense_tangent(ty):
             tangent = dense_tangent(ty, components, tangents[0])
         else:
             raise TypeError(
@@ -147,6 +162,12 @@ class Join(Builtin):
             for moves in zip(args, dims, wanted)
         )
         return join(ty.inc_rank(axis_data.size, spec), components, carriers), spec
+
+
+def has_dense_tangent(ty: Any) -> bool:
+    """Whether a tangent is the tangent of the array that the value stands for."""
+    is_array = not lowering.has_hi_tangent(ty) and lowering.tangent_kind(ty) != "other"
+    return is_array and stands_for_array(ty)
 
 
 def dense_tangent(ty: Any, components: Values, tangents: Values) -> Any:

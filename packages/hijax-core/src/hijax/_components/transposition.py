@@ -1,5 +1,6 @@
 """Transposing code that its author says is linear, and refusing if it is not."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,9 +54,12 @@ def transpose_expansion(applied: Application, cotangent: Any, args: Values) -> N
         x for ty, xs in zip(types, known) for x in xs or [None] * len(lowering.lo_types(ty))
     ]
     lo_cotangents = [
-        lo
+        values.Zero(aval) if is_zero(ct) or lowering.is_integer(aval) else lo
         for ty, ct in zip(applied.out_types, cotangents)
-        for lo in ([ct] * len(lowering.lo_types(ty)) if is_zero(ct) else lowering.components_of(ct))
+        for aval, lo in zip(
+            lowering.lo_types(ty),
+            itertools.repeat(None) if is_zero(ct) else lowering.components_of(ct),
+        )
     ]
 
     def run(*moving: Any) -> list[Any]:
@@ -69,8 +73,19 @@ def transpose_expansion(applied: Application, cotangent: Any, args: Values) -> N
         return [out for out, ct in zip(outputs, lo_cotangents) if not is_zero(ct)]
 
     avals = [lo for ty in linear for lo in lowering.lo_types(ty)]
-    found = iter(transpose(run, avals, nonzero(lo_cotangents)))
+    try:
+        found = iter(transpose(run, avals, nonzero(lo_cotangents)))
+    except NotLinearError as error:
+        if not any(map(lowering.is_integer, avals)):
+            raise
+        raise NotLinearError(
+            f"{error}, or it uses the integer components of a tangent, which are unknown in reverse "
+            "mode: pass the primal's to it, as arrays"
+        ) from error
     for ty, total in zip(linear, (arg for arg, marked in zip(args, mask) if marked)):
-        parts = [values.instantiate_zeros(next(found)) for _ in lowering.lo_types(ty)]
+        parts = [
+            values.instantiate_zeros(values.Zero(aval) if lowering.is_integer(aval) else part)
+            for aval, part in zip(lowering.lo_types(ty.to_ct_aval()), found)
+        ]
         if checks.is_live(total):
             total.accum(split_join.from_components(ty, parts))

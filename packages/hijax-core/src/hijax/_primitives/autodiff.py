@@ -38,9 +38,33 @@ def zero_tangents(avals: Values) -> list[Any]:
     return [values.Zero(lowering.tangent_or_none(aval) or aval) for aval in avals]
 
 
+def unmarked(cotangents: Values) -> list[Value]:
+    """Cotangents as a rule gets them. It may use any of their type's operations on them."""
+
+    def one(ct: Value) -> Value:
+        is_hi = not is_zero(ct) and lowering.is_hi(ct)
+        return checks.relabelled(ct, values.typeof(ct).normalize()) if is_hi else ct
+
+    return list(map(one, cotangents))
+
+
+def _sharing_integers(applied: Resolved, types: Values, primals: Values) -> list[Value | None]:
+    """The values whose tangents need their integer components, and None for the others."""
+    needs = lambda ty: lowering.is_hi_type(ty) and lowering.shares_integers(ty)
+    return [x if applied.aligns_tangents and needs(ty) else None for ty, x in zip(types, primals)]
+
+
+def _aligned(primals: Values, tangents: Values) -> list[Value]:
+    return [
+        t if x is None or is_zero(t) else values.typeof(x)._aligned(x, t)
+        for x, t in zip(primals, tangents)
+    ]
+
+
 def push_forward(function: Callable[..., Any], primals: Values, tangents: Values) -> Any:
     """`jax.jvp` of a flat function, which holds still the arguments whose tangents are zero."""
-    mask = [not is_zero(t) and not lowering.is_float0(values.typeof(t)) for t in tangents]
+    is_still = lambda aval: lowering.is_float0(aval) or lowering.is_integer(aval)
+    mask = [not is_zero(t) and not is_still(values.typeof(t)) for t in tangents]
     moving, dots = ([x for x, marked in zip(xs, mask) if marked] for xs in (primals, tangents))
     return jax.jvp(lambda *xs: function(*fill(mask, xs, primals)), moving, dots)
 
@@ -74,7 +98,7 @@ def call_forward(
 def call_backward(applied: Resolved, residuals: Any, cotangents: Values, targets: Values) -> None:
     """Run the backward rule, and add its results to one accumulator per input."""
     _, backward = applied.require("vjp")
-    cotangent = applied.out_tree.unflatten(cotangents)
+    cotangent = applied.out_tree.unflatten(unmarked(cotangents))
     if isinstance(backward, rules.Accumulating):
         sums = checks.accumulators(applied, "vjp_bwd", targets)
         if backward.function(residuals, cotangent, *sums) is not None:
@@ -114,7 +138,14 @@ def _null_accumulators(applied: Resolved) -> list[Any]:
     return [values.NullAccum(zero.aval) for zero in zero_tangents(applied.in_types)]
 
 
-def jvp(applied: Any, primals: Values, tangents: Values) -> tuple[Values, Values]:
+def jvp(applied: Resolved, primals: Values, tangents: Values) -> tuple[Values, Values]:
+    tangents = [checks.incoming_tangent(applied, *pair) for pair in zip(applied.in_types, tangents)]
+    tangents = _aligned(_sharing_integers(applied, applied.in_types, primals), tangents)
+    outputs, moved = _jvp(applied, primals, tangents)
+    return outputs, _aligned(_sharing_integers(applied, applied.out_types, outputs), moved)
+
+
+def _jvp(applied: Any, primals: Values, tangents: Values) -> tuple[Values, Values]:
     reverse = applied.written("vjp") if tracing.is_staging() else None
     if reverse is None or (reverse.origin == "derived" and applied.find("jvp")):
         return call_jvp(applied, primals, tangents)
@@ -139,9 +170,19 @@ def linearize(applied: Resolved, is_vjp: bool, mask: Sequence[bool], args: Value
         outputs, residuals, out_mask = call_forward(applied, transformation, mask, args)
         maker = _apply_backward_later if is_vjp else _apply_linearized
         apply = functools.partial(maker, applied, tuple(mask), tuple(out_mask))
+    live = lambda xs, marks: [x if marked else None for x, marked in zip(xs, marks)]
+    before = _sharing_integers(applied, applied.in_types, live(args, mask))
+    after = _sharing_integers(applied, applied.out_types, live(outputs, out_mask))
+    if any(x is not None for x in (*before, *after)):
+        residuals, apply = (residuals, before, after), functools.partial(_apply_aligned, apply)
     if jax.sharding.get_abstract_mesh().manual_axes:
         residuals, apply = _for_shard_map(residuals, apply)
     return outputs, out_mask, residuals, apply
+
+
+def _apply_aligned(apply: Callable[..., Values], saved: Tree, *tangents: Value) -> Values:
+    residuals, before, after = saved
+    return _aligned(after, apply(residuals, *_aligned(before, tangents)))
 
 
 def _for_shard_map(

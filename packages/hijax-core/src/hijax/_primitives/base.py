@@ -19,12 +19,15 @@ class HiPrim:
         out_aval: The type, or pytree of types, of the result.
         params: Hashable static parameters, which also become attributes.
         effects: The JAX effects of `expand`, if it has any.
+        aliases: Whether a result may share buffers with a hi argument, as when a container is built
+            or read. Otherwise, outside `jit`, they are copied, so that donating one spares the other.
     """
 
     in_avals: tuple[Any, ...]
     out_aval: Any
     params: dict[str, Any]
     effects: frozenset[Any] = frozenset()
+    aliases: ClassVar[bool] = False
 
     _applied_as: ClassVar[type[Application]] = Application
 

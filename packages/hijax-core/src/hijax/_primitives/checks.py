@@ -7,6 +7,7 @@ import jax
 from jax import lax
 
 from hijax._adapter import values
+from hijax._adapter.values import Type, Value
 from hijax._primitives.rules import Resolved
 from hijax._protocol import lowering
 from hijax._protocol.lowering import same_type
@@ -82,13 +83,9 @@ def _show(aval: Any) -> str:
 
 def _contrast(declared: Any, actual: Any) -> tuple[str, str]:
     shown = _show(declared), _show(actual)
-    if shown[0] != shown[1] or not lowering.is_hi_type(declared):
+    if shown[0] != shown[1]:
         return shown
-    first, second = (
-        f"{_show(ty)} (components {', '.join(map(_show, lowering.lo_types(ty)))})"
-        for ty in (declared, actual)
-    )
-    return first, second
+    return lowering.spelled_out(declared), lowering.spelled_out(actual)
 
 
 def _where(tree: Any, index: int) -> str:
@@ -169,9 +166,34 @@ def derivative(applied: Resolved, method: str, what: str, declared: Any, value: 
     actual = typeof(f"What {applied.name}.{method} gave as {what}", value)
     if applied.fits_results and actual != declared and type(actual) is values.ShapedArray:
         value = fit(value, declared)
-        actual = values.typeof(value)
-    check(applied, method, what, declared, actual)
+    value = relabelled(value, declared)
+    check(applied, method, what, declared, values.typeof(value))
     return value
+
+
+def relabelled(derivative: Value, declared: Type) -> Value:
+    """A derivative that is marked as a gradient, or is not, as the type `declared` is."""
+    is_other = hasattr(declared, "_relabel") and values.typeof(derivative) != declared
+    return declared._relabel(derivative) if is_other else derivative
+
+
+def incoming_tangent(applied: Resolved, ty: Type, tangent: Value) -> Value:
+    """The tangent of an argument of type `ty`. JAX checks only those of arrays."""
+    if not lowering.is_hi_type(ty) or isinstance(tangent, values.Zero):
+        return tangent
+    declared = ty.to_tangent_aval()
+    actual = values.typeof(tangent := relabelled(tangent, declared))
+    if lowering.is_hi_type(declared):
+        fits = lowering.same_kind(declared, actual)
+    else:
+        fits = getattr(actual, "shape", None) == declared.shape
+    if not fits:
+        raise TypeError(
+            f"{applied.name} got a {lowering.spelled_out(actual)} as the tangent of a {_show(ty)}, "
+            f"whose tangent is a {lowering.spelled_out(declared)}. Give jax.jvp a tangent of the "
+            "type jax.typeof(value).to_tangent_aval()."
+        )
+    return tangent
 
 
 def fit(array: Any, aval: Any) -> Any:

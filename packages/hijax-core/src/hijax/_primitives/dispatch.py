@@ -11,7 +11,7 @@ from jax import lax
 from hijax._adapter import binding, tracing, values
 from hijax._adapter.values import Tree
 from hijax._plugins import manager
-from hijax._primitives import autodiff, checks, kernels
+from hijax._primitives import autodiff, checks, kernels, sharing
 from hijax._primitives.rules import Resolved
 from hijax._protocol import lowering, scope
 
@@ -62,6 +62,10 @@ class Application(Resolved):
             return checks.outputs(self, method, result)
 
     def expand(self, args: Values) -> Values:
+        outputs = self._compute(args)
+        return outputs if type(self.primitive).aliases is True else sharing.unshared(outputs, args)
+
+    def _compute(self, args: Values) -> Values:
         primitive = self.primitive
         if not kernels.find(primitive):
             return self._run("expand", primitive.expand, args)
@@ -110,7 +114,7 @@ class Application(Resolved):
     def transpose(self, cotangents: Values, args: Values) -> None:
         rule = self.require("transpose")
         if autodiff.any_nonzero(cotangents) and any(map(checks.is_live, args)):
-            cotangent = jax.tree.unflatten(self.out_tree, cotangents)
+            cotangent = self.out_tree.unflatten(autodiff.unmarked(cotangents))
             if rule(cotangent, *checks.accumulators(self, "transpose", args)) is not None:
                 raise TypeError(
                     f"{self.name}.transpose must return None. Pass each cotangent to the "

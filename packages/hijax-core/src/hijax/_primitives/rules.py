@@ -65,9 +65,11 @@ class Resolved:
         name: What jaxprs and errors call it.
         fits_results: Whether the results of rules are resharded, and summed or cast over manual
             axes, to fit their types.
+        aligns_tangents: Whether tangents are given their values' integer components, in and out.
     """
 
     fits_results = False
+    aligns_tangents = True
 
     def __init__(self, primitive: Any) -> None:
         self.primitive = primitive

@@ -116,7 +116,32 @@ def same_type(declared: Any, actual: Any) -> bool:
         return False
     # The components agree, so any difference that remains is in the static parameters.
     found = tuple(aval.strip_weak_type() for aval in found)
-    return _retype(declared, found) == _retype(actual, found)
+    return _retype(declared, found).normalize() == _retype(actual, found).normalize()
+
+
+def same_kind(declared: Type, actual: Type) -> bool:
+    """Whether two hi types agree in all but their placement and the width of their floats."""
+    if declared == actual:
+        return True
+    if type(declared) is not type(actual):
+        return False
+    own, found = declared.lo_ty(), actual.lo_ty()
+    outline = lambda aval: (aval.shape, is_inexact(aval) or aval.dtype)
+    if list(map(outline, own)) != list(map(outline, found)):
+        return False
+    try:
+        return same_type(declared, retype(actual, own))
+    except (TypeError, ValueError):
+        return False
+
+
+def spelled_out(ty: Type) -> str:
+    """A type for an error message, with what its short form may leave out."""
+    if not is_hi_type(ty):
+        return ty.str_short()
+    static = [f"{k}={v!r}" for k, v in ty.static.items()] if is_declared(ty) else []
+    components = ", ".join(aval.str_short() for aval in ty.lo_ty())
+    return f"{ty.str_short()} ({'; '.join([f'components {components}', *static])})"
 
 
 def is_float0(aval: Any) -> bool:
@@ -127,11 +152,32 @@ def is_inexact(aval: Any) -> bool:
     return aval.dtype != jax.dtypes.float0 and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
+def is_integer(aval: Type) -> bool:
+    """Whether this is an array of integers or booleans."""
+    if not isinstance(aval, values.ShapedArray) or is_float0(aval):
+        return False
+    return aval.dtype == bool or jnp.issubdtype(aval.dtype, jnp.integer)
+
+
 def tangent_or_none(ty: Any) -> Any:
     try:
         return ty.to_tangent_aval()
     except NotImplementedError:
         return None
+
+
+def tangent_kind(ty: Type) -> str | None:
+    """For a `@hitype`, whether its tangent is "dense", that of its "fields", or some "other"."""
+    return ty._tangent_kind if is_declared(ty) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def shares_integers(ty: Type) -> bool:
+    """Whether a tangent of this type holds integer components that are the value's."""
+    method = getattr(type(ty), "align_tangent", None)
+    if method is None or hasattr(method, "is_placeholder"):
+        return False
+    return has_hi_tangent(ty) and any(map(is_integer, ty.to_tangent_aval().lo_ty()))
 
 
 def has_hi_tangent(ty: Any) -> bool:
@@ -140,11 +186,13 @@ def has_hi_tangent(ty: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def adds_componentwise(ty: Any) -> bool:
-    """Whether the components of a tangent type are linear coordinates on it."""
+    """Whether the floating-point components of a tangent type are linear coordinates on it."""
     if not is_hi_type(ty):
         return True
     avals = ty.lo_ty()
-    if not all(is_inexact(aval) or is_float0(aval) for aval in avals):
+    if not all(is_inexact(aval) or is_float0(aval) or is_integer(aval) for aval in avals):
+        return False
+    if any(map(is_integer, avals)) and not (shares_integers(ty) and ty.to_tangent_aval() == ty):
         return False
 
     def add(*components: Any) -> list[Any]:
@@ -162,7 +210,7 @@ def adds_componentwise(ty: Any) -> bool:
         if eqn.primitive.name in ("add", "add_any")
     }
     return all(
-        is_float0(aval) or sums.get(id(out)) == {id(x), id(y)}
+        sums.get(id(out)) == {id(x), id(y)} or not is_inexact(aval)
         for aval, out, x, y in zip(avals, program.jaxpr.outvars, inputs, inputs[len(avals) :])
     )
 
@@ -175,7 +223,8 @@ def is_transparent(ty: Any) -> bool:
     tangent = tangent_or_none(ty)
     if type(tangent) is not type(ty):
         return False
-    expected, found = [aval.to_tangent_aval() for aval in ty.lo_ty()], tangent.lo_ty()
+    expected = [aval.to_tangent_aval() for aval in ty.lo_ty()]
+    found = [aval.to_tangent_aval() for aval in tangent.lo_ty()]
     same = len(expected) == len(found) and all(map(same_type, expected, found))
     return same and adds_componentwise(tangent)
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from hijax._adapter import tracing, values
-from hijax._components import pack_unpack, transposition
+from hijax._components import pack_unpack, retraction, transposition
 from hijax._lift import fusion
-from hijax._primitives import autodiff
+from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import fill, is_zero, nonzero
 from hijax._primitives.dispatch import Application
 from hijax._protocol import lowering, scope
@@ -28,6 +28,30 @@ def on_trees(
         return tuple(map(applied.out_tree.unflatten, rule(applied, *flat, *extra)))
 
     return jvp
+
+
+def from_partials(
+    applied: Application,
+    primals: Values,
+    tangents: Values,
+    partials: Sequence[Callable[..., values.Tree] | None],
+) -> tuple[Values, Values]:
+    """Sum one term for each argument that is differentiated."""
+    args, dots = map(applied.in_tree.unflatten, (primals, tangents))
+    if len(partials) != len(args):
+        raise TypeError(
+            f"{applied.name}.defjvps needs a function, or None, for each of the {len(args)} "
+            f"arguments, but got {len(partials)}."
+        )
+    result, total = applied(*args), autodiff.zero_tangents(applied.out_types)
+    for position, (partial, dot) in enumerate(zip(partials, dots)):
+        leaves, tree = jax.tree.flatten(dot, is_leaf=is_zero)
+        if partial is not None and autodiff.any_nonzero(leaves):
+            dot = tree.unflatten(map(values.instantiate_zeros, leaves))
+            term = partial(dot, result, *args, **applied.primitive.params)
+            terms = checks.tangents(applied, f"defjvps[{position}]", term)
+            total = list(map(values.add_tangents, total, terms))
+    return jax.tree.leaves(result), total
 
 
 def from_backward(applied: Application, primals: Values, tangents: Values) -> tuple[Values, Values]:
@@ -92,18 +116,27 @@ def from_body(applied: Application, primals: Values, tangents: Values) -> tuple[
         return autodiff.push_forward(lambda *args: body(False, *args), primals, tangents)
     except AttributeError as error:
         for ty, marked in zip(types, moving):
-            if marked and lowering.is_hi_type(ty) and not lowering.is_hi_type(ty.to_tangent_aval()):
+            if not marked or not lowering.is_hi_type(ty) or _is_own_tangent(ty):
+                continue
+            if not retraction.exists(ty):
+                tangent, advice = "a dense tangent", "Give it `like=` a function of arrays"
+                if lowering.tangent_kind(ty) == "other":
+                    tangent = f"its tangent, a {ty.to_tangent_aval()},"
+                    advice = "Give the class an `apply_tangent` that does not round"
                 raise NotImplementedError(
                     f"Cannot derive a jvp rule for {applied.name}: its body reads the components "
-                    f"of {ty}, and a dense tangent does not say how they change. Give it "
-                    "`like=` a function of arrays, or write a rule with `defjvp` or `defvjp`."
+                    f"of {ty}, and {tangent} does not say how they change. {advice}, or write a "
+                    "rule with `defjvp` or `defvjp`."
                 ) from error
     return autodiff.push_forward(lambda *args: body(True, *args), primals, tangents)
 
 
 def _has_own_tangent(x: Any) -> bool:
-    ty = values.typeof(x)
-    return lowering.is_hi_type(ty) and lowering.has_hi_tangent(ty)
+    return lowering.is_hi_type(ty := values.typeof(x)) and _is_own_tangent(ty)
+
+
+def _is_own_tangent(ty: values.Type) -> bool:
+    return lowering.has_hi_tangent(ty) and lowering.tangent_kind(ty) != "other"
 
 
 def _readable(x: Any) -> Any:
@@ -112,7 +145,10 @@ def _readable(x: Any) -> Any:
     if not isinstance(x, values.Tracer) or not lowering.is_hi_type(ty):
         return x
     if isinstance(ty, DerivedType):
-        return pack_unpack.container(ty, pack_unpack.unpack(x))
+        value = pack_unpack.container(ty, pack_unpack.unpack(x))
+        if not _is_own_tangent(ty):
+            value.__dict__["_whole"] = x  # Packing its fields again would lose its tangent.
+        return value
     return lowering.raise_all([ty], lowering.components_of(x))[0]
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import values
-from hijax._components import pack_unpack
+from hijax._components import pack_unpack, tangents
 from hijax._primitives import checks
 from hijax._protocol import lowering, scope
 from hijax._short import surface
@@ -51,7 +51,8 @@ def hitype(
             `vmap` and `scan` need. A name in no component takes its size from a static field.
         name: What the type prints as. The default is the class's name.
         tangent: "dense" for an array of the value's shape, or "self" for a value of this class
-            whose components are the tangents of the components.
+            whose components are the tangents of the components, and whose integer components are
+            the value's own. For any other type, override `to_tangent_aval` in `type`.
         dtype: The value's dtype. The default is the static field `dtype` if there is one, and
             otherwise the common dtype of the floating-point components.
         type: A `DerivedType` subclass, to override parts of the type.
@@ -113,7 +114,7 @@ def _typeof(declared: Declaration, value: Any) -> DerivedType:
     if (ty := state.get("_type")) is None:
         components = [values.contents_type(state[name]) for name in declared.components]
         ty = value.Type.of(*components, **{name: state[name] for name in declared.static})
-        state["_type"] = ty
+        state["_type"] = ty = ty._marked("_is_gradient" in state)
     return ty
 
 
@@ -143,9 +144,12 @@ def _complete_value_class(declared: Declaration) -> None:
         values.typeof(self)
 
     def __getstate__(self: Any) -> dict[str, Any]:
-        return {name: self.__dict__[name] for name in (*declared.components, *declared.static)}
+        names = (*declared.components, *declared.static, "_is_gradient")
+        return {name: self.__dict__[name] for name in names if name in self.__dict__}
 
     cls.__init__ = __init__
+    if hasattr(cls, "materialize") and not declared.dense_tangent:
+        cls.materialize = _refusing_gradients(cls.materialize)
     extras = {"__getstate__": __getstate__, **surface.EVERY_VALUE}
     if hasattr(cls, "materialize"):
         extras |= surface.ARRAY_LIKE
@@ -153,6 +157,16 @@ def _complete_value_class(declared: Declaration) -> None:
     for name, attribute in extras.items():
         if name not in taken and name not in (*declared.components, *declared.static):
             setattr(cls, name, attribute)
+
+
+def _refusing_gradients(materialize: Callable[..., T]) -> Callable[..., T]:
+    @functools.wraps(materialize)
+    def checked(self: object, *args: object, **kwargs: object) -> T:
+        if "_is_gradient" in vars(self):
+            values.typeof(self).check_is_array()
+        return materialize(self, *args, **kwargs)
+
+    return checked
 
 
 def _materialize(self: Any, value: Any = None) -> Any:
@@ -167,9 +181,12 @@ def _vspace_zero(self: Any) -> Any:
 
 
 def _vspace_add(self: Any, x: Any, y: Any) -> Any:
-    parts = zip(self.components, pack_unpack.unpack(x), pack_unpack.unpack(y))
-    sums = [a if lowering.is_float0(aval) else values.add_tangents(a, b) for aval, a, b in parts]
-    return pack_unpack.repack(self, sums)
+    def add(a: values.Value, b: values.Value) -> values.Value:
+        if lowering.is_integer(aval := values.typeof(a)):
+            return tangents.Union(aval)(a, b)
+        return a if lowering.is_float0(aval) else values.add_tangents(a, b)
+
+    return pack_unpack.repack(self, list(map(add, pack_unpack.unpack(x), pack_unpack.unpack(y))))
 
 
 def _complete_type(declared: Declaration, type_class: Any) -> Any:
@@ -181,7 +198,7 @@ def _complete_type(declared: Declaration, type_class: Any) -> Any:
     derived: dict[str, Any] = {}
     if hasattr(cls, "materialize"):
         derived["materialize"] = _materialize
-    if not declared.dense_tangent:
+    if not declared.dense_tangent or type_class.to_tangent_aval is not DerivedType.to_tangent_aval:
         derived |= {"vspace_zero": _vspace_zero, "vspace_add": _vspace_add}
     for name, method in derived.items():
         if getattr(type_class, name) is getattr(base.HiType, name):

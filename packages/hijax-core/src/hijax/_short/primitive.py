@@ -28,6 +28,7 @@ def primitive(
     linear: int | Sequence[int] = (),
     out_type: Callable[..., Any] | None = None,
     name: str | None = None,
+    aliases: bool = False,
 ) -> Callable[[Callable[..., Any]], "Primitive"]: ...
 def primitive(
     body: Callable[..., Any] | None = None,
@@ -37,6 +38,7 @@ def primitive(
     linear: int | Sequence[int] = (),
     out_type: Callable[..., Any] | None = None,
     name: str | None = None,
+    aliases: bool = False,
 ) -> Any:
     """Make a function into a primitive, and derive every rule that it is not given.
 
@@ -52,15 +54,17 @@ def primitive(
             or `deftranspose`, to be applied to tangents or cotangents inside another's rule.
         out_type: Computes the result's type from the arguments' types, in place of tracing `body`.
         name: What jaxprs and errors call it. The default is the function's name.
+        aliases: Let a result share buffers with a hi argument, as when a container is built or
+            read. Otherwise, outside `jit`, they are copied, so that donating one spares the other.
     """
-    make = lambda body: Primitive(body, like, linear, out_type, name)
+    make = lambda body: Primitive(body, like, linear, out_type, name, aliases)
     return make if body is None else make(body)
 
 
 class Primitive:
     """What `@primitive` returns. `isinstance(p, f)` tells a hook that `p` is an application of `f`."""
 
-    def __init__(self, body: Any, like: Any, linear: Any, out_type: Any, name: str | None) -> None:
+    def __init__(self, body: Any, like: Any, linear: Any, out_type: Any, name: str | None, aliases: bool = False) -> None:
         if not callable(body):
             raise TypeError(f"@hijax.primitive takes a function, but got {body!r}.")
         functools.update_wrapper(self, body, updated=())
@@ -74,7 +78,7 @@ class Primitive:
         )
         self._keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
         self._rules: dict[str, Any] = {}
-        self._class = type(self.__name__, (_Applied,), {"_owner": self})
+        self._class = type(self.__name__, (_Applied,), {"_owner": self, "aliases": bool(aliases)})
 
     def __call__(self, /, *args: Any, **params: Any) -> Any:
         if len(args) != self._positional or params.keys() != self._keywords:
@@ -110,6 +114,16 @@ class Primitive:
         """
         self._rules["jvp"] = rule, symbolic_zeros
         return rule
+
+    def defjvps(self, *partials: Callable[..., values.Tree] | None) -> None:
+        """Set the forward rule as one `partial(tangent, result, *primals, **params)` per argument.
+
+        Each gives that argument's term of the result's tangent, and the terms are summed. One is
+        not called if its argument is not differentiated, and None stands for a zero derivative.
+        """
+        if not all(partial is None or callable(partial) for partial in partials):
+            raise TypeError(f"{self.__name__}.defjvps takes functions or None, but got {partials}.")
+        self._rules["jvp"] = partials, True
 
     def defvjp(
         self, fwd: Callable[..., Any], bwd: Callable[..., Any], *, symbolic_zeros: bool = False
@@ -186,6 +200,8 @@ class _FunctionApplication(BuiltinApplication):
             if symbolic_zeros:
                 return fwd, bwd
             return lambda _, *args: fwd(*args), lambda saved, ct: bwd(saved, _filled(ct))
+        if isinstance(rule, tuple):
+            return auto_jvp.on_trees(auto_jvp.from_partials, self, rule)
         if symbolic_zeros:
             return bind(rule)
         return lambda primals, tangents: bind(rule)(primals, _filled(tangents))

@@ -11,7 +11,7 @@ import numpy as np
 
 from hijax._adapter import tracing, values
 from hijax._adapter.values import Value
-from hijax._components import opened, split_join
+from hijax._components import opened, split_join, tangents
 from hijax._errors import PluginConflictError
 from hijax._protocol import batch_dims, scope
 from hijax._protocol.lowering import records_varying_axes, retype, value_classes, varying_axes
@@ -56,6 +56,19 @@ class HiType(values.HiType):
     def to_ct_aval(self) -> Any:
         """The type of cotangents. By default it is the type of tangents."""
         return self.to_tangent_aval()
+
+    def align_tangent(self, value: Value, tangent: Value) -> Value:
+        """For tangents that hold the value's integer components: `tangent` with those of `value`.
+
+        It works on components, as `expand` does. Such a tangent type has 0 there in its zero, and
+        their bitwise or in a sum.
+        """
+        return tangent
+
+    align_tangent.is_placeholder = True  # type: ignore[attr-defined]
+
+    def check_is_array(self) -> None:
+        """Raise `TypeError` if values of this type, despite `materialize`, must not act as arrays."""
 
     def vspace_zero(self) -> Any:
         """The zero of a type that is used as a tangent. Like a rule, it is traced code."""
@@ -150,6 +163,12 @@ class HiType(values.HiType):
     def _as_residual(self, value: Value) -> Value:
         # `shard_map` cannot lay scalar components side by side.
         return opened.open_tree(value, True, lambda ty: any(not a.shape for a in ty.lo_ty()))
+
+    def _aligned(self, value: Value, tangent: Value) -> Value:
+        return tangents.align(value, tangent)
+
+    def _relabel(self, derivative: Value) -> Value:
+        return tangents.relabel(derivative, self)
 
     def _batch_spec(self, dim: object) -> object:
         return dim

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import tracing, values
-from hijax._adapter.values import Value
-from hijax._components import pack_unpack
-from hijax._protocol import lowering
+from hijax._adapter.values import Type, Value
+from hijax._components import pack_unpack, retraction
+from hijax._protocol import linearity, lowering
 from hijax._protocol.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
 from hijax._protocol.static import kinds_of
 from hijax._types import layout, partition
@@ -86,6 +86,8 @@ class DerivedType(HiType):
     static: dict[str, Any]
     dense: Any
     _layout: Layout
+    # Whether this is the type of a gradient that stands for no array, although its class does.
+    _is_gradient: bool
     _key: tuple[Any, ...]
     _hash: int
 
@@ -100,7 +102,7 @@ class DerivedType(HiType):
             )
         stripped = tuple(aval.strip_weak_type() for aval in components)
         fields = tuple(static[name] for name in names)
-        return _instance(cast(Any, cls), stripped, fields, kinds_of(fields))
+        return _instance(cast(Any, cls), stripped, fields, kinds_of(fields), False)
 
     def describe(self) -> Layout:
         """Check `components` and `static`, and relate the components' axes to the value's."""
@@ -161,11 +163,14 @@ class DerivedType(HiType):
         parts = [
             c if lowering.is_hi_type(c) else (c.shape, c.dtype, c.sharding) for c in self.components
         ]
-        return _unpickle, (self._declaration.value_class, parts, self.static)
+        return _unpickle, (self._declaration.value_class, parts, self.static, self._is_gradient)
 
     def normalize(self) -> Self:
-        """The type as JAX compares it: an unsharded array is the same on any mesh, or none."""
-        return self._with(map(_without_idle_mesh, self.components))
+        """The type as JAX compares it: an unsharded array is the same on any mesh, or none.
+
+        A gradient counts as a value of its class, so that either can be a tangent or a cotangent.
+        """
+        return self._with(map(_without_idle_mesh, self.components))._marked(False)
 
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
         dense = self.dense.str_short(short_dtypes, mesh_axis_types)
@@ -177,6 +182,16 @@ class DerivedType(HiType):
     def _with(self, components: Any) -> Self:
         return _instance(cast(Any, type(self)), tuple(components), *self._key[1:])
 
+    def _marked(self, is_gradient: bool) -> Self:
+        if is_gradient == self._is_gradient:
+            return self
+        return _instance(cast(Any, type(self)), *self._key[:3], is_gradient)
+
+    @functools.cached_property
+    def _state(self) -> dict[str, object]:
+        """What a value of this type holds besides its components."""
+        return self.static | {"_is_gradient": True} if self._is_gradient else self.static
+
     @functools.cached_property
     def _structure(self) -> Structure:
         nested = tuple(
@@ -186,7 +201,7 @@ class DerivedType(HiType):
             for aval in self.components
         )
         declared = self._declaration
-        static = tuple(self.static.items())
+        static = tuple(self._state.items())
         return _structure(
             declared.value_class, tuple(declared.components), static, nested, self._key[2]
         )
@@ -202,6 +217,8 @@ class DerivedType(HiType):
         return self._structure.build(components)
 
     def _as_one_value(self, value: Value) -> Value:
+        if (whole := value.__dict__.get("_whole")) is not None:
+            return whole
         parts = [lowering.as_one_value(getattr(value, n)) for n in self._declaration.components]
         is_traced = any(map(tracing.is_hi_level_tracer, parts))
         return pack_unpack.repack(self, parts) if is_traced else value
@@ -212,12 +229,59 @@ class DerivedType(HiType):
     def to_tangent_aval(self) -> Any:
         if self._declaration.dense_tangent:
             return self.dense.to_tangent_aval()
-        return self._with(aval.to_tangent_aval() for aval in self.components)
+        return self._with(
+            a if lowering.is_integer(a) else a.to_tangent_aval() for a in self.components
+        )
 
     def to_ct_aval(self) -> Any:
-        if self._declaration.dense_tangent:
-            return self.dense.to_ct_aval()
-        return self._with(aval.to_ct_aval() for aval in self.components)
+        tangent = self.to_tangent_aval()
+        if type(tangent) is not type(self):
+            return tangent.to_ct_aval()
+        fields = tangent.components if self._overrides_tangent else self.components
+        cotangent = tangent._with(a if lowering.is_integer(a) else a.to_ct_aval() for a in fields)
+        if not lowering.stands_for_array(self):
+            return cotangent
+        plain = lowering.unplaced(self).normalize()
+        return cotangent._marked(not linearity.materializes_linearly(plain))
+
+    @property
+    def _overrides_tangent(self) -> bool:
+        return type(self).to_tangent_aval is not DerivedType.to_tangent_aval
+
+    @functools.cached_property
+    def _tangent_kind(self) -> str:
+        tangent, declared = lowering.tangent_or_none(self), self._declaration
+        can_step = retraction.step_method(self, declared.value_class) is not None
+        if isinstance(tangent, values.ShapedArray):
+            is_dense = lowering.stands_for_array(self) or not can_step
+            return "dense" if is_dense and tangent.shape == self.shape else "other"
+        if not isinstance(tangent, DerivedType):
+            return "other"
+        own, found = ([aval.shape for aval in ty.components] for ty in (self, tangent))
+        is_twin = type(tangent) is type(self) or not (declared.dense_tangent or can_step)
+        return "fields" if is_twin and own == found else "other"
+
+    def align_tangent(self, value: Value, tangent: Value) -> Value:
+        if self._overrides_tangent or self._declaration.dense_tangent:
+            return tangent
+
+        def one(aval: Type, name: str) -> Value:
+            own, moved = getattr(value, name), getattr(tangent, name)
+            if lowering.is_integer(aval):
+                return own
+            return aval.align_tangent(own, moved) if lowering.shares_integers(aval) else moved
+
+        fields = map(one, self.components, self._declaration.components)
+        return pack_unpack.container(values.typeof(tangent), list(fields))
+
+    def check_is_array(self) -> None:
+        if self._is_gradient:
+            name = self._declaration.value_class.__name__
+            raise TypeError(
+                f"The gradient of a {self} holds a derivative for each field, and means nothing as "
+                f"an array, since a {name} is not linear in its fields. Take a step with "
+                "hijax.apply_tangent(value, gradient, -learning_rate), or read its fields."
+            )
 
     def leading_axis_spec(self) -> Any:
         return 0
@@ -278,7 +342,7 @@ class DerivedType(HiType):
             own = (*(None if a is None else axes.index(a) for _, a in kept), *rest)
             new = {n: (sizes or {})[i] for n, (i, a) in enumerate(kept) if a is None}
             components.append(_restructure(aval, own, new))
-        return self.of(*components, **self.rearranged(sources))
+        return self.of(*components, **self.rearranged(sources))._marked(self._is_gradient)
 
     def component_axes(self) -> tuple[tuple[int | None, ...], ...]:
         found: list[tuple[int | None, ...]] = []
@@ -306,7 +370,7 @@ class DerivedType(HiType):
     def _check_sharded_axis(self, axis: int) -> None:
         self.check_piece(axis, self.shape[axis])
         declared, named = self._declaration, axis - self._layout.movable
-        names = declared.axes.names if declared.axes and declared.dense_tangent else ()
+        names = declared.axes.names if declared.axes and self._tangent_kind == "dense" else ()
         if 0 <= named < len(names) and names.count(names[named]) > 1:
             raise ValueError(
                 f"shard_map cannot cut axis {axis} of {self}: its name {names[named]!r} occurs "
@@ -345,7 +409,8 @@ class DerivedType(HiType):
     def to_json(self) -> Any:
         static = {name: _static_to_json(self, value) for name, value in self.static.items()}
         components = dict(zip(self._declaration.components, self.components))
-        return {"components": components, "static": static}
+        mark = {"gradient": True} if self._is_gradient else {}
+        return {"components": components, "static": static, **mark}
 
     @classmethod
     def from_json(cls, data: Any) -> Self:
@@ -353,14 +418,14 @@ class DerivedType(HiType):
         # A field that was added with a default after the file was written takes that default.
         stored = {name: _static_from_json(value) for name, value in data["static"].items()}
         static = cls._declaration.defaults | stored
-        return cls.of(*components, **static)
+        return cls.of(*components, **static)._marked(data.get("gradient") is True)
 
 
 @functools.lru_cache(maxsize=4096)
-def _instance(cls: Any, components: tuple[Any, ...], static: tuple[Any, ...], kinds: Any) -> Any:
+def _instance(cls: Any, components: tuple[Any, ...], static: tuple[Any, ...], kinds: Any, is_gradient: bool) -> Any:
     ty = object.__new__(cls)
     ty.components, ty.static = components, dict(zip(cls._declaration.static, static))
-    ty._key = components, static, kinds
+    ty._key, ty._is_gradient = (components, static, kinds, is_gradient), is_gradient
     ty._hash = hash((cls, ty._key))
     ty._layout = ty.describe()
     arrays = [lowering.dense_type(aval) for aval in components]
@@ -369,9 +434,9 @@ def _instance(cls: Any, components: tuple[Any, ...], static: tuple[Any, ...], ki
     return ty
 
 
-def _unpickle(value_class: Any, parts: list[Any], static: dict[str, Any]) -> Any:
+def _unpickle(value_class: Any, parts: list[Any], static: dict[str, Any], is_gradient: bool = False) -> Any:
     avals = [values.ShapedArray(*p[:2], sharding=p[2]) if type(p) is tuple else p for p in parts]
-    return value_class.Type.of(*avals, **static)
+    return value_class.Type.of(*avals, **static)._marked(is_gradient)
 
 
 def _without_idle_mesh(aval: Any) -> Any:

@@ -1,0 +1,133 @@
+"""`apply_tangent`: a gradient step that keeps each value's type."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from hijax._adapter import tracing, values
+from hijax._adapter.values import Tree, Type, Value
+from hijax._components import pack_unpack, retraction, split_join
+from hijax._components.materialize import materialize_value
+from hijax._primitives import autodiff, sharing
+from hijax._protocol import lowering
+from hijax._short.primitive import primitive
+
+T = TypeVar("T")
+
+
+def apply_tangent(tree: T, tangents: Tree, step: ArrayLike = 1.0) -> T:
+    """Move each value in a tree by `step` times its tangent or gradient, and keep its type.
+
+    An array becomes `x + step * tangent`, rounded to its own dtype. A value whose tangent holds
+    the tangents of its fields moves field by field. Any other hi value needs the method
+    `apply_tangent(self, tangent, step)` on its class, or `(self, value, tangent, step)` on its
+    type. Integers never move.
+
+    Args:
+        tree: Arrays and hi values.
+        tangents: A tree of the same structure, such as a gradient or an optimizer's updates. None,
+            a float0 array or a `Zero` leaves that part of `tree` as it is.
+        step: A scalar, which may be traced. Gradient descent takes a negative one.
+    """
+    if jnp.ndim(step):
+        raise ValueError(f"The step must be a scalar, but has shape {jnp.shape(step)}.")
+
+    def visit(path: jax.tree_util.KeyPath, tangent: Tree, value: Tree) -> Tree:
+        try:
+            return sharing.unshared(_moved(value, tangent, step), [value])
+        except TypeError as error:
+            if path:
+                error.add_note(f"That is at tree{jax.tree_util.keystr(path)}.")
+            raise
+
+    return jax.tree.map_with_path(visit, tangents, tree, is_leaf=lambda x: x is None)
+
+
+def _moved(value: Value, tangent: Value, step: ArrayLike) -> Value:
+    if tangent is None or autodiff.is_zero(tangent):
+        return value
+    given = values.typeof(tangent)
+    if lowering.is_float0(given):
+        return value
+    if not jax.tree_util.all_leaves([value]):
+        raise TypeError(
+            f"apply_tangent got the tangent {given} for a {type(value).__name__}, which is not one "
+            "value. Give the tangents the structure of the tree."
+        )
+    ty = values.typeof(value)
+    if not lowering.is_hi_type(ty):
+        return _moved_array(value, tangent, step)
+    _check_tangent(ty, given)
+    if retraction.step_method(ty, _value_class(ty)):
+        return _by_method(value, tangent, step)
+    if lowering.tangent_kind(ty) == "fields":
+        pairs = zip(pack_unpack.unpack(value), pack_unpack.unpack(tangent))
+        return pack_unpack.repack(ty, [_moved(x, t, step) for x, t in pairs])
+    if lowering.is_transparent(ty):
+        pairs = zip(lowering.components_of(value), lowering.components_of(tangent))
+        return split_join.join(ty, [_moved(x, t, step) for x, t in pairs])
+    name = _value_class(ty).__name__
+    raise TypeError(
+        f"Cannot move a {ty} along its tangent, a {given.str_short()}: {name} does not say how. "
+        f"Give {name} a method `apply_tangent(self, tangent, step)`, or pass None as this tangent "
+        "to leave the value as it is."
+    )
+
+
+def _moved_array(array: Value, tangent: Value, step: ArrayLike) -> Value:
+    ty, given = values.typeof(array), values.typeof(tangent)
+    if lowering.is_integer(ty) and lowering.is_integer(given):
+        return array
+    _check_tangent(ty, given)
+    if lowering.is_hi_type(given):
+        tangent = materialize_value(tangent)
+    # A small step must not be rounded away before it is added.
+    dtypes = [ty.dtype, given.dtype, jnp.dtype(jnp.float32)]
+    wide = np.result_type(*(dtype for dtype in dtypes if dtype.itemsize >= 4))
+    moved = jnp.asarray(array, wide) + jnp.asarray(step, wide) * jnp.asarray(tangent, wide)
+    return moved.astype(ty.dtype)
+
+
+def _check_tangent(ty: Type, given: Type) -> None:
+    expected = ty.to_tangent_aval()
+    if lowering.is_hi_type(expected):
+        fits = lowering.same_kind(expected, given)
+    else:
+        is_array = not lowering.is_hi_type(given) or lowering.stands_for_array(given)
+        fits = is_array and lowering.is_inexact(expected) and lowering.is_inexact(given)
+        fits = fits and given.shape == expected.shape
+        fits = fits and (given.dtype.kind != "c" or expected.dtype.kind == "c")
+    if not fits:
+        raise TypeError(
+            f"Cannot move a {ty.str_short()} along a {lowering.spelled_out(given)}. Its tangent is "
+            f"a {lowering.spelled_out(expected)}. Pass None to leave a value as it is."
+        )
+
+
+@tracing.cache
+def _value_class(ty: Type) -> type:
+    if lowering.is_declared(ty):
+        return ty._declaration.value_class
+    found: list[type] = []
+
+    def build(*arrays: Value) -> list[Value]:
+        found.append(type(lowering.raise_all([ty], arrays)[0]))
+        return []
+
+    tracing.trace(build, ty.lo_ty(), lower=True)
+    return found[0]
+
+
+@primitive(out_type=lambda ty, tangent, step: ty, name="apply_tangent")
+def _by_method(value: Value, tangent: Value, step: ArrayLike) -> Value:
+    ty = values.typeof(value)
+    moved = retraction.step_method(ty, _value_class(ty))(value, tangent, step)  # type: ignore[misc]
+    if not lowering.same_type(ty, found := values.typeof(moved)):
+        raise TypeError(
+            f"{_value_class(ty).__name__}.apply_tangent must keep the type "
+            f"{lowering.spelled_out(ty)}, but returned a {lowering.spelled_out(found)}."
+        )
+    return moved
