@@ -58,7 +58,9 @@ def to_arrays(tree: Any) -> Any:
     def visit(leaf: Any) -> Any:
         if not is_hi(leaf):
             return leaf
-        return Arrays(tuple(lowering.components_of(leaf)), lowering.unplaced(values.typeof(leaf)).normalize())
+        return Arrays(
+            tuple(lowering.components_of(leaf)), lowering.unplaced(values.typeof(leaf)).normalize()
+        )
 
     return jax.tree.map(visit, tree)
 

@@ -126,7 +126,9 @@ def _make_batch(axis_data: Any, args: Any, dims: Any) -> Any:
     return result, jax.typeof(result).spec_of(dims)
 
 
-@hijax.primitive(out_type=lambda ty, *, index: ty.tys[index], name="get_tuple_element", aliases=True)
+@hijax.primitive(
+    out_type=lambda ty, *, index: ty.tys[index], name="get_tuple_element", aliases=True
+)
 def get_p(tup: HiTup, *, index: int) -> Any:
     return tup.elts[index]
 

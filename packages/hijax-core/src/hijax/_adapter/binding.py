@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax._src import checkify, core, source_info_util
+from jax._src import api_util, checkify, core, source_info_util
+from jax._src import linear_util as lu
 from jax._src.interpreters import ad, batching, remat
 from jax._src.interpreters import partial_eval as pe
 
@@ -57,6 +58,24 @@ def bind(rules: Rules, args: Values) -> list[Any]:
 def rules_of(equation: Any) -> Any:
     """The `rules` of an equation that applies a hijax primitive, and otherwise None."""
     return equation.params["rules"] if equation.primitive is hijax_p else None
+
+
+def linearize(
+    jvp: Callable[[Values, Values], object], nonzero: Sequence[bool], primals: Values
+) -> Linearization:
+    """Split a flat jvp rule into its primal and linear parts.
+
+    Returns the outputs, which of them have tangents, residuals, and `apply(residuals, *tangents)`.
+    """
+    split: Callable[..., Any] = ad.linearize_from_jvp
+    info = api_util.debug_info("hijax", jvp, (None, None), {}).with_unknown_names()
+    rule, extra = (lu.wrap_init(jvp, debug_info=info), ()) if JAX < (0, 12, 2) else (jvp, (info,))
+    outputs, nonzero_out, residuals, *_, apply = split(
+        rule, True, nonzero, False, False, primals, {}, *extra
+    )
+    if JAX < (0, 11):
+        return outputs, nonzero_out, residuals, apply
+    return outputs, nonzero_out, residuals, lambda res, *tangents: apply(res, None, *tangents)
 
 
 def saves_only_arrays(primitive: Any, *_: Any, **params: Any) -> bool:

@@ -86,7 +86,7 @@ class Split(Builtin):
         elif lowering.is_transparent(ty):
             dots = components_of(tangent), []
         elif retraction.exists(ty):
-            dots = list(retraction.component_tangents(ty, *primals, tangent)), []
+            dots = list(retraction.component_tangents(ty, primals[0], tangent)), []
         else:
             dots = UndefinedTangent(ty, avals)(tangent), []
         return self(*primals), dots

@@ -85,8 +85,8 @@ class Relabel(Builtin):
 
 
 def _as_type(array: Value, aval: Type) -> Value:
-    is_absent = lowering.is_float0(values.typeof(array))
-    return values.instantiate_zeros(values.Zero(aval)) if is_absent else array
+    is_same = values.typeof(array).dtype == aval.dtype
+    return array if is_same else values.instantiate_zeros(values.Zero(aval))
 
 
 def relabel(derivative: Value, target: Type) -> Value:
@@ -95,7 +95,7 @@ def relabel(derivative: Value, target: Type) -> Value:
     if type(ty) is not type(target) or not _shapes_agree(ty.lo_ty(), target.lo_ty()):
         return derivative
     parts = [
-        wanted if lowering.is_float0(own) and lowering.is_integer(wanted) else own
+        wanted if _is_stand_in(own, wanted) or _is_stand_in(wanted, own) else own
         for own, wanted in zip(ty.lo_ty(), target.lo_ty())
     ]
     if any(part.dtype != wanted.dtype for part, wanted in zip(parts, target.lo_ty())):
@@ -104,6 +104,10 @@ def relabel(derivative: Value, target: Type) -> Value:
     if target == ty or not lowering.same_type(target, lowering.retype(ty, parts)):
         return derivative
     return Relabel(ty, target)(derivative)
+
+
+def _is_stand_in(aval: Type, other: Type) -> bool:
+    return lowering.is_float0(aval) and lowering.is_integer(other)
 
 
 def _shapes_agree(first: Sequence[Type], second: Sequence[Type]) -> bool:

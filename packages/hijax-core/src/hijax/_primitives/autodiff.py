@@ -165,7 +165,7 @@ def linearize(applied: Resolved, is_vjp: bool, mask: Sequence[bool], args: Value
     apply: Callable[..., Values]
     if applied.require(transformation) is FROM_JVP:
         rule = functools.partial(call_jvp, applied)
-        outputs, out_mask, residuals, apply = tracing.linearize(rule, mask, args)
+        outputs, out_mask, residuals, apply = binding.linearize(rule, mask, args)
     else:
         outputs, residuals, out_mask = call_forward(applied, transformation, mask, args)
         maker = _apply_backward_later if is_vjp else _apply_linearized
@@ -264,7 +264,7 @@ class _LinearStep:
         return push_forward(lambda *args: self.expand(args), primals, tangents)
 
     def linearize(self, is_vjp: bool, mask: Sequence[bool], args: Values) -> Any:
-        return tracing.linearize(self.jvp, mask, args)
+        return binding.linearize(self.jvp, mask, args)
 
     def batch(self, axis: Any, args: Values, dims: Values) -> tuple[Values, Values]:
         if all(dim is None for dim in dims):

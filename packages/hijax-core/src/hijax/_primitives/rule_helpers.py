@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 
-from hijax._adapter import tracing, values
+from hijax._adapter import binding, tracing, values
 from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import fill, is_zero, zero_tangents
 from hijax._primitives.base import application_of
@@ -63,7 +63,7 @@ def transpose_tangent_map(
 @_from("jvp")
 def _lin_from_jvp(self: Any, nzs_in: Any, *args: Any) -> tuple[Any, Any, Any]:
     rule = functools.partial(autodiff.call_jvp, application_of(self))
-    outputs, mask, residuals, apply = tracing.linearize(
+    outputs, mask, residuals, apply = binding.linearize(
         rule, jax.tree.leaves(nzs_in), jax.tree.leaves(args)
     )
     unflatten = application_of(self).out_tree.unflatten

@@ -28,7 +28,7 @@ def materializes_linearly(ty: Type) -> bool:
 
     def slope(*arrays: Value) -> list[Value]:
         point, direction = arrays[: len(avals)], arrays[len(avals) :]
-        return jax.jvp(program, point, direction)[1]
+        return jax.jvp(program.__call__, point, direction)[1]
 
     try:
         derivative = tracing.trace(slope, [*avals, *(a.to_tangent_aval() for a in avals)])

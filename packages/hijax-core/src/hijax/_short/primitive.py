@@ -64,7 +64,15 @@ def primitive(
 class Primitive:
     """What `@primitive` returns. `isinstance(p, f)` tells a hook that `p` is an application of `f`."""
 
-    def __init__(self, body: Any, like: Any, linear: Any, out_type: Any, name: str | None, aliases: bool = False) -> None:
+    def __init__(
+        self,
+        body: Any,
+        like: Any,
+        linear: Any,
+        out_type: Any,
+        name: str | None,
+        aliases: bool = False,
+    ) -> None:
         if not callable(body):
             raise TypeError(f"@hijax.primitive takes a function, but got {body!r}.")
         functools.update_wrapper(self, body, updated=())

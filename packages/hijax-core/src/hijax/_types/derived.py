@@ -422,7 +422,9 @@ class DerivedType(HiType):
 
 
 @functools.lru_cache(maxsize=4096)
-def _instance(cls: Any, components: tuple[Any, ...], static: tuple[Any, ...], kinds: Any, is_gradient: bool) -> Any:
+def _instance(
+    cls: Any, components: tuple[Any, ...], static: tuple[Any, ...], kinds: Any, is_gradient: bool
+) -> Any:
     ty = object.__new__(cls)
     ty.components, ty.static = components, dict(zip(cls._declaration.static, static))
     ty._key, ty._is_gradient = (components, static, kinds, is_gradient), is_gradient
@@ -434,7 +436,9 @@ def _instance(cls: Any, components: tuple[Any, ...], static: tuple[Any, ...], ki
     return ty
 
 
-def _unpickle(value_class: Any, parts: list[Any], static: dict[str, Any], is_gradient: bool = False) -> Any:
+def _unpickle(
+    value_class: Any, parts: list[Any], static: dict[str, Any], is_gradient: bool = False
+) -> Any:
     avals = [values.ShapedArray(*p[:2], sharding=p[2]) if type(p) is tuple else p for p in parts]
     return value_class.Type.of(*avals, **static)._marked(is_gradient)
 
