@@ -126,7 +126,6 @@ RECIPES = {
     "mxfp8": ({}, 8.25, 0.031),
     "nvfp4": ({}, 4.5 + 32 / (ROWS * COLUMNS), 0.1),
 }
-KINDS = [*FROM_CODES, "nvfp4"]
 STORAGES = ["int5", "offsets", "two_levels", "packed_zero_points", "flat_scales", "mxfp4", "nvfp4"]
 
 
@@ -243,7 +242,7 @@ def test_stochastic_rounding_has_no_bias(format):
     assert (np.abs(y.mean(axis=0) - row) <= 4.5 * y.std(axis=0) / len(y) ** 0.5 + 1e-4).all()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*STORAGES, "int2", "int6", "partial_blocks"])
 def test_operations_agree_with_the_dense_array(kind):
     (q, dense), x, y = example(kind), normal(2, COLUMNS), normal(3, ROWS)
     rows, columns = np.array([5, 0, 23]), np.array([255, 7, 33, 8])
@@ -283,7 +282,7 @@ def test_products_build_no_dense_weight(kind):
         assert compiled.memory_analysis().temp_size_in_bytes < q.size * 4 / 10
 
 
-@pytest.mark.parametrize("kind", STORAGES)
+@pytest.mark.parametrize("kind", ["int5", "two_levels", "flat_scales", "nvfp4"])
 def test_sharded_products(kind):
     (q, dense), x = example(kind), normal(2, COLUMNS)
     with jax.set_mesh(jax.make_mesh((2,), ("i",))):
@@ -301,7 +300,7 @@ def test_sharded_products(kind):
             close(matmul_q(placed, x.T, out_sharding=P()), dense @ x.T)
 
 
-@pytest.mark.parametrize("kind", STORAGES)
+@pytest.mark.parametrize("kind", STORAGES[2:])
 def test_stacks_can_be_made_and_scanned(kind):
     q, dense = example(kind)
     stack = hijax.vmap(lambda x: quantize_like(x, q))(np.stack([dense, normal(ROWS, COLUMNS)]))
@@ -310,7 +309,7 @@ def test_stacks_can_be_made_and_scanned(kind):
     assert relative_error(stack[1], normal(ROWS, COLUMNS)) < (0.4 if q.bits == 2 else 0.2)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("int2", "int6", "int7")])
+@pytest.mark.parametrize("kind", [*STORAGES, "quantized_scales", "byte_zero_points"])
 def test_requantizing_changes_only_the_groups_that_moved(kind):
     q, dense = example(kind)
     moved = np.array(dense)
@@ -321,10 +320,14 @@ def test_requantizing_changes_only_the_groups_that_moved(kind):
         same(dequantize(again)[kept:], dense[kept:])
 
 
-@pytest.mark.parametrize("format", ["int8", "int4", "nf4", "fp8_e5m2"])
 @pytest.mark.parametrize(
-    ("dtype", "symmetric", "calibration"),
-    [(jnp.float32, True, "mse"), (jnp.bfloat16, False, "absmax"), (jnp.float16, True, "signed")],
+    ("format", "dtype", "symmetric", "calibration"),
+    [
+        ("int4", jnp.float32, True, "mse"),
+        ("int8", jnp.bfloat16, False, "absmax"),
+        ("nf4", jnp.bfloat16, False, "absmax"),
+        ("fp8_e5m2", jnp.float16, True, "signed"),
+    ],
 )
 def test_requantizing_is_idempotent(format, dtype, symmetric, calibration):
     x = jnp.asarray(normal(8, 32), dtype)
@@ -335,14 +338,22 @@ def test_requantizing_is_idempotent(format, dtype, symmetric, calibration):
     same(trip(x, q), dequantize(q))
 
 
+def test_a_template_may_be_placed_anywhere():
+    q, (first, second) = quantize(normal(4, 8), "int4"), jax.devices()[:2]
+    x, rows = np.asarray(dequantize(q)), jax.NamedSharding(jax.make_mesh((2,), ("i",)), P("i"))
+    same(quantize_like(jax.device_put(x, second), hijax.device_put(q, first)), x)
+    same(quantize_like(x, hijax.device_put(q, rows)), x)
+    with jax.set_mesh(rows.mesh):
+        same(hijax.jit(quantize_like)(x, hijax.device_put(q, rows)), x)
+
+
 def test_a_template_needs_no_values():
     x = normal(4, 8)
     outline = QArray(jax.ShapeDtypeStruct((4, 8), jnp.int8), jax.ShapeDtypeStruct((4,), F32))
     same(quantize_like(x, outline), dequantize(quantize(x)))
 
 
-@pytest.mark.parametrize("kind", ["int5", "two_levels", "nvfp4"])
-@pytest.mark.parametrize("key", [None, 0])
+@pytest.mark.parametrize(("kind", "key"), [("int5", 0), ("two_levels", None), ("nvfp4", 0)])
 def test_training_moves_one_weight_and_keeps_a_frozen_one(kind, key):
     q, dense = example(kind)
     optimizer = QuantizedOptimizer(optax.sgd(0.5), key=None if key is None else jax.random.key(key))

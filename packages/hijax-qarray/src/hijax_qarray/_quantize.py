@@ -144,10 +144,18 @@ def _placed_as(x: jax.Array, like: QArray) -> QArray | None:
         return None
     if any(isinstance(a, jax.Array) and a.is_deleted() for a in concrete):
         return None
-    wanted = jax.typeof(x).sharding
-    if jax.typeof(like).sharding.spec.partitions != wanted.spec.partitions:
-        return hijax.reshard(like, wanted if isinstance(x, jax.core.Tracer) else x.sharding)
-    return like
+    placed = [a for a in concrete if isinstance(a, jax.Array) and a.committed]
+    is_placed = not isinstance(x, jax.core.Tracer) and x.committed
+    if is_placed and any(a.devices() != x.devices() for a in placed):
+        return hijax.device_put(like, x.sharding)
+    wanted, own = jax.typeof(x).sharding, jax.typeof(like).sharding
+    if own.spec.partitions == wanted.spec.partitions:
+        return like
+    # Outside a trace, the mesh must name its devices, which that of a type does not.
+    found = [a.sharding for a in (x, *placed) if not isinstance(a, jax.core.Tracer)]
+    meshes = [s.mesh for s in (*found, wanted, own) if isinstance(s, jax.NamedSharding)]
+    mesh = next(mesh for mesh in meshes if not mesh.empty)
+    return hijax.reshard(like, jax.NamedSharding(mesh, wanted.spec))
 
 
 def _quantize(
