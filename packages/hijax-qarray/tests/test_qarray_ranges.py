@@ -52,6 +52,15 @@ def test_a_smaller_factor_does_not_undo_an_overflow(format, options, rows):
     np.testing.assert_allclose(found[1:-1], wanted[1:-1], rtol=2e-3)
 
 
+def test_scaling_a_sharded_stack_of_large_arrays(hijax_mesh):
+    x = jax.device_put(np.ones((8, 600, 32), np.float32), jax.P("i"))
+    q = quantize(x, "int4")
+    wanted = 2 * dequantize(q)
+    np.testing.assert_array_equal(dequantize(hijax.vmap(lambda w: 2 * w)(q)), wanted)
+    each = hijax.shard_map(lambda w: 2 * w, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    np.testing.assert_array_equal(dequantize(hijax.jit(each)(q)), wanted)
+
+
 def test_scaling_builds_no_dense_weight():
     q = jax.eval_shape(lambda: quantize(jnp.zeros((2048, 2048)), "int4", axis=0, group_size=32))
     f = hijax.jit(hijax.lift(lambda x, w: x @ (0.5 * w), strict=True))

@@ -1,6 +1,7 @@
 """Casting and scaling a quantized array, which leave its codes as they are."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -83,12 +84,17 @@ def _overflowed(q: Coded, possible: jax.Array) -> jax.Array:
     def within(q: Coded) -> jax.Array:
         return any_in_group(jnp.isinf(lax.optimization_barrier(q.dense())), q.coding)
 
+    def repeat(count: int, body: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+        # JAX can batch this on a mesh, but not a `cond`, nor a counter that starts as a constant.
+        start = possible.astype(jnp.int32) * count, none
+        step = lambda carry: (carry[0] - 1, body(carry[0] - 1, carry[1]))
+        return lax.while_loop(lambda carry: carry[0] > 0, step, start)[1]
+
     coding, size = q.coding, math.prod(q.coding.shape)
     none = jnp.zeros_like(within(q))
     sharded = any(jax.typeof(q.stored).sharding.spec.partitions)
     if size <= _PIECE or sharded or _indexing.is_on_automatic_mesh(q):
-        # A loop of at most one turn, unlike a `cond`, can be batched on a mesh.
-        return lax.fori_loop(0, possible.astype(jnp.int32), lambda *_: within(q), none)
+        return repeat(1, lambda *_: within(q))
     axis, step = _indexing.pieces(q, _PIECE)
     count, rest = divmod(coding.shape[axis], step)
 
@@ -99,5 +105,5 @@ def _overflowed(q: Coded, possible: jax.Array) -> jax.Array:
         first, along = index * step // block, coding.scale_axes.index(axis)
         return lax.dynamic_update_slice_in_dim(found, own, first, along)
 
-    found = lax.fori_loop(0, jnp.where(possible, count, 0), add_piece, none) if count else none
+    found = repeat(count, add_piece) if count else none
     return add_piece(count, found, rest) if rest else found
