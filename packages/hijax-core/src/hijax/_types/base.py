@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from hijax._adapter import tracing, values
-from hijax._adapter.values import Value
+from hijax._adapter import refs, tracing, values
+from hijax._adapter.values import Type, Value
 from hijax._components import opened, split_join, tangents
 from hijax._errors import PluginConflictError
-from hijax._protocol import batch_dims, scope
+from hijax._protocol import batch_dims, lowering, scope
 from hijax._protocol.lowering import records_varying_axes, retype, value_classes, varying_axes
 from hijax._protocol.specs import ComponentSpec, HiPspec, missing
-from hijax._types import partition
+from hijax._types import guards, indexed, partition
 
 
 class HiType(values.HiType):
@@ -28,6 +28,9 @@ class HiType(values.HiType):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        refs.make_indexable(cls)
+        if "lower_val" in vars(cls):
+            cls.lower_val = guards.checking_jax(cls.lower_val)  # type: ignore[assignment]
         if "raise_val" in vars(cls):
             cls.raise_val = _packing_when_traced(cls.raise_val)  # type: ignore[method-assign]
 
@@ -141,6 +144,18 @@ class HiType(values.HiType):
 
     materialize.is_placeholder = True  # type: ignore[attr-defined]
 
+    def written(self, update: Value) -> Value:
+        """The value of this type to store, when `update` is written over one under an index.
+
+        It may call primitives. The default accepts only a value that has this type already.
+        """
+        if not lowering.same_type(self, given := values.typeof(update)):
+            raise TypeError(
+                f"Cannot write a {lowering.spelled_out(given)} in place of a "
+                f"{lowering.spelled_out(self)}. Convert it to that type first."
+            )
+        return update
+
     def to_json(self) -> Any:
         """The type's parameters for `hijax.save`: JSON data, in which types may also appear."""
         raise missing(self, "to_json", "Saving")
@@ -149,6 +164,32 @@ class HiType(values.HiType):
     def from_json(cls, data: Any) -> Any:
         """Rebuild a type from `to_json`'s result. It comes from a file, so check it."""
         raise NotImplementedError(f"Loading needs `{cls.__name__}.from_json`. Define it.")
+
+    # What JAX asks of a type when a ref of it is indexed.
+
+    def transform_ndindexer(self, indexer: refs.Indexer) -> "HiType":
+        """The type of the view `ref.at[...]`."""
+        return indexed.select(self, [indexer])[0]
+
+    def ref_get_abstract_eval(self, ref: Type, *indices: Type, tree: object) -> tuple[Type, object]:
+        """The type and effects of an indexed read."""
+        return refs.reading(indexed.select(self, refs.of_equation(indices, tree))[0])
+
+    def ref_swap_abstract_eval(
+        self, ref: Type, update: Type, *indices: Type, tree: object
+    ) -> tuple[Type, object]:
+        """The type and effects of an indexed write."""
+        part, _ = indexed.select(self, refs.of_equation(indices, tree))
+        indexed.check_write(part, update)
+        return refs.writing(part)
+
+    def ref_get_to_lojax(self, view: object, indexer: refs.Indexer) -> Value:
+        """An indexed read, as reads of the components."""
+        return indexed.read(self, *refs.of_view(view, indexer))
+
+    def ref_swap_to_lojax(self, view: object, update: Value, indexer: refs.Indexer) -> Value:
+        """An indexed write, as writes of the components. It returns what was there."""
+        return indexed.swap(self, *refs.of_view(view, indexer), update)
 
     # Types are built on primitives. These are the things that a primitive asks of a type in return.
 
