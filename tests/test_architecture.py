@@ -20,6 +20,7 @@ EXTENDS = {"hijax_qarray_cpu": ["hijax_qarray"], "hijax_hub": ["hijax_qarray", "
 # Each part of core may import only those before it.
 LAYERS = [
     "_errors",
+    "_tables",
     "_adapter",
     "_protocol",
     "operations",

@@ -209,7 +209,7 @@ def test_a_module_that_the_file_names_is_not_imported(path, monkeypatch, name):
         ('"dtype":"int8"', '"dtype":"object"', "has no dtype 'object'"),
         (
             '"format_name","int8"',
-            '"format_name","int3"',
+            '"format_name","int9"',
             "do not make a hijax-qarray/QArray.*Unknown format",
         ),
         ('"static"', '"other"', "do not make a hijax-qarray/QArray .KeyError"),

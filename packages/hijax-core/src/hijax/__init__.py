@@ -17,9 +17,11 @@ from hijax._adapter.values import (
 )
 from hijax._components.opened import move_batch_axis
 from hijax._components.pack_unpack import pack, unpack
+from hijax._components.stand_ins import unlift
 from hijax._errors import MaterializationError, PluginConflictError, PluginWarning
 from hijax._jit.jitted import jit
-from hijax._lift.lift import explain, lift
+from hijax._lift.explain import explain
+from hijax._lift.lift import lift
 from hijax._plugins.hooks import hookimpl
 from hijax._plugins.manager import answers as call_hook
 from hijax._plugins.manager import plugins, register_plugin, unregister_plugin
@@ -35,6 +37,7 @@ from hijax._primitives.rule_helpers import (
 from hijax._protocol.specs import HiPspec, MappingSpec
 from hijax._selection import map_selected
 from hijax._short.hitype import component, hitype
+from hijax._short.overload import overload, overloads_of
 from hijax._short.primitive import primitive
 from hijax._stepping import apply_tangent
 from hijax._transforms.control import (
@@ -103,6 +106,8 @@ __all__ = [
     "move_batch_axis",
     "nbytes",
     "operations",
+    "overload",
+    "overloads_of",
     "pack",
     "plugins",
     "primitive",
@@ -117,6 +122,7 @@ __all__ = [
     "stop_gradient",
     "switch",
     "to_arrays",
+    "unlift",
     "unpack",
     "unregister_plugin",
     "use_kernels",

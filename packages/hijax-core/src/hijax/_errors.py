@@ -10,4 +10,8 @@ class PluginConflictError(RuntimeError):
 
 
 class MaterializationError(TypeError):
-    """Under `strict=True`, an operation needed the dense array of a hi value."""
+    """An operation needed a hi value's array, which `strict=True` or `implicit=False` forbids."""
+
+
+class UnreadableComponentError(AttributeError):
+    """Code outside a primitive read a component of a tracer."""

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from hijax._adapter import tracing, values
 from hijax._adapter.values import Tree, Type, Value
-from hijax._components import pack_unpack, retraction, split_join
+from hijax._components import pack_unpack, retraction, split_join, stand_ins
 from hijax._components.materialize import materialize_value
 from hijax._primitives import autodiff, sharing
 from hijax._protocol import lowering
@@ -36,6 +36,7 @@ def apply_tangent(tree: T, tangents: Tree, step: ArrayLike = 1.0) -> T:
         raise ValueError(f"The step must be a scalar, but has shape {jnp.shape(step)}.")
 
     def visit(path: jax.tree_util.KeyPath, tangent: Tree, value: Tree) -> Tree:
+        value, tangent = stand_ins.unlift(value), stand_ins.unlift(tangent)
         try:
             return sharing.unshared(_moved(value, tangent, step), [value])
         except TypeError as error:

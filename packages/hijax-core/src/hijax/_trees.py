@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from hijax import _graphs
 from hijax._adapter import values
-from hijax._components import split_join
+from hijax._adapter.values import Type
+from hijax._components import split_join, stand_ins
 from hijax._components.materialize import materialize_value
 from hijax._protocol import lowering
 from hijax._protocol.lowering import is_hi, stands_for_array
@@ -19,15 +22,15 @@ def materialize(tree: Any) -> Any:
 
     def visit(leaf: Any) -> Any:
         is_dense = is_hi(leaf) and stands_for_array(values.typeof(leaf))
-        return materialize_value(leaf) if is_dense else leaf
+        return materialize_value(leaf) if is_dense else stand_ins.expose(leaf)
 
-    return jax.tree.map(visit, tree)
+    return _graphs.map_leaves(visit, tree)
 
 
 def nbytes(tree: Any) -> int:
     """The bytes that a tree's arrays, and its hi values' components, take up."""
     total = 0
-    for leaf in jax.tree.leaves(tree):
+    for leaf in map(stand_ins.unlift, _graphs.leaves(tree)):
         if is_hi(leaf) or lowering.is_hi_type(leaf):
             arrays = (leaf if lowering.is_hi_type(leaf) else values.typeof(leaf)).lo_ty()
         elif isinstance(leaf, bool | int | float | complex):
@@ -38,7 +41,26 @@ def nbytes(tree: Any) -> int:
     return total
 
 
-@jax.tree_util.register_dataclass
+class _Kind:
+    """A type, compared without the sizes that its components tell, as the shapes of leaves are."""
+
+    def __init__(self, ty: Type) -> None:
+        self.ty, self._key = ty, getattr(ty, "_structure", ty)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Kind) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return repr(self.ty)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Kind, (self.ty,)
+
+
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True)
 class Arrays:
     """The pytree node that `to_arrays` puts in place of a hi value.
@@ -49,20 +71,27 @@ class Arrays:
     """
 
     components: tuple[Any, ...]
-    type: Any = dataclasses.field(metadata={"static": True})
+    type: Type
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], _Kind]:
+        return [(jax.tree_util.GetAttrKey("components"), self.components)], _Kind(self.type)
+
+    @classmethod
+    def tree_unflatten(cls, kind: _Kind, children: Sequence[Any]) -> "Arrays":
+        return cls(children[0], kind.ty)
 
 
 def to_arrays(tree: Any) -> Any:
     """Replace each hi leaf by a pytree node of plain arrays, for code that knows only arrays."""
 
     def visit(leaf: Any) -> Any:
-        if not is_hi(leaf):
+        if not is_hi(leaf := stand_ins.unlift(leaf)):
             return leaf
         return Arrays(
             tuple(lowering.components_of(leaf)), lowering.unplaced(values.typeof(leaf)).normalize()
         )
 
-    return jax.tree.map(visit, tree)
+    return _graphs.map_leaves(visit, tree)
 
 
 def from_arrays(tree: Any) -> Any:
@@ -88,4 +117,4 @@ def from_arrays(tree: Any) -> Any:
     def is_code(aval: Any) -> bool:
         return isinstance(aval.dtype, np.dtype) and aval.dtype.kind in "biu"
 
-    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, Arrays))
+    return _graphs.map_leaves(visit, tree, is_leaf=lambda node: isinstance(node, Arrays))

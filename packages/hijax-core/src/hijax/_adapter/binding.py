@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import jax
 from jax._src import api_util, checkify, core, source_info_util
 from jax._src import linear_util as lu
-from jax._src.interpreters import ad, batching, remat
+from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
 from hijax._adapter import tracing
@@ -131,7 +131,7 @@ def _dce(used: Sequence[bool], *live_inputs_and_equation: Any) -> tuple[list[boo
     return list(needed), equation
 
 
-def _remat(policy_or_trace: Any, *args: Any, rules: Rules) -> tuple[Any, ...]:
+def remat_by_rules(policy_or_trace: Any, *args: Any, rules: Rules) -> tuple[Any, ...]:
     policy = policy_or_trace if JAX < (0, 11) else policy_or_trace.policy
     outputs, residuals, recompute = rules.remat(policy, args)
     if JAX < (0, 12):
@@ -165,6 +165,5 @@ ad.fancy_transposes[hijax_p] = lambda cotangents, *args, rules: rules.transpose(
 batching.fancy_primitive_batchers[hijax_p] = lambda axis, args, dims, *, rules: rules.batch(
     axis, args, dims
 )
-remat.rules[hijax_p] = _remat
 checkify.error_checks[hijax_p] = _checkify
 core.pp_eqn_rules[hijax_p] = _print

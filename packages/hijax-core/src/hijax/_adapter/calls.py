@@ -1,61 +1,183 @@
-"""Re-applying an equation that has bodies, with each body replaced.
+"""The equations that have bodies, each with a way to apply it again around other bodies."""
 
-Operands keep their number and order, but some may change type. `run(body, positions, values)`
-evaluates a body, where `positions[i]` says which operand `values[i]` came from, or is None for a
-loop's carry. Carries and results keep their types, except for those that a scan stacks.
-"""
-
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 from jax._src import core, sharding_impls
 from jax._src.interpreters import partial_eval as pe
+from jax._src.lax.control_flow import conditionals
 
 from hijax._adapter import equations, tracing
-from hijax._adapter.tracing import Program, as_program
+from hijax._adapter.equations import Equation
+from hijax._adapter.tracing import FlatFunction, Program, as_program
+from hijax._adapter.values import Tree, Value
 from hijax._adapter.version import JAX
 
-Run = Callable[[Program, Sequence[int | None], Sequence[Any]], list[Any]]
+Values = Sequence[Value]
 
 
-def inlinable_body(equation: Any) -> Program | None:
-    """The body of a call that means nothing more than its body."""
-    params = equation.params
-    match equation.primitive.name:
+class Inline(NamedTuple):
+    """A call that means nothing more than its body."""
+
+    body: Program
+
+
+class Scan(NamedTuple):
+    """The operands are `consts` constants, `carried` carries, and what is scanned."""
+
+    body: Program
+    consts: int
+    carried: int
+    options: dict[str, Any]
+
+
+class While(NamedTuple):
+    """The operands are `consts` constants and the carries. Both programs take all of them."""
+
+    test: Program
+    body: Program
+    consts: int
+
+
+class Cond(NamedTuple):
+    """The first operand is the index, and `switch(index, functions)` chooses as this does."""
+
+    branches: list[Program]
+    switch: Callable[[Value, Sequence[Callable[[], Tree]]], Tree]
+
+
+class Wrapper(NamedTuple):
+    """A checkpoint, or a jit that has shardings.
+
+    Attributes:
+        apply: Wraps a flat function in the same way, and calls it. It takes the function, and for
+            each of the equation's operands the values that take its place.
+        fixed: The operands that must stay arrays.
+        returns_arrays: Whether the results must stay as they are.
+    """
+
+    body: Program
+    apply: Callable[[FlatFunction, Sequence[Values]], Values]
+    fixed: Sequence[int] = ()
+    returns_arrays: bool = False
+
+
+class ShardMap(NamedTuple):
+    body: Program
+    in_specs: tuple[jax.P, ...]
+    out_specs: tuple[jax.P, ...]
+    mesh: Any
+    axis_names: frozenset[str]
+    check_vma: bool
+
+
+class LinearSolve(NamedTuple):
+    """The operands are each body's constants, then the right-hand side, which each body takes too.
+
+    Attributes:
+        bodies: The product, its transpose, the solver and its transpose. Some may be missing.
+        counts: How many constants each has.
+        apply: Takes a flat function and its constants for each body, and the right-hand side.
+    """
+
+    bodies: list[Program | None]
+    counts: tuple[int, ...]
+    apply: Callable[[Sequence[FlatFunction | None], Sequence[Values], Values], Values]
+
+
+class CustomDerivative(NamedTuple):
+    """A function that has a `custom_vjp` if `is_reverse`, and otherwise a `custom_jvp`."""
+
+    body: Program
+    is_reverse: bool
+
+
+Call = Inline | Scan | While | Cond | Wrapper | ShardMap | LinearSolve | CustomDerivative
+
+
+def read(e: Equation) -> Call | None:
+    """What an equation does with its bodies, or None if they cannot be replaced."""
+    p = e.params
+    match e.kind:
         case "jit":
-            shardings = (*params["in_shardings"], *params["out_shardings"])
-            plain = all(isinstance(s, sharding_impls.UnspecifiedValue) for s in shardings)
-            return as_program(params["jaxpr"]) if plain else None
+            return _jit(e)
         case "closed_call" | "eval_jaxpr":
-            return as_program(params["call_jaxpr"])
-    return None
-
-
-def roles(equation: Any) -> list[str] | None:
-    """What each operand is to the bodies: "whole", "sliced", "fixed" (must stay an array), or a
-    partition spec. None if the bodies cannot be replaced."""
-    params, count = equation.params, len(equation.invars)
-    match equation.primitive.name:
+            return Inline(as_program(p["call_jaxpr"]))
+        case "Einsum":
+            return Inline(_expansion(e))
         case "scan":
-            consts, carry = _scan_counts(params)
-            return ["whole"] * consts + ["fixed"] * carry + ["sliced"] * (count - consts - carry)
+            options = {name: p[name] for name in ("length", "reverse", "unroll")}
+            return Scan(as_program(p["jaxpr"]), *_scan_counts(p), options)
         case "while":
-            consts = params["cond_nconsts"] + params["body_nconsts"]
-            return ["whole"] * consts + ["fixed"] * (count - consts)
+            return _while(e)
         case "cond":
-            return ["fixed"] + ["whole"] * (count - 1)
+            switch = functools.partial(_switch, p.get("branches_platforms"))
+            return Cond(list(map(as_program, p["branches"])), switch)
         case "remat2":
-            return ["whole"] * count
-        case "jit":
-            unspecified = sharding_impls.UnspecifiedValue
-            return [
-                "whole" if isinstance(s, unspecified) else "fixed" for s in params["in_shardings"]
-            ]
+            return Wrapper(as_program(p["jaxpr"]), functools.partial(_checkpoint, e))
+        case "RematTraced":
+            return Wrapper(as_program(p["_prim"].jaxpr), functools.partial(_hi_checkpoint, e))
         case "shard_map":
-            return list(params["in_specs"])
+            specs = tuple(p["in_specs"]), tuple(p["out_specs"])
+            manual = p["mesh"], p["newly_manual_axes"], p["check_vma"]
+            return ShardMap(as_program(p["jaxpr"]), *specs, *manual)
+        case "custom_linear_solve":
+            bodies = [None if jaxpr is None else as_program(jaxpr) for jaxpr in p["jaxprs"]]
+            return LinearSolve(bodies, tuple(p["const_lengths"]), functools.partial(_solve, e))
+        case "custom_jvp_call" | "custom_vjp_call":
+            return CustomDerivative(as_program(p["call_jaxpr"]), e.kind == "custom_vjp_call")
+        case "CustomJVPTraced" | "CustomVJPTraced":
+            return CustomDerivative(_expansion(e), e.kind == "CustomVJPTraced")
     return None
+
+
+def rejects_hi_operands(e: Equation) -> bool:
+    """Whether JAX has let hi values into an equation that it cannot lower with them."""
+    return e.raw.primitive.name == "custom_linear_solve" and any(t.is_high for t in e.in_types)
+
+
+def _expansion(e: Equation) -> Program:
+    """What one of JAX's own hi primitives computes."""
+    primitive = e.params["_prim"]
+    expand = lambda *args: jax.tree.leaves(primitive.expand(*primitive.in_tree.unflatten(args)))
+    return tracing.trace(expand, e.in_types)
+
+
+def _trace(function: FlatFunction, args: Values) -> Program:
+    return tracing.trace(function, list(map(core.typeof, args)))
+
+
+def _close(program: Program) -> Any:
+    if JAX < (0, 11):
+        return core.ClosedJaxpr(program.jaxpr, program.consts)
+    return pe.close_jaxpr(program.opened()).with_consts(program.consts)
+
+
+def _flat(groups: Sequence[Values]) -> list[Value]:
+    return [x for group in groups for x in group]
+
+
+def _repeated(options: Sequence[Any], groups: Sequence[Values]) -> tuple[Any, ...]:
+    """Each operand's option, once for each value that takes its place."""
+    return tuple(option for option, group in zip(options, groups) for _ in group)
+
+
+def _jit(e: Equation) -> Inline | Wrapper:
+    p = e.params
+    is_set = lambda sharding: not isinstance(sharding, sharding_impls.UnspecifiedValue)
+    fixed = [n for n, sharding in enumerate(p["in_shardings"]) if is_set(sharding)]
+    if not fixed and not any(map(is_set, p["out_shardings"])):
+        return Inline(as_program(p["jaxpr"]))
+
+    def apply(function: FlatFunction, groups: Sequence[Values]) -> Values:
+        names = "in_shardings", "in_layouts", "donated_invars"
+        changes = {name: _repeated(p[name], groups) for name in names}
+        return e.bind(_flat(groups), jaxpr=_close(_trace(function, _flat(groups))), **changes)
+
+    return Wrapper(as_program(p["jaxpr"]), apply, fixed, returns_arrays=True)
 
 
 def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
@@ -65,150 +187,84 @@ def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def reenter(equation: Any, args: Sequence[Any], run: Run, shard_map: Any) -> list[Any]:
-    """Apply `equation` to `args`, with `run` in place of each body."""
-    params, everything = equation.params, range(len(args))
-
-    def retrace(jaxpr: Any, positions: Sequence[int]) -> Program:
-        body = as_program(jaxpr)
-        avals = [
-            aval if (aval := core.typeof(args[position])).is_high else old
-            for position, old in zip(positions, body.in_avals)
-        ]
-        return tracing.trace(lambda *values: run(body, positions, values), avals)
-
-    match equation.primitive.name:
-        case "scan":
-            return _scan(params, args, run)
-        case "while":
-            return _while(params, args, run)
-        case "cond":
-            branches = tuple(_close(retrace(b, everything[1:])) for b in params["branches"])
-            return equations.rebind(equation, args, branches=branches)
-        case "jit":
-            return equations.rebind(
-                equation, args, jaxpr=_close(retrace(params["jaxpr"], everything))
-            )
-        case "remat2":
-            body = retrace(params["jaxpr"], everything)
-            barrier = params["prevent_cse"]
-            if isinstance(barrier, tuple):
-                barrier = (False,) * len(body.consts) + barrier
-            return equations.rebind(
-                equation, [*body.consts, *args], jaxpr=body.opened(), prevent_cse=barrier
-            )
-    inner = as_program(params["jaxpr"])
-    return list(
-        shard_map(
-            lambda *values: tuple(run(inner, everything, values)),
-            mesh=params["mesh"],
-            in_specs=tuple(params["in_specs"]),
-            out_specs=tuple(params["out_specs"]),
-            axis_names=params["newly_manual_axes"],
-            check_vma=params["check_vma"],
-        )(*args)
-    )
-
-
-def _close(program: Program) -> Any:
-    if JAX < (0, 11):
-        return core.ClosedJaxpr(program.jaxpr, program.consts)
-    return pe.close_jaxpr(program.opened()).with_consts(program.consts)
-
-
-def _scan(params: dict[str, Any], args: Sequence[Any], run: Run) -> list[Any]:
-    consts, carried = _scan_counts(params)
-    first_x = consts + carried
-    positions = [None if consts <= i < first_x else i for i in range(len(args))]
-
-    def step(carry: Any, xs: Any) -> Any:
-        out = run(as_program(params["jaxpr"]), positions, [*args[:consts], *carry, *xs])
-        return out[:carried], out[carried:]
-
-    carry, ys = lax.scan(
-        step,
-        list(args[consts:first_x]),
-        list(args[first_x:]),
-        length=params["length"],
-        reverse=params["reverse"],
-        unroll=params["unroll"],
-    )
-    return [*carry, *ys]
-
-
-def _while(params: dict[str, Any], args: Sequence[Any], run: Run) -> list[Any]:
-    middle = params["cond_nconsts"]
-    end = middle + params["body_nconsts"]
-
-    def part(name: str, consts: range, carry: Any) -> list[Any]:
-        positions = [*consts, *(None for _ in carry)]
-        return run(as_program(params[name]), positions, [*(args[i] for i in consts), *carry])
-
-    def keep_going(carry: Any) -> Any:
-        return part("cond_jaxpr", range(middle), carry)[0]
-
-    def step(carry: Any) -> Any:
-        new = part("body_jaxpr", range(middle, end), carry)
-        if not batched:
-            return new
-        mask = keep_going(carry)
-        return [
-            lax.select(lax.broadcast_in_dim(mask, old.shape, range(mask.ndim)), value, old)
-            for value, old in zip(new, carry)
-        ]
-
+def _while(e: Equation) -> While:
+    test, body = (as_program(e.params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
+    middle = e.params["cond_nconsts"]
+    end = middle + e.params["body_nconsts"]
     # Under vmap the predicate has one entry per example, and finished examples stand still.
-    batched = bool(as_program(params["cond_jaxpr"]).out_avals[0].shape)
-    return lax.while_loop(lambda c: jax.numpy.any(keep_going(c)), step, list(args[end:]))
+    is_batched = bool(test.out_avals[0].shape)
+
+    def keep_going(*args: Value) -> Values:
+        (mask,) = test(*args[:middle], *args[end:])
+        return [mask.any() if is_batched else mask]
+
+    def step(*args: Value) -> Values:
+        if not is_batched:
+            return body(*args[middle:])
+        (mask,) = test(*args[:middle], *args[end:])
+        return [
+            lax.select(lax.broadcast_in_dim(mask, old.shape, range(mask.ndim)), new, old)
+            for new, old in zip(body(*args[middle:]), args[end:])
+        ]
+
+    types = [*test.in_avals[:middle], *body.in_avals]
+    return While(tracing.trace(keep_going, types), tracing.trace(step, types), end)
 
 
-def stacked_results(equation: Any) -> range:
-    """The positions of the results that a scan stacks. Other equations have none."""
-    is_scan = equation.primitive.name == "scan"
-    return range(_scan_counts(equation.params)[1], len(equation.outvars)) if is_scan else range(0)
+def _switch(platforms: Any, index: Value, branches: Sequence[Callable[[], Tree]]) -> Tree:
+    return conditionals._switch_internal(index, branches, (), branches_platforms=platforms)
 
 
-def run_lowered(program: Program, args: Sequence[Any]) -> list[Any]:
+def _barrier(old: bool | Sequence[bool], body: Program, groups: Sequence[Values]) -> Any:
+    return old if isinstance(old, bool) else (False,) * len(body.consts) + _repeated(old, groups)
+
+
+def _checkpoint(e: Equation, function: FlatFunction, groups: Sequence[Values]) -> Values:
+    body = _trace(function, _flat(groups))
+    barrier = _barrier(e.params["prevent_cse"], body, groups)
+    return e.bind([*body.consts, *_flat(groups)], jaxpr=body.opened(), prevent_cse=barrier)
+
+
+def _hi_checkpoint(e: Equation, function: FlatFunction, groups: Sequence[Values]) -> Values:
+    old, body = e.params["_prim"], _trace(function, _flat(groups))
+    params = {**old.params, "jaxpr": pe.close_jaxpr(body.opened())}
+    if "prevent_cse" in params:
+        params["prevent_cse"] = _barrier(params["prevent_cse"], body, groups)
+    return type(old)(**params)(*body.consts, *_flat(groups))
+
+
+def _solve(
+    e: Equation, functions: Sequence[FlatFunction | None], consts: Sequence[Values], b: Values
+) -> Values:
+    jaxprs = [f and _close(_trace(f, [*own, *b])) for f, own in zip(functions, consts)]
+    group = type(e.params["jaxprs"])
+    return e.bind(
+        [*_flat(consts), *b], jaxprs=group(*jaxprs), const_lengths=group(*map(len, consts))
+    )
+
+
+def run_lowered(program: Program, args: Values) -> list[Value]:
     """Run a lowered program, without the copies that a scan would make of what it passes through.
 
     A residual that is a component of a scanned hi value is seen to be an input only once lowered.
     """
-    env = dict(zip(program.binders, [*program.consts, *args], strict=True))
-    read = lambda atom: atom.val if isinstance(atom, core.Literal) else env[atom]
-    for equation in program.jaxpr.eqns:
-        operands = list(map(read, equation.invars))
-        with equations.context_of(equation):
-            if _passes_inputs_through(equation):
-                results = _scan(equation.params, operands, lambda body, _, values: body(*values))
-            else:
-                results = equations.rebind(equation, operands)
-        env.update(zip(equation.outvars, results))
-    return list(map(read, program.jaxpr.outvars))
+
+    def step(e: Equation, operands: list[Value]) -> Values:
+        call = read(e) if e.kind == "scan" else None
+        if not isinstance(call, Scan) or not _passes_inputs_through(call):
+            return e.bind(operands)
+        consts, end = operands[: call.consts], call.consts + call.carried
+
+        def body(carry: Values, xs: Values) -> tuple[Values, Values]:
+            results = call.body(*consts, *carry, *xs)
+            return results[: call.carried], results[call.carried :]
+
+        carry, ys = lax.scan(body, operands[call.consts : end], operands[end:], **call.options)
+        return [*carry, *ys]
+
+    return equations.replay(program, args, step)
 
 
-def _passes_inputs_through(equation: Any) -> bool:
-    if not (positions := stacked_results(equation)):
-        return False
-    body = as_program(equation.params["jaxpr"])
-    inputs = set(map(id, body.binders))
-    return any(id(body.jaxpr.outvars[n]) in inputs for n in positions)
-
-
-def scan_length(equation: Any) -> int:
-    return equation.params["length"]
-
-
-def manual_context(equation: Any) -> tuple[Any, Any, bool]:
-    """The mesh, manual axes and `check_vma` of a `shard_map`."""
-    params = equation.params
-    return params["mesh"], params["newly_manual_axes"], params["check_vma"]
-
-
-def plain_checkpoint(equation: Any) -> tuple[Program, dict[str, Any]] | None:
-    """The body and options of a checkpoint that is yet to be differentiated."""
-    params = equation.params
-    if equation.primitive.name != "remat2" or params["differentiated"]:
-        return None
-    barrier = params["prevent_cse"]
-    barrier = any(barrier) if isinstance(barrier, tuple) else barrier
-    return as_program(params["jaxpr"]), {"policy": params["policy"], "prevent_cse": barrier}
+def _passes_inputs_through(scan: Scan) -> bool:
+    inputs = set(map(id, scan.body.binders))
+    return any(id(var) in inputs for var in scan.body.jaxpr.outvars[scan.carried :])

@@ -11,6 +11,7 @@ import numpy as np
 from jax._src import core
 
 from hijax._adapter import binding, calls
+from hijax._adapter.equations import Equation
 from hijax._adapter.tracing import Program
 
 
@@ -74,8 +75,8 @@ def _run(program: Program, arguments: Sequence[_Kind]) -> list[_Kind]:
 
     for equation in program.jaxpr.eqns:
         operands = list(map(read, equation.invars))
-        if body := calls.inlinable_body(equation):
-            kinds.update(zip(equation.outvars, _run(body, operands)))
+        if isinstance(call := calls.read(Equation(equation)), calls.Inline):
+            kinds.update(zip(equation.outvars, _run(call.body, operands)))
         else:
             kinds.update(dict.fromkeys(equation.outvars, _step(equation, operands)))
     return list(map(read, program.jaxpr.outvars))

@@ -1,14 +1,16 @@
 """The state of JAX's tracer, and conversions between functions and jaxprs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import jax
 from jax._src import api_util, config, core, dtypes, effects, source_info_util, traceback_util, util
 from jax._src import linear_util as lu
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
+from hijax._adapter.values import Tree
 from hijax._adapter.version import JAX
 
 FlatFunction = Callable[..., Sequence[Any]]
@@ -46,8 +48,17 @@ def is_hi_level_tracer(x: Any) -> bool:
     return isinstance(x, core.Tracer) and not x._trace.requires_low
 
 
-def is_traced_here(x: Any) -> bool:
-    return isinstance(x, core.Tracer) and x._trace is core.trace_ctx.trace
+def is_traced_by(x: object, trace: object) -> bool:
+    return isinstance(x, core.Tracer) and x._trace is trace
+
+
+def is_traced_here(x: object) -> bool:
+    return is_traced_by(x, core.trace_ctx.trace)
+
+
+def has_state(found: Iterable[Any]) -> bool:
+    """Whether `jax.checkpoint` could not differentiate one of these effects, or would repeat it."""
+    return any(not isinstance(effect, core.NamedAxisEffect) for effect in found)
 
 
 def is_staging() -> bool:
@@ -97,8 +108,7 @@ class Program(NamedTuple):
 
     @property
     def has_state(self) -> bool:
-        """Whether it has effects that `jax.checkpoint` cannot differentiate or would repeat."""
-        return any(not isinstance(e, core.NamedAxisEffect) for e in self.jaxpr.effects)
+        return has_state(self.jaxpr.effects)
 
     def __call__(self, *args: Any) -> list[Any]:
         return core.eval_jaxpr(self.opened(), (), *self.consts, *args)
@@ -151,6 +161,33 @@ def trace(function: FlatFunction, avals: Sequence[Any], *, lower: bool = False) 
     return Program(jaxpr, consts)
 
 
+class Staged(NamedTuple):
+    """A function of pytrees, traced once. `structure` is that of its result."""
+
+    program: Program
+    structure: Any
+
+    def __call__(self, *args: Tree) -> Tree:
+        return self.structure.unflatten(self.program(*jax.tree.leaves(args)))
+
+    @property
+    def out_types(self) -> Tree:
+        return self.structure.unflatten(self.program.out_avals)
+
+
+def stage(function: Callable[..., Tree], *types: Tree) -> Staged:
+    """Trace a function on arguments that are given as pytrees of types."""
+    avals, tree = jax.tree.flatten(types)
+    structure = None
+
+    def flat(*args: Any) -> list[Any]:
+        nonlocal structure
+        leaves, structure = jax.tree.flatten(function(*tree.unflatten(args)))
+        return leaves
+
+    return Staged(trace(flat, avals), structure)
+
+
 def transpose(function: FlatFunction, avals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
     """`jax.linear_transpose`, for hi types and symbolic zeros too."""
     unknowns = [pe.PartialVal.unknown(aval) for aval in avals]
@@ -161,23 +198,6 @@ def transpose(function: FlatFunction, avals: Sequence[Any], cotangents: Sequence
     sums = [ad.ValAccum(aval.to_ct_aval()) for aval in avals]
     ad.backward_pass3(jaxpr, False, (), [*consts, *sums], cotangents)
     return [total.freeze() for total in sums]
-
-
-def linearize(
-    jvp: Callable[[Sequence[Any], Sequence[Any]], Any],
-    nonzero: Sequence[bool],
-    primals: Sequence[Any],
-) -> tuple[list[Any], list[bool], list[Any], Callable[..., list[Any]]]:
-    """Split a flat jvp rule into its primal and linear parts.
-
-    Returns the outputs, which of them have tangents, residuals, and `apply(residuals, *tangents)`.
-    """
-    outputs, nonzero_out, residuals, *_, apply = ad.linearize_from_jvp(
-        _wrap(jvp, 2), True, nonzero, False, False, primals, {}
-    )
-    if JAX < (0, 11):
-        return outputs, nonzero_out, residuals, apply
-    return outputs, nonzero_out, residuals, lambda res, *tangents: apply(res, None, *tangents)
 
 
 def trace_call(jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Any]:

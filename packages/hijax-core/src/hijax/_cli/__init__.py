@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from hijax._cli import info, listing
-from hijax._cli.text import printable
+from hijax._tables import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

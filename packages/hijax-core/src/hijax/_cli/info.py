@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 
-from hijax._cli.text import table
 from hijax._errors import PluginConflictError, PluginWarning
 from hijax._plugins import manager
 from hijax._primitives import rules
 from hijax._primitives.base import HiPrim, application_of_any
+from hijax._tables import table
 
 _UNDECIDED = "depends on the arguments"
 

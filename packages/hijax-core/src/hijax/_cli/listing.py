@@ -4,9 +4,9 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from hijax._cli.text import printable, table
 from hijax._storage import container, contents, paths, readers
 from hijax._storage.contents import Omitted, StoredArray, StoredType, StoredValue
+from hijax._tables import printable, table
 from hijax._types.base import HiType
 
 

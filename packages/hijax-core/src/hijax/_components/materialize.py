@@ -1,8 +1,12 @@
 """The primitives that apply to a value of any hi type: `materialize` and `stop_gradient`."""
 
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hijax._adapter import values
+from hijax._adapter.values import Type, Value
 from hijax._components import pack_unpack, retraction, split_join, transposition
 from hijax._primitives import autodiff, checks
 from hijax._primitives.base import application_of
@@ -57,8 +61,25 @@ def _through_components(ty: Any, value: Any, tangent: Any) -> Any:
     return materialize_value(tangent)
 
 
-def materialize_value(value: Any) -> Any:
-    return Materialize(values.typeof(value))(value)
+_notice: contextvars.ContextVar[Callable[[Type], None] | None]
+_notice = contextvars.ContextVar("hijax_materializing", default=None)
+
+
+@contextlib.contextmanager
+def noticed_by(notice: Callable[[Type], None]) -> Iterator[None]:
+    """Tell `notice` the type of each value that is materialized here."""
+    token = _notice.set(notice)
+    try:
+        yield
+    finally:
+        _notice.reset(token)
+
+
+def materialize_value(value: Value) -> Value:
+    ty = values.typeof(value)
+    if (notice := _notice.get()) is not None:
+        notice(ty)
+    return Materialize(ty)(value)
 
 
 class StopGradient(Builtin):

@@ -6,7 +6,7 @@ from typing import Any
 from jax import lax
 
 from hijax._adapter import values
-from hijax._components import opened, retraction, split_join
+from hijax._components import opened, retraction, split_join, stand_ins
 from hijax._primitives import autodiff
 from hijax._primitives.builtin import Builtin
 from hijax._protocol import lowering, scope
@@ -32,6 +32,7 @@ def unpack(value: Any) -> tuple[Any, ...]:
     They can be differentiated if the type is its own tangent, or has a tangent of another type and
     an `apply_tangent` method. With dense tangents they cannot, and trying is an error.
     """
+    value = stand_ins.unlift(value, values.HiType)
     if not lowering.is_declared(ty := values.typeof(value)):
         raise TypeError(f"hijax.unpack takes a value of a @hitype class, but got {ty}.")
     return Unpack(ty)(value)

@@ -1,30 +1,12 @@
 """Rearranging the movable axes of a `@hitype` value, by doing the same to each component."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import lax
 
-from hijax._adapter import tracing, values
-from hijax._components import split_join
+from hijax._adapter import values
 from hijax._components.opened import move_batch_axis
 from hijax._primitives.builtin import Builtin
-from hijax._protocol import lowering
-
-Axes = Sequence[int | None]
-
-
-def componentwise(value: Any, template: Any, change: Callable[[Any, Axes], Any]) -> Any:
-    """Apply `change(array, axes)` to each component and carrier, where `axes` are the value's."""
-    ty = values.typeof(value)
-    components, carriers = split_join.split(value, tracing.may_be_differentiated())
-    components = list(map(change, components, ty.component_axes()))
-    if carriers:
-        tangent = ty.to_tangent_aval()
-        axes = tangent.component_axes() if lowering.is_hi_type(tangent) else [range(tangent.ndim)]
-        axes = [tuple(a if a is not None and a < ty.ndim else None for a in own) for own in axes]
-        carriers = list(map(change, carriers, split_join.for_carriers(ty, axes)))
-    return split_join.join(template, components, carriers)
 
 
 def transpose(value: Any, permutation: tuple[int, ...]) -> Any:

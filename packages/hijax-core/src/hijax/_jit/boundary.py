@@ -145,7 +145,7 @@ class Body:
 
 
 def _fused(program: tracing.Program) -> tracing.Program:
-    if not fusion.materializes(program.jaxpr):
+    if not fusion.is_needed(program):
         return program
     return tracing.trace(lambda *xs: fusion.evaluate_dense(program, xs), program.in_avals)
 

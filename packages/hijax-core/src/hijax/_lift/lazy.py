@@ -1,147 +1,145 @@
-"""An array that has not been computed, and the record of what became of each one."""
+"""The array that a hi value stands for, not yet computed."""
 
-import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+import enum
+from collections.abc import Sequence
+from typing import Any, Self
 
+import jax
 from jax import lax
+from jax.typing import DTypeLike
 
 from hijax import operations
-from hijax._adapter import equations, values
-from hijax._components.materialize import materialize_value
-from hijax._errors import MaterializationError
-from hijax._lift import overloads
+from hijax._adapter import values
+from hijax._adapter.equations import Equation
+from hijax._adapter.values import Type, Value
+from hijax._components.materialize import Materialize
+from hijax._lift import overloads, report
 from hijax._protocol import lowering
 
 
+class Returned(enum.IntEnum):
+    """When a hi value may be handed back in place of its array."""
+
+    NEVER = 0
+    IF_KEEPING_TYPES = 1
+    ALWAYS = 2
+
+
 @dataclasses.dataclass(frozen=True)
-class Step:
-    """One operation that met a hi value.
+class Origin:
+    """What is known of a lazy array beside its entries.
 
     Attributes:
-        operation: The name of the array operation.
-        type: The type of the hi value.
-        fused: Whether the type's own operation ran, so that no dense array was built.
-        nbytes: The size of the dense array that was built, or spared.
-        source: The file and line of the operation.
+        is_rows: Whether it is rows that were looked up, which may be computed without a report.
+        scaled_by: The equation of the first scaling that waits.
     """
 
-    operation: str
-    type: Any
-    fused: bool
-    nbytes: int
-    source: str
+    returned: Returned = Returned.NEVER
+    path: report.Path | None = None
+    is_rows: bool = False
+    scaled_by: Equation | None = None
+
+    # Two lazy arrays are the same pytree wherever each came from.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origin)
+
+    def __hash__(self) -> int:
+        return 0
 
 
-@dataclasses.dataclass(frozen=True)
-class _Watch:
-    strict: bool = False
-    steps: list[Step] | None = None
-    products_only: bool = False
-
-
-_watch = contextvars.ContextVar("hijax_watch", default=_Watch())  # noqa: B039
-
-
-@contextlib.contextmanager
-def _under(watch: _Watch) -> Iterator[None]:
-    token = _watch.set(watch)
-    try:
-        yield
-    finally:
-        _watch.reset(token)
-
-
-def watching(strict: bool = False, steps: list[Step] | None = None) -> Any:
-    """Forbid or record materializations, in overloads that use `lift` themselves too."""
-    outer = _watch.get()
-    return _under(_Watch(strict or outer.strict, outer.steps if steps is None else steps))
-
-
-def in_tangent_code() -> Any:
-    """Fuse only products. Another overload could turn a tangent into a hi value, and then it could
-    not be transposed."""
-    return _under(_Watch(products_only=True))
-
-
-def is_tangent_code() -> bool:
-    return _watch.get().products_only
-
-
-def may_fuse(operation: Any) -> bool:
-    return not is_tangent_code() or isinstance(operation, operations.Dot)
-
-
-def report(equation: Any, value: Any, fused: bool) -> None:
-    watch = _watch.get()
-    if watch.steps is None and (fused or not watch.strict):
-        return
-    ty = values.typeof(value)
-    dense = lowering.dense_type(ty)
-    name = "return" if equation is None else equations.name_of(equation)
-    source = "the end of a body" if equation is None else equations.source_of(equation)
-    step = Step(name, ty, fused, dense.size * dense.dtype.itemsize, source)
-    if watch.strict and not fused:
-        raise MaterializationError(
-            f"`{name}` at {source} needs the dense array of {ty} ({step.nbytes:,} bytes), which "
-            "strict=True forbids. Keep that value dense, give its type a hijax_overload for the "
-            "operation, or drop `strict`."
-        )
-    if watch.steps is not None:
-        watch.steps.append(step)
-
-
+@jax.tree_util.register_pytree_node_class
 class Lazy:
-    """The array that a hi value stands for, perhaps transposed and cast up to the dtype `wider`.
+    """The array of `value`, cast up to `wider`, transposed by `order`, and times each of `factors`.
 
-    Both wait, because a product can absorb them without moving any data. `returnable` says that
-    the hi value may be handed back in place of the array.
+    Those three wait, because a product can absorb them without touching the hi value. A factor has
+    the array's rank and dtype, and broadcasts.
     """
+
+    __slots__ = ("_dense", "factors", "order", "origin", "value", "wider")
 
     def __init__(
-        self, value: Any, returnable: bool, order: Sequence[int] | None = None, wider: Any = None
+        self,
+        value: Value,
+        origin: Origin = Origin(),
+        order: Sequence[int] | None = None,
+        wider: DTypeLike | None = None,
+        factors: Sequence[Value] = (),
     ) -> None:
-        self.value, self.returnable, self.wider = value, returnable, wider
+        self.value, self.origin, self.wider, self.factors = value, origin, wider, tuple(factors)
         self.order = None if order is None or list(order) == sorted(order) else tuple(order)
-        self._dense: Any = None
+        self._dense: Value = None
+
+    def tree_flatten(self) -> tuple[tuple[Value, tuple[Value, ...]], tuple[Any, ...]]:
+        return (self.value, self.factors), (self.origin, self.order, self.wider)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Any]) -> Self:
+        origin, order, wider = static
+        return cls(children[0], origin, order, wider, children[1])
+
+    def but(self, **changes: Any) -> "Lazy":
+        names = "value", "origin", "order", "wider", "factors"
+        return Lazy(**{name: getattr(self, name) for name in names} | changes)
+
+    def noting(self, **changes: Any) -> "Lazy":
+        return self.but(origin=dataclasses.replace(self.origin, **changes))
+
+    @property
+    def type(self) -> Type:
+        return values.typeof(self.value)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = lowering.dense_type(self.type).shape
+        return tuple(shape[axis] for axis in self.order) if self.order else shape
 
     def transposed(self, permutation: Sequence[int]) -> "Lazy":
         order = [self.order[axis] for axis in permutation] if self.order else permutation
-        return Lazy(self.value, self.returnable, order, self.wider)
+        return self.but(order=order, factors=[lax.transpose(f, permutation) for f in self.factors])
 
-    def widened(self, dtype: Any) -> "Lazy":
-        """With another waiting cast in place of this one's, or with none if `dtype` is None."""
-        return Lazy(self.value, self.returnable, self.order, dtype)
-
-    def derived(self, result: Any) -> Any:
-        """An overload's result, kept lazy if it is a hi value."""
-        return (
-            Lazy(result, self.returnable) if lowering.is_hi_type(values.typeof(result)) else result
-        )
-
-    def settled(self) -> Any:
-        """The same array with nothing waiting, or None if the type cannot do what waits."""
-        if self.wider is not None:
-            return None
+    def in_order(self) -> "Lazy | None":
+        """The same array with no transposition waiting, or None if the type cannot do it."""
         if self.order is None:
             return self
-        overload = overloads.find(operations.Transpose(self.order), (values.typeof(self.value),))
-        return None if overload is None else self.derived(overload(self.value))
+        answer = overloads.apply(operations.Transpose(self.order), [self.value])
+        is_hi = answer is not None and lowering.is_hi(answer.result)
+        return self.but(value=answer.result, order=None) if answer and is_hi else None
 
-    def dense(self) -> Any:
-        array = materialize_value(self.value)
+    def settled(self) -> "Lazy | None":
+        """The same array with nothing waiting, or None if the type cannot do what waits."""
+        return None if self.wider is not None or self.factors else self.in_order()
+
+    @property
+    def obstacle(self) -> str:
+        """Why it cannot be settled."""
+        if self.factors:
+            return "no rule takes this scaling, and something other than a product uses its result"
+        waiting = "transposition" if self.wider is None else "cast"
+        return f"no rule takes the {waiting} before it, which only a product can absorb"
+
+    def dense(self) -> jax.Array:
+        array = Materialize(self.type)(self.value)
         array = array if self.wider is None else lax.convert_element_type(array, self.wider)
-        return lax.transpose(array, self.order) if self.order else array
+        array = lax.transpose(array, self.order) if self.order else array
+        for factor in self.factors:
+            array = lax.mul(array, factor)
+        return array
 
-    def force(self, equation: Any) -> Any:
-        """The array, for an equation that no overload could replace."""
+    def force(self, equation: Equation | None, reason: str) -> jax.Array:
+        """The array, for an equation that no rule could replace."""
         if self._dense is None:
-            report(equation, self.value, fused=False)
+            if self.factors:
+                equation, reason = self.origin.scaled_by, self.obstacle
+            if not (self.origin.is_rows and self.type.is_implicit):
+                report.materialized(equation, self.type, self.origin.path, reason)
             self._dense = self.dense()
         return self._dense
 
 
-def force(x: Any, equation: Any) -> Any:
-    return x.force(equation) if isinstance(x, Lazy) else x
+def is_lazy(x: object) -> bool:
+    return isinstance(x, Lazy)
+
+
+def force(x: Any, equation: Equation | None, reason: str) -> Value:
+    return x.force(equation, reason) if isinstance(x, Lazy) else x

@@ -1,26 +1,29 @@
-"""Running code that was written for arrays on hi values."""
+"""`lift`: tracing a function on arrays, and running it on the hi values that they stand in for."""
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
-from hijax._adapter import tracing, values
-from hijax._lift import fusion, lazy, stateful
-from hijax._lift.lazy import Lazy, Step
+from hijax._adapter import equations, tracing, values
+from hijax._adapter.values import Tree, Type, Value
+from hijax._components import stand_ins
+from hijax._lift import fusion, lazy, names, report, stateful
+from hijax._lift.lazy import Lazy, Origin, Returned
+from hijax._primitives import sharing
 from hijax._protocol import lowering
-from hijax._protocol.lowering import is_hi, stands_for_array
+
+T = TypeVar("T")
 
 
-def lift(f: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
+def lift(f: Callable[..., T], *, strict: bool = False) -> Callable[..., T]:
     """Let `f`, which was written for arrays, take hi values that stand for arrays.
 
-    `f` is traced, as under `jax.jit`, with an array in place of each such value. Products,
-    transpositions, casts, slices and lookups then run as the type's own operations, and anything
-    else gets the materialized array. A result that is still one of the type's values, such as an
-    argument passed through or transposed, comes back as a hi value.
+    `f` is traced, as under `jax.jit`, with an array in place of each such value. Each operation then
+    runs by a rule of the value's type, and one that has no rule gets the materialized array. A result
+    that is still one of the type's values comes back as a hi value.
 
     `f` may itself be a pytree that holds hi values, such as an Equinox or Flax NNX model. Leaves
     that are not arrays are passed as they are.
@@ -32,85 +35,131 @@ def lift(f: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
     if not callable(f):
         raise TypeError(f"hijax.lift takes a function or a callable model, but got {f!r}.")
 
-    def lifted(*args: Any, **kwargs: Any) -> Any:
+    def lifted(*args: Any, **kwargs: Any) -> T:
         owner, function = (f.__self__, f.__func__) if inspect.ismethod(f) else (f, None)
 
-        def call(owner: Any, args: Any, kwargs: Any) -> Any:
+        def call(owner: Any, args: Any, kwargs: Any) -> T:
             return owner(*args, **kwargs) if function is None else function(owner, *args, **kwargs)
 
-        with lazy.watching(strict):
-            return stateful.call_with_state(_call_lazily, call, (owner, args, kwargs))
+        run = functools.partial(_call_lazily, names.Paths(f, owner, args, kwargs))
+        if not strict:
+            return stateful.call_with_state(run, call, (owner, args, kwargs))
+        with report.changed(strict=True, keeps_types=True):
+            return stateful.call_with_state(run, call, (owner, args, kwargs))
 
     return functools.wraps(f, updated=())(lifted)
 
 
-def _call_lazily(function: Callable[[Any], Any], argument: Any) -> Any:
+def keeping_types(f: Callable[..., T]) -> Callable[..., T]:
+    """`lift(f)`, handing back every result that is a hi value as one."""
+
+    def lifted(*args: Any) -> T:
+        with report.changed(keeps_types=True):
+            return lift(f)(*args)
+
+    return lifted
+
+
+def _stands_for_array(leaf: object) -> bool:
+    return lowering.is_hi(leaf) and lowering.stands_for_array(values.typeof(leaf))
+
+
+def _call_lazily(paths: names.Paths, function: Callable[[Tree], Tree], argument: Tree) -> Tree:
     leaves, tree = jax.tree.flatten(argument)
-    dense = [is_hi(leaf) and stands_for_array(values.typeof(leaf)) for leaf in leaves]
-    inputs = [leaf for leaf, marked in zip(leaves, dense) if marked]
-    left = []
+    places = [n for n, leaf in enumerate(leaves) if _stands_for_array(leaf)]
+    inputs = [
+        Lazy(lowering.as_one_value(leaves[n]), Origin(Returned.ALWAYS, paths.of(leaves[n])))
+        for n in places
+    ]
 
-    def flat(*arrays: Any) -> list[Any]:
-        remaining = iter(arrays)
-        result = function(
-            tree.unflatten(next(remaining) if m else x for x, m in zip(leaves, dense))
-        )
-        outputs, out_tree = jax.tree.flatten(result)
-        traced = [isinstance(out, values.Tracer) for out in outputs]
-        left.append((out_tree, [None if t else out for out, t in zip(outputs, traced)], traced))
-        return [out for out, marked in zip(outputs, traced) if marked]
-
-    program = tracing.trace(flat, [lowering.dense_type(values.typeof(x)) for x in inputs])
-    outputs = map(_hand_back, fusion.evaluate(program, [Lazy(x, returnable=True) for x in inputs]))
-    out_tree, others, traced = left.pop()
-    return out_tree.unflatten(next(outputs) if t else other for other, t in zip(others, traced))
-
-
-def _hand_back(result: Any) -> Any:
-    if isinstance(result, Lazy) and result.returnable and (settled := result.settled()) is not None:
-        return settled.value if isinstance(settled, Lazy) else settled
-    return lazy.force(result, None)
-
-
-class Explanation(list[Step]):
-    """The steps that `explain` found, in order. It prints as a table."""
-
-    def __str__(self) -> str:
-        rows: list[Sequence[str]] = [("", "operation", "value", "dense bytes", "source")]
-        rows += [
-            (
-                "fused" if s.fused else "materialized",
-                s.operation,
-                str(s.type),
-                f"{s.nbytes:,}",
-                s.source,
+    def traced(*arrays: Value) -> _Results:
+        given = dict(zip(places, arrays))
+        with stand_ins.tracing_for(_Lifting(arrays, inputs)):
+            return _Results.of(
+                function(tree.unflatten(given.get(*pair) for pair in enumerate(leaves)))
             )
-            for s in self
-        ]
-        widths = [max(len(row[column]) for row in rows) for column in range(5)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        built = [step.nbytes for step in self if not step.fused]
-        total = f"{len(self) - len(built)} fused, {len(built)} materialized ({sum(built):,} bytes)"
-        return "\n".join([*lines, total])
 
-    def __repr__(self) -> str:
-        return f"<Explanation of {len(self)} steps>"
+    staged = tracing.stage(traced, *(lowering.dense_type(x.type) for x in inputs))
+    with sharing.deferred():
+        outputs = list(map(_handed_back, fusion.evaluate(staged.program, inputs)))
+    outputs = sharing.unshared(outputs, [x.value for x in inputs])
+    return staged.structure.unflatten(outputs).whole()
 
 
-def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
-    """Print which operations of `lift(f)` are fused and which materialize, and return them.
+@jax.tree_util.register_pytree_node_class
+class _Results:
+    """A function's result, as a pytree whose only leaves are the tracers in it."""
 
-    Nothing is computed, and a model's state does not change.
-    """
-    steps = Explanation()
+    def __init__(self, rest: tuple[Any, list[object], list[int]], tracers: Sequence[Value]) -> None:
+        self._rest, self._tracers = rest, tracers
 
-    def run() -> list[Any]:
-        owner, function = (f.__self__, f.__func__) if inspect.ismethod(f) else (f, None)
-        owner, copied, named = stateful.copy((owner, args, kwargs))
-        with lazy.watching(steps=steps):
-            lift(owner if function is None else function.__get__(owner))(*copied, **named)
-        return []
+    @classmethod
+    def of(cls, result: Tree) -> "_Results":
+        leaves, tree = jax.tree.flatten(result)
+        places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, values.Tracer)]
+        others = [None if isinstance(leaf, values.Tracer) else leaf for leaf in leaves]
+        return cls((tree, others, places), [leaves[n] for n in places])
 
-    tracing.trace(run, ())
-    print(steps)
-    return steps
+    def tree_flatten(self) -> tuple[Sequence[Value], Any]:
+        return self._tracers, self._rest
+
+    @classmethod
+    def tree_unflatten(cls, rest: Any, tracers: Sequence[Value]) -> "_Results":
+        return cls(rest, tracers)
+
+    def whole(self) -> Tree:
+        tree, others, places = self._rest
+        found = dict(zip(places, self._tracers))
+        return tree.unflatten(found.get(*pair) for pair in enumerate(others))
+
+
+def _handed_back(result: Any) -> Value:
+    if not isinstance(result, Lazy):
+        return result
+    may_keep = report.settings().keeps_types or not result.type.is_implicit
+    if result.origin.returned < (Returned.IF_KEEPING_TYPES if may_keep else Returned.ALWAYS):
+        is_asked = result.origin.returned is Returned.NEVER
+        reason = "it is returned" + (
+            "" if is_asked else ", and keeps its type only under strict=True"
+        )
+        return result.force(None, reason)
+    settled = result.settled()
+    return result.force(None, result.obstacle) if settled is None else settled.value
+
+
+class _Lifting:
+    """Works out what an array stands in for, while the function is still being traced."""
+
+    def __init__(self, arrays: Sequence[Value], inputs: Sequence[Lazy]) -> None:
+        self._arrays, self._inputs, self._trace = arrays, inputs, tracing.current_trace()
+
+    @functools.cached_property
+    def types(self) -> Sequence[Type]:
+        return [x.type for x in self._inputs]
+
+    @functools.cached_property
+    def _known(self) -> dict[object, Lazy | None]:
+        """For each variable so far, a lazy array of types, or None if it is a plain array."""
+        variables = map(equations.variable_of, self._arrays)
+        return dict(zip(variables, jax.tree.map(values.typeof, list(self._inputs))))
+
+    def type_behind(self, tracer: Value) -> Type | None:
+        if not self._inputs or not tracing.is_traced_by(tracer, self._trace):
+            return None
+        with report.under(report.Settings(keeps_types=True)):
+            self._learn(equations.history(tracer, self._known))
+            form = self._known.get(equations.variable_of(tracer))
+            if form is None or form.origin.returned is Returned.NEVER:
+                return None
+            settled = tracing.stage(Lazy.settled, form).out_types if form.order else form.settled()
+        return None if settled is None else settled.value
+
+    def _learn(self, history: equations.History) -> None:
+        def run(*args: Any) -> list[Lazy | None]:
+            return [x if lazy.is_lazy(x) else None for x in history.interpret(args, fusion.Pass())]
+
+        args = [self._known.get(var) or ty for var, ty in history.inputs.items()]
+        found = [None] * len(history.outputs)
+        if history.outputs and any(map(lazy.is_lazy, args)):
+            found = tracing.stage(run, *args).out_types
+        self._known.update(zip(history.outputs, found))

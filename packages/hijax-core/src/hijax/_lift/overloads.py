@@ -1,104 +1,159 @@
-"""Applying an array operation to hi operands: a plugin's overload, or one that every type has."""
+"""Finding the rule that applies an operation to hi operands, and checking what it returns."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from jax import lax
+import jax
 
 from hijax import operations
-from hijax._adapter import values
-from hijax._components.permute import Axes, componentwise, transpose
+from hijax._adapter import matching, tracing, values
+from hijax._adapter.equations import Equation
+from hijax._adapter.values import Tree, Type, Value
+from hijax._lift import batch_axes, report
 from hijax._plugins import manager
 from hijax._primitives import checks
+from hijax._primitives.inspection import can_transpose
 from hijax._protocol import lowering
-from hijax._protocol.lowering import stands_for_array
-from hijax._types.derived import DerivedType
+from hijax.operations import Operation
+
+BY_CORE = "it touches only batch axes"
+Target = type[Operation] | Callable[..., Tree]
 
 
-def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
-    """The function that applies `operation` to operands of these types without materializing."""
-    if generic := _on_batch_axes(operation, types[0]):
-        return generic
-    for plugin, function in manager.answers(
-        "hijax_overload", operation=operation, operand_types=types
-    ):
-        return _checked(plugin, operation, function)
-    return None
+@dataclasses.dataclass(eq=False)
+class Rule:
+    """One target of one `@overload`. `run(operation, *operands)` returns None to decline.
+
+    Attributes:
+        signature: For a function, what its calls look like, once it has been traced.
+    """
+
+    target: Target
+    run: Callable[..., Tree]
+    name: str
+    signature: object = None
+
+    @property
+    def is_for_record(self) -> bool:
+        return isinstance(self.target, type) and issubclass(self.target, Operation)
+
+    def takes(self, operation: Operation) -> bool:
+        if isinstance(operation, operations.Function):
+            return operation.function is self.target
+        return self.is_for_record and isinstance(operation, self.target)  # type: ignore[arg-type]
 
 
-def _checked(plugin: Any, operation: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    def apply(*operands: Any) -> Any:
-        types = [values.typeof(operand) for operand in operands]
-        expected = lowering.result_type(operation, tuple(types))
-        result = function(*operands)
-        ty = values.typeof(result)
-        if not lowering.is_hi_type(ty):
-            ty = values.typeof(result := checks.fit(result, expected))
-        dense = lowering.dense_type(ty) if stands_for_array(ty) else ty
-        if not lowering.same_type(expected, dense):
-            raise TypeError(
-                f"The overload of {operation} for {types} from plugin {plugin} returned "
-                f"{ty.str_short()}, but the operation on arrays gives {expected.str_short()}."
-            )
-        return result
-
-    return apply
+def register(type_class: Any, rule: Rule) -> None:
+    type_class._overloads = (rule, *vars(type_class).get("_overloads", ()))
 
 
-def _on_batch_axes(operation: Any, ty: Any) -> Callable[..., Any] | None:
-    """An operation that touches only batch axes acts on each component in the same way."""
-    if not isinstance(ty, DerivedType):
-        return None
-    whole = tuple(range(ty.ndim))
-    match operation:
-        case operations.Transpose(permutation) if ty.can_restructure(permutation):
-            return lambda value: transpose(value, permutation)
-        case operations.Take(axis) if _is_plain_batch_axis(ty, axis):
-            return lambda value, indices: componentwise(
-                value, ty, lambda x, axes: operations.Take(axes.index(axis))(x, indices)
-            )
-        case operations.Slice(start, stop, step):
-            cuts = {a: (start[a], stop[a], step[a]) for a in whole}
-            cuts = {a: cut for a, cut in cuts.items() if cut != (0, ty.shape[a], 1)}
-            if all(_is_plain_batch_axis(ty, axis) for axis in cuts):
-                return lambda value: componentwise(value, ty, lambda x, axes: _slice(x, axes, cuts))
-        case operations.Reshape(shape):
-            return _reshaper(ty, shape)
-    return None
+def rules_for(types: Sequence[Type]) -> list[Rule]:
+    """The rules of the classes of these types, each class's latest first."""
+    manager.is_implemented("hijax_overload")  # A plugin may have rules for another's type.
+    classes = dict.fromkeys(cls for ty in types if ty.is_high for cls in type(ty).__mro__)
+    return [rule for cls in classes for rule in vars(cls).get("_overloads", ())]
 
 
-def _is_plain_batch_axis(ty: DerivedType, axis: int) -> bool:
-    on_all = all(axis in axes for axes in ty.component_axes())
-    return ty.is_batch_axis(axis) and on_all and values.partitions(ty.dense)[axis] is None
+class Answer(NamedTuple):
+    """A result, or a list of them, and the rule that gave it."""
+
+    result: Tree
+    rule: str
 
 
-def _slice(array: Any, axes: Axes, cuts: dict[int, tuple[int, int, int]]) -> Any:
-    for axis, (start, stop, step) in cuts.items():
-        array = lax.slice_in_dim(array, start, stop, step, axes.index(axis))
-    return array
-
-
-def _reshaper(ty: DerivedType, shape: tuple[int, ...]) -> Callable[[Any], Any] | None:
-    """Regroup one run of batch axes, where the axes before and after it stay as they are."""
-    old = ty.shape
-    for tail in range(min(len(old), len(shape)), -1, -1):
-        if old[len(old) - tail :] != shape[len(shape) - tail :]:
+def apply(operation: Operation, operands: Sequence[Value]) -> Answer | None:
+    """Run the first rule that takes `operation` on these operands."""
+    types = tuple(map(values.typeof, operands))
+    if generic := batch_axes.find(operation, types):
+        return Answer(generic(*operands), BY_CORE)
+    for ty in filter(lowering.is_hi_type, types):
+        ty.check_is_array()
+    for name, function in _offers(operation, types):
+        if report.settings().is_linear and not can_transpose(function, *operands):
             continue
-        head = 0
-        while head < min(len(old), len(shape)) - tail and old[head] == shape[head]:
-            head += 1
-        run, sizes = range(head, len(old) - tail), shape[head : len(shape) - tail]
-        sources = (*range(head), *(None for _ in sizes), *range(run.stop, len(old)))
-        if all(_is_plain_batch_axis(ty, axis) for axis in run) and ty.can_restructure(sources):
-            break
-    else:
-        return None
-    if any(not isinstance(c, DerivedType | values.ShapedArray) for c in ty.components):
-        return None
-    template = ty.restructured(sources, dict(enumerate(shape)))
+        if (result := function(*operands)) is not None:
+            return Answer(_checked(name, operation, types, result), name)
+    return None
 
-    def change(array: Any, axes: Axes) -> Any:
-        first = sum(axis is not None and axis < head for axis in axes)
-        return lax.reshape(array, (*array.shape[:first], *sizes, *array.shape[first + len(run) :]))
 
-    return lambda value: componentwise(value, template, change)
+def accepts(operation: Operation, types: Sequence[Type]) -> bool:
+    def probe(*operands: Value) -> tuple[()] | None:
+        with report.under(report.Settings(is_linear=report.settings().is_linear)):
+            return None if apply(operation, operands) is None else ()
+
+    return tracing.stage(probe, *types).out_types is not None
+
+
+def _offers(operation: Operation, types: tuple[Type, ...]) -> Iterator[tuple[str, Any]]:
+    yield from _from_hooks(operation, types, early=True)
+    for rule in rules_for(types):
+        if rule.takes(operation):
+            yield rule.name, lambda *operands, run=rule.run: run(operation, *operands)
+    yield from _from_hooks(operation, types, early=False)
+
+
+class _Unheard(Operation):
+    """A record that no hook can know."""
+
+
+def _from_hooks(operation: Operation, types: tuple[Type, ...], early: bool) -> Iterator[Any]:
+    if isinstance(operation, operations.Function):
+        return
+    for plugin, hook in manager.hooks_of("hijax_overload", tryfirst=early):
+        if not operation._is_original and _takes_anything(hook, types):
+            continue
+        if (function := hook(operation=operation, operand_types=types)) is not None:
+            yield f"plugin {plugin}", function
+
+
+def _takes_anything(hook: Callable[..., object], types: tuple[Type, ...]) -> bool:
+    """Whether a hook assumes that there are only the first eight records, as 0.1.0 let it."""
+    try:
+        return hook(operation=_Unheard(), operand_types=types) is not None
+    except Exception:
+        return True
+
+
+def _checked(name: str, operation: Operation, types: tuple[Type, ...], result: Tree) -> Tree:
+    expected = lowering.result_type(operation, types)
+    wanted, found = jax.tree.leaves(expected), jax.tree.leaves(result)
+    fitted = [x if lowering.is_hi(x) else checks.fit(x, ty) for x, ty in zip(found, wanted)]
+    actual = [checks.typeof(f"A result of {name}", x) for x in (*fitted, *found[len(wanted) :])]
+    dense = [lowering.dense_type(ty) if lowering.stands_for_array(ty) else ty for ty in actual]
+    if len(dense) != len(wanted) or not all(map(lowering.same_type, wanted, dense)):
+        shown = lambda avals: ", ".join(aval.str_short() for aval in avals)
+        raise TypeError(
+            f"The overload of {operation} for {list(types)} from {name} returned {shown(actual)}, "
+            f"but the operation on arrays gives {shown(wanted)}."
+        )
+    return fitted[0] if isinstance(expected, values.ShapedArray) else fitted
+
+
+def functions_called(equation: Equation, types: Sequence[Type]) -> Iterator[tuple[Any, list[int]]]:
+    """The functions with a rule for these types that `equation` is a call of, each with the
+    positions of the equation's results among the function's."""
+    seen = []
+    for rule in rules_for(types):
+        is_other = rule.signature not in (None, matching.signature(equation))
+        if rule.is_for_record or is_other or rule.target in seen:
+            continue
+        seen.append(rule.target)
+        call = matching.traced(rule.target, tuple(equation.in_types))
+        if call is not None and call.equation is not None:
+            rule.signature = matching.signature(call.equation)
+            if (positions := matching.results_of_call(equation, call)) is not None:
+                yield operations.Function(rule.target), positions
+        elif call is not None and rule.signature is None:
+            _warn_of_no_call(rule, equation.in_types)
+
+
+def _warn_of_no_call(rule: Rule, types: Sequence[Type]) -> None:
+    # With operands of mixed types, the extra steps may be only casts and broadcasts.
+    if len({(ty.shape, ty.dtype) for ty in types}) == 1 and lowering.is_inexact(types[0]):
+        warnings.warn(
+            f"lift cannot see calls of {getattr(rule.target, '__name__', rule.target)}, so {rule.name} "
+            "will not run. The function must be one operation, or be decorated with jax.jit.",
+            stacklevel=1,
+        )

@@ -1,13 +1,14 @@
 """Finding, loading and calling plugins."""
 
 import dataclasses
+import functools
 import inspect
 import os
 import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pluggy
@@ -260,16 +261,27 @@ def answers(hook: str, **arguments: Any) -> Iterator[tuple[Plugin, Any]]:
     """
     if hook not in _HOOKS:
         raise ValueError(f"{hook!r} is not a hook. The hooks are {_HOOKS}.")
-    if not is_implemented(hook):
-        return
-    for record, implementation in _registry.implementations[hook]:
-        try:
-            answer = implementation.function(*(arguments[name] for name in implementation.argnames))
-        except Exception as error:
-            error.add_note(f"This was raised by {hook} of the hijax plugin {record}.")
-            raise
-        if answer is not None:
+    for record, function in hooks_of(hook):
+        if (answer := function(**arguments)) is not None:
             yield record, answer
+
+
+def hooks_of(hook: str, tryfirst: bool | None = None) -> list[tuple[Plugin, Callable[..., Any]]]:
+    """Each plugin's implementation of a hook, or just those that are, or are not, `tryfirst`."""
+    found = _registry.implementations[hook] if is_implemented(hook) else []
+    return [
+        (record, functools.partial(_call, hook, record, implementation))
+        for record, implementation in found
+        if tryfirst in (None, implementation.tryfirst)
+    ]
+
+
+def _call(hook: str, record: Plugin, implementation: Any, /, **arguments: Any) -> Any:
+    try:
+        return implementation.function(*(arguments[name] for name in implementation.argnames))
+    except Exception as error:
+        error.add_note(f"This was raised by {hook} of the hijax plugin {record}.")
+        raise
 
 
 def named_types() -> dict[str, tuple[Plugin, Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from hijax._adapter import binding, equations, tracing
+from hijax._adapter import equations, tracing
 from hijax._primitives.rules import Resolved
 from hijax._protocol import lowering
 
@@ -18,15 +18,9 @@ def primitives_of(f: Callable[..., Any], *args: Any) -> list[Any]:
 def _applications(f: Callable[..., Any], args: Any) -> Iterator[Resolved]:
     leaves, tree = jax.tree.flatten(args)
     flat = lambda *xs: jax.tree.leaves(f(*tree.unflatten(xs)))
-    return _walk(tracing.trace(flat, list(map(jax.typeof, leaves))).jaxpr)
-
-
-def _walk(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        if application := binding.rules_of(equation):
-            yield application if isinstance(application, Resolved) else application.applied
-        for inner in equations.sub_jaxprs(equation):
-            yield from _walk(inner)
+    for equation in equations.walk(tracing.trace(flat, list(map(jax.typeof, leaves)))):
+        if rules := equation.rules:
+            yield rules if isinstance(rules, Resolved) else rules.applied
 
 
 def can_transpose(f: Callable[..., Any], *args: Any) -> bool:

@@ -272,5 +272,9 @@ def result_type(operation: Any, types: tuple[Any, ...]) -> Any:
     """The type that an array operation gives, on the arrays that these types stand for."""
     dense = list(map(dense_type, types))
     varying = frozenset().union(*map(values.varying_axes, dense))
-    (result,) = tracing.trace(lambda *operands: [operation(*operands)], dense).out_avals
-    return values.with_varying_axes(result, varying) if varying else result
+    result = tracing.stage(operation, *dense).out_types
+    return (
+        jax.tree.map(lambda ty: values.with_varying_axes(ty, varying), result)
+        if varying
+        else result
+    )

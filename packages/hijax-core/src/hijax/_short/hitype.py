@@ -39,6 +39,7 @@ def hitype(
     tangent: Literal["dense", "self"] = "dense",
     dtype: Any = None,
     type: type[DerivedType] = DerivedType,
+    implicit: bool = True,
 ) -> Callable[[type[T]], type[T]]:
     """Make a class into a JAX value, and derive its type, which becomes its `Type` attribute.
 
@@ -56,6 +57,8 @@ def hitype(
         dtype: The value's dtype. The default is the static field `dtype` if there is one, and
             otherwise the common dtype of the floating-point components.
         type: A `DerivedType` subclass, to override parts of the type.
+        implicit: False for a type whose bare array would be wrong, such as a quantity with a unit.
+            Only `hijax.materialize` then gives the array, and an operation with no rule is an error.
     """
     if axes is not None and not isinstance(axes, str):
         raise TypeError('@hitype needs the value\'s axes, as in @hijax.hitype("... m n").')
@@ -74,8 +77,9 @@ def hitype(
             cls, name or cls.__name__, pattern, components, static, tangent == "dense", dtype
         )
         _check(declaration, type)
-        _complete_value_class(declaration)
+        _complete_value_class(declaration, implicit and type.is_implicit)
         cls.Type = _complete_type(declaration, type)
+        cls.Type.is_implicit &= implicit
         base.claim(cls, cls.__module__, functools.partial(_typeof, declaration))
         return cls
 
@@ -126,7 +130,7 @@ def _as_component(owner: str, name: str, x: Any) -> Any:
     return x if isinstance(x, jax.ShapeDtypeStruct) else pack_unpack.strong(x)
 
 
-def _complete_value_class(declared: Declaration) -> None:
+def _complete_value_class(declared: Declaration, is_implicit: bool) -> None:
     cls: Any = declared.value_class
     initialize = cls.__init__
 
@@ -152,7 +156,7 @@ def _complete_value_class(declared: Declaration) -> None:
         cls.materialize = _refusing_gradients(cls.materialize)
     extras = {"__getstate__": __getstate__, **surface.EVERY_VALUE}
     if hasattr(cls, "materialize"):
-        extras |= surface.ARRAY_LIKE
+        extras |= surface.ARRAY_LIKE | (surface.IMPLICIT if is_implicit else surface.EXPLICIT)
     taken = {name for ancestor in cls.__mro__[:-1] for name in vars(ancestor)}
     for name, attribute in extras.items():
         if name not in taken and name not in (*declared.components, *declared.static):

@@ -1,5 +1,6 @@
 """`@primitive`: a primitive from a function."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, TypeVar, overload
 import jax
 
 from hijax._adapter import tracing, values
+from hijax._components import stand_ins
 from hijax._primitives import autodiff, checks, rule_helpers
 from hijax._primitives.builtin import Builtin, BuiltinApplication
 from hijax._protocol import lowering, scope
@@ -99,12 +101,23 @@ class Primitive:
         for key, value in params.items():
             checks.check_hashable(self.__name__, key, value)
         leaves, tree = jax.tree.flatten(args)
+        try:
+            applied = self._applied(leaves, tree, params)
+        except (AttributeError, TypeError):
+            # Inside `lift`, the arguments that it cannot take as arrays may stand in for hi values.
+            for other in stand_ins.alternatives(leaves):
+                with contextlib.suppress(AttributeError, TypeError):
+                    return self._applied(other, tree, params)(*tree.unflatten(other))
+            raise
+        return applied(*args)
+
+    def _applied(self, leaves: Sequence[Any], tree: Any, params: dict[str, Any]) -> "_Applied":
         what = f"An argument of {self.__name__}, whose static params must be keyword-only,"
         avals = tuple(checks.typeof(what, leaf) for leaf in leaves)
         static = tuple(
             (key, (type(value), kinds_of(value)), value) for key, value in sorted(params.items())
         )
-        return _instance(self, tree, avals, static)(*args)
+        return _instance(self, tree, avals, static)
 
     def __instancecheck__(self, instance: Any) -> bool:
         return isinstance(instance, self._class)

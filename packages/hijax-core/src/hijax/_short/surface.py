@@ -1,8 +1,9 @@
 """The operators and methods that make a hi value, and its tracers, behave like an array."""
 
+import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,15 @@ import numpy as np
 from hijax._adapter import values
 from hijax._components.materialize import materialize_value
 from hijax._components.permute import transpose as permute
-from hijax._lift.lift import lift
+from hijax._errors import MaterializationError
+from hijax._lift.lift import keeping_types, lift
 from hijax._protocol.lowering import is_hi
 
 BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
 COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
 UNARY = ["neg", "pos", "abs"]
 OPERATORS = [*BINARY, *(f"r{name}" for name in BINARY), *COMPARISONS, *UNARY, "getitem"]
+_UPDATES = ["get", "set", "add", "subtract", "multiply", "divide", "power", "min", "max", "apply"]
 _METHODS = [
     "astype",
     "reshape",
@@ -93,6 +96,34 @@ def _no_truth(self: Any) -> bool:
     return bool(materialize_value(self))
 
 
+def _refuse_conversion(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise MaterializationError(
+        f"The type {values.typeof(self)} is implicit=False, so it does not become an array unasked. "
+        "Run this code under hijax.lift, or call hijax.materialize."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _At:
+    """`value.at[index]`. What it writes stays a hi value wherever the type has a rule."""
+
+    value: Any
+    index: Any = ...
+
+    def __getitem__(self, index: Any) -> "_At":
+        return _At(self.value, index)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in _UPDATES:
+            raise AttributeError(f"`.at[]` has no method {name!r}. It has {', '.join(_UPDATES)}.")
+
+        def update(*args: Any, **options: Any) -> Any:
+            call = lambda x, args: getattr(x.at[self.index], name)(*args, **options)
+            return keeping_types(call)(self.value, args)
+
+        return update
+
+
 def _block_until_ready(self: Any) -> Any:
     """Wait for every component to be computed."""
     jax.block_until_ready(values.typeof(self).lower_val(self))
@@ -117,13 +148,16 @@ ARRAY_LIKE: dict[str, Any] = {
     "__getitem__": lambda self, index: lift(lambda x: x[index])(self),
     "__iter__": lambda self: (self[n] for n in range(_length(self))),
     "__len__": _length,
-    "__bool__": _no_truth,
-    "__jax_array__": materialize_value,
-    "__array__": _to_numpy,
+    "at": property(_At, doc="`jax.Array.at`, through `hijax.lift`."),
     "__array_priority__": 1000,
     "T": property(lambda self: self.transpose()),
     "mT": property(lambda self: lift(jnp.matrix_transpose)(self)),
 }
+
+
+IMPLICIT = {"__bool__": _no_truth, "__jax_array__": materialize_value, "__array__": _to_numpy}
+# Without `__jax_array__`, an array on the left of an operator leaves it to the hi value.
+EXPLICIT = {"__bool__": _refuse_conversion, "__array__": _refuse_conversion}
 
 
 def for_tracers(value_class: type, hidden: Any) -> dict[str, Any]:

@@ -72,7 +72,7 @@ class _Call:
             # them once, for the checks, and then leave them out. That changes no result, unless
             # the body takes a gradient itself, which is summed over shards only if they are tracked.
             checked = tracing.trace(lambda: jax.tree.leaves(self._run(True, leaves)), ())
-            check_vma = equations.has_backward_pass(checked.jaxpr)
+            check_vma = equations.has_backward_pass(checked)
         return self._run(check_vma, leaves)
 
     def _run(self, check_vma: bool, leaves: list[Any]) -> Any:

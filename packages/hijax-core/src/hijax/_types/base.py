@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import numpy as np
 
+from hijax import operations
 from hijax._adapter import refs, tracing, values
 from hijax._adapter.values import Type, Value
 from hijax._components import opened, split_join, tangents
-from hijax._errors import PluginConflictError
+from hijax._errors import PluginConflictError, UnreadableComponentError
 from hijax._protocol import batch_dims, lowering, scope
 from hijax._protocol.lowering import records_varying_axes, retype, value_classes, varying_axes
 from hijax._protocol.specs import ComponentSpec, HiPspec, missing
@@ -24,7 +25,12 @@ class HiType(values.HiType):
 
     A subclass must be hashable and comparable, as a frozen dataclass is, and define `lo_ty`,
     `lower_val` and `raise_val`. Each other method is needed only by the feature that it names.
+
+    Attributes:
+        is_implicit: Whether `lift` may use the materialized array where the type has no rule.
     """
+
+    is_implicit: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -156,6 +162,15 @@ class HiType(values.HiType):
             )
         return update
 
+    def returns_array(self, operation: operations.Operation) -> bool:
+        """Whether `lift` materializes a value of this type that `operation` made, before it returns.
+
+        `strict=True` overrides this. It lets a type gain rules while its users' programs keep getting
+        arrays. By default a type that has any `@overload` keeps its values, and any other only those
+        that `Dot`, `Transpose`, `Cast`, `Reshape`, `Slice`, `Take`, `Scale` or `Add` made.
+        """
+        return not (operation._is_original or hasattr(type(self), "_overloads"))
+
     def to_json(self) -> Any:
         """The type's parameters for `hijax.save`: JSON data, in which types may also appear."""
         raise missing(self, "to_json", "Saving")
@@ -231,7 +246,7 @@ def unreadable_component(name: str) -> Any:
     """What a type offers its tracers in place of a component: an explanation."""
 
     def explain(tracer: Any) -> NoReturn:
-        raise AttributeError(
+        raise UnreadableComponentError(
             f"Cannot read `.{name}` of a traced {tracer.aval}. Under a transformation a hi value "
             "is a tracer, which has no components. Apply a primitive to it, and read components "
             "only in that primitive's `expand`."

@@ -1,0 +1,154 @@
+"""Passing lazy arrays into a `custom_jvp` or `custom_vjp` function, and into its rules.
+
+The function gets a new rule, which differentiates the old equation and fuses what that traces to.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from hijax._adapter import calls, tracing, values
+from hijax._adapter.equations import Equation
+from hijax._adapter.values import Tree, Type, Value
+from hijax._components import split_join
+from hijax._components.opened import close_tree, open_tree
+from hijax._lift import lazy, report
+from hijax._lift.bodies import Evaluate
+from hijax._lift.lazy import Lazy
+from hijax._primitives.autodiff import fill
+from hijax._primitives.rule_helpers import Static
+from hijax._protocol import lowering
+from hijax._transforms import control
+
+Values = Sequence[Value]
+
+
+def apply(
+    equation: Equation, call: calls.CustomDerivative, operands: Sequence[Any], evaluate: Evaluate
+) -> list[Any]:
+    function = _Function(equation, call, operands, evaluate)
+    wrapped: Any = (jax.custom_vjp if call.is_reverse else jax.custom_jvp)(function.primal)
+    if call.is_reverse:
+        wrapped.defvjp(function.forward, function.backward, symbolic_zeros=True)
+    else:
+        wrapped.defjvp(function.jvp, symbolic_zeros=True)
+    arrays = jax.tree.leaves(function.take_operands())
+    results = wrapped(*arrays)
+    if not any(function.is_hi):
+        return results
+    # A hi result takes its components from the body, and its derivative from the rule.
+    return [
+        found.but(value=split_join.join(found.type, lowering.components_of(found.value), [carrier]))
+        if isinstance(found, Lazy)
+        else carrier
+        for found, carrier in zip(function.body(*control.stop_gradient(arrays)), results)
+    ]
+
+
+class _Function:
+    """The equation as a function of plain arrays. A hi result's place is taken by its carrier."""
+
+    def __init__(
+        self, equation: Equation, call: calls.CustomDerivative, operands: Any, evaluate: Evaluate
+    ) -> None:
+        self._equation, self._evaluate = equation, evaluate
+        # The rules run later, when a derivative is taken, and `strict` must hold in them too.
+        self._settings = report.Settings(strict=report.settings().strict)
+        self._opened = open_tree(list(operands), carry=True)
+        types, self._structure = jax.tree.flatten(jax.tree.map(values.typeof, self._opened))
+        self.body = tracing.stage(
+            lambda *arrays: list(map(self._result, evaluate(call.body, self._closed(arrays)))),
+            *types,
+        )
+        self.is_hi = list(map(lazy.is_lazy, self.body.out_types))
+
+    def take_operands(self) -> Tree:
+        opened, self._opened = self._opened, None
+        return opened
+
+    def _closed(self, arrays: Values) -> list[Any]:
+        return close_tree(self._structure.unflatten(arrays))
+
+    def _result(self, x: Any) -> Any:
+        if isinstance(x, Lazy) and (settled := x.settled()) is not None:
+            tangent = lowering.tangent_or_none(settled.type)
+            if tangent is not None and not lowering.is_hi_type(tangent):
+                return settled.noting(
+                    returned=min(x.origin.returned, lazy.Returned.IF_KEEPING_TYPES)
+                )
+        return lazy.force(x, self._equation, "the function's own rule gives a dense derivative")
+
+    def _with_carriers(self, results: Values) -> list[Value]:
+        zero = lambda ty: values.instantiate_zeros(values.Zero(ty))
+        kinds = zip(results, self.is_hi, self._equation.out_types)
+        return [zero(ty) if is_hi else x for x, is_hi, ty in kinds]
+
+    def primal(self, *arrays: Value) -> list[Value]:
+        return self._with_carriers(self.body(*arrays))
+
+    def _original(self, moving: Sequence[bool], arrays: Values) -> Callable[..., list[Value]]:
+        """The old equation, as a function of the arrays that `moving` marks."""
+
+        def call(*moved: Value) -> list[Value]:
+            operands = self._closed(fill(moving, moved, arrays))
+            return self._equation.bind([x.dense() if isinstance(x, Lazy) else x for x in operands])
+
+        return call
+
+    def _fused(self, function: Callable[..., Tree], *args: Tree, is_linear: bool = False) -> Tree:
+        """Call a function of arrays on arguments that may be lazy. Its results may be too."""
+        leaves, tree = jax.tree.flatten(args, is_leaf=lazy.is_lazy)
+        staged = tracing.stage(function, *tree.unflatten(map(_array_type, leaves)))
+        with report.under(dataclasses.replace(self._settings, is_linear=is_linear)):
+            return staged.structure.unflatten(self._evaluate(staged.program, leaves))
+
+    def _arrays(self, xs: Sequence[Any]) -> list[Value]:
+        with report.under(self._settings):
+            return [lazy.force(x, self._equation, "its derivative rule returns it") for x in xs]
+
+    def jvp(self, primals: Values, tangents: Values) -> tuple[Values, Values]:
+        moving = [_is_moving(t, not isinstance(t, SymbolicZero)) for t in tangents]
+
+        def both(primals: Values, dots: Values) -> tuple[Values, Values]:
+            original = self._original(moving, primals)
+            results, found = jax.jvp(original, _chosen(primals, moving), list(dots))
+            return self._with_carriers(results), found
+
+        results, found = self._fused(both, list(primals), _chosen(tangents, moving), is_linear=True)
+        return self._arrays(results), self._arrays(found)
+
+    def forward(self, *args: Any) -> tuple[Values, Tree]:
+        moving = [_is_moving(arg.value, arg.perturbed) for arg in args]
+
+        def both(primals: Values) -> tuple[Values, Tree]:
+            results, pullback = jax.vjp(self._original(moving, primals), *_chosen(primals, moving))
+            return self._with_carriers(results), pullback
+
+        results, pullback = self._fused(both, [arg.value for arg in args])
+        return self._arrays(results), (open_tree(pullback, carry=True), Static(moving))
+
+    def backward(self, residuals: Tree, cotangents: Values) -> tuple[Value, ...]:
+        pullback, moving = close_tree(residuals[0]), residuals[1].value
+        cotangents = [
+            values.instantiate_zeros(values.Zero(x.aval)) if isinstance(x, SymbolicZero) else x
+            for x in cotangents
+        ]
+        found = self._fused(lambda pullback, cotangents: pullback(cotangents), pullback, cotangents)
+        return tuple(fill(moving, self._arrays(found), [None] * len(moving)))
+
+
+def _is_moving(x: Value, is_perturbed: bool) -> bool:
+    return is_perturbed and (lowering.is_hi(x) or lowering.is_inexact(values.typeof(x)))
+
+
+def _chosen(xs: Values, mask: Sequence[bool]) -> list[Value]:
+    return [x for x, marked in zip(xs, mask) if marked]
+
+
+def _array_type(x: Any) -> Type:
+    if not isinstance(x, Lazy):
+        return values.typeof(x)
+    return tracing.stage(Lazy.dense, jax.tree.map(values.typeof, x)).out_types

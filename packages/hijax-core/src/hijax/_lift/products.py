@@ -1,0 +1,118 @@
+"""Rewriting products, which absorb the transpositions, casts and scalings that wait."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from hijax import operations as ops
+from hijax._adapter import policies, tracing, values
+from hijax._adapter.values import Value
+from hijax._components.stand_ins import Marker
+from hijax._lift import deferred, entrywise, layout, overloads, report
+from hijax._lift.lazy import Lazy
+from hijax._lift.site import Site
+from hijax._protocol import lowering
+
+
+class Product(Marker):
+    """Marks the result of a rule as a product, for checkpoint policies."""
+
+
+def _marked(op: ops.Operation, result: Any) -> Any:
+    if result is None or isinstance(result, Lazy) or not tracing.is_staging():
+        return result
+    is_seen = report.settings().in_checkpoint or policies.is_in_checkpoint()
+    return Product(values.typeof(result), record=op)(result) if is_seen else result
+
+
+def other_product(site: Site, op: ops.Operation, operands: Sequence[Any]) -> Any:
+    stored = [x.but(wider=None) if isinstance(x, Lazy) else x for x in operands]
+    return _marked(op, site.attempt(op, *stored))
+
+
+def dot(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
+    operands = list(map(deferred.whole, operands))
+    result = _with_scalings(site, op, operands)
+    if result is not None or not all(isinstance(x, Lazy) for x in operands):
+        return _marked(op, result)
+    # No rule knows both types. Materialize one side, the smaller if the other can then be kept.
+    dense_types = site.equation.in_types
+    for side in sorted((0, 1), key=lambda n: (not operands[n].origin.is_rows, dense_types[n].size)):
+        kept = operands[1 - side]
+        folded, _ = _fold(op, [None if n == side else kept for n in (0, 1)], dense_types)
+        if overloads.accepts(folded, [dense_types[n] if n == side else kept.type for n in (0, 1)]):
+            operands[side] = site.force(operands[side])
+            return _marked(op, _with_scalings(site, op, operands))
+    return None
+
+
+def _with_scalings(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
+    """Move each waiting factor onto the other operand, or onto the result."""
+    operands, late = list(operands), []
+    types, (out,) = site.equation.in_types, site.equation.out_types
+    for side, x in enumerate(operands):
+        if not isinstance(x, Lazy) or not x.factors:
+            continue
+        # Where each axis of this operand is in the other one, and in the result.
+        paired = (*op.contracting[side], *op.batch[side])
+        in_other = dict(zip(paired, (*op.contracting[1 - side], *op.batch[1 - side])))
+        before = len(op.free(0, types[0].ndim)) if side else 0
+        kept = (*op.batch[side], *[None] * before, *op.free(side, types[side].ndim))
+        in_result = {axis: n for n, axis in enumerate(kept) if axis is not None}
+        for factor in x.factors:
+            varying = {axis for axis, size in enumerate(factor.shape) if size != 1}
+            other = operands[1 - side]
+            if varying <= set(in_result) and lowering.is_inexact(out):
+                late.append(_moved(factor, in_result, out.ndim).astype(out.dtype))
+            elif (
+                varying <= set(in_other)
+                and not isinstance(other, Lazy)
+                and types[1 - side].dtype == factor.dtype
+            ):
+                operands[1 - side] = lax.mul(other, _moved(factor, in_other, types[1 - side].ndim))
+            else:
+                return None
+        operands[side] = x.but(factors=())
+    result = _through_transpositions(site, op, operands)
+    for factor in late if result is not None else ():
+        scaled = entrywise.multiply(site, result, factor) if isinstance(result, Lazy) else None
+        result = lax.mul(site.force(result), factor) if scaled is None else scaled
+    return result
+
+
+def _moved(factor: Value, places: dict[int, int], ndim: int) -> Value:
+    """A factor with each axis that it varies along at its new place."""
+    varying = sorted(
+        (a for a, size in enumerate(factor.shape) if size != 1), key=places.__getitem__
+    )
+    sizes = {places[axis]: factor.shape[axis] for axis in varying}
+    ordered = jnp.moveaxis(factor, varying, range(len(varying)))
+    return ordered.reshape([sizes.get(axis, 1) for axis in range(ndim)])
+
+
+def _through_transpositions(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
+    folded, order = _fold(op, operands, site.equation.in_types)
+    if order != sorted(order) and op.out_sharding is not None:
+        return site.attempt(op, *operands)
+    bare = [Lazy(x.value, x.origin) if isinstance(x, Lazy) else x for x in operands]
+    if (result := site.attempt(folded, *bare)) is not None:
+        return layout.transpose(result, order)
+    return None if folded == op else site.attempt(op, *operands)
+
+
+def _fold(op: ops.Dot, operands: Sequence[Any], types: Sequence[Any]) -> tuple[ops.Dot, list[int]]:
+    """The product on the operands as they are stored, and the permutation that its result needs."""
+    orders = [x.order if isinstance(x, Lazy) else None for x in operands]
+    if not any(orders):
+        return op, []
+    contracting, batch, order = [], [], list(range(len(op.batch[0])))
+    for side, ty in enumerate(types):
+        stored = orders[side] or range(ty.ndim)
+        contracting.append(tuple(stored[axis] for axis in op.contracting[side]))
+        batch.append(tuple(stored[axis] for axis in op.batch[side]))
+        free = [stored[axis] for axis in op.free(side, ty.ndim)]
+        order += [len(order) + sorted(free).index(axis) for axis in free]
+    return dataclasses.replace(op, contracting=tuple(contracting), batch=tuple(batch)), order  # type: ignore[arg-type]

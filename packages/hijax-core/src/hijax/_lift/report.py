@@ -1,0 +1,126 @@
+"""The record of what became of each hi value, and the settings of the `lift` that is running."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hijax._adapter.equations import Equation
+from hijax._adapter.values import Type
+from hijax._errors import MaterializationError
+from hijax._protocol import lowering
+
+# Finding the path of a parameter walks the arguments, so it waits until something is reported.
+Path = Callable[[], str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One operation that met a hi value.
+
+    Attributes:
+        operation: The name of the array operation.
+        type: The type of the hi value.
+        fused: Whether the type's own operation ran, so that no dense array was built.
+        nbytes: The size of the dense array that was built, or spared.
+        source: The file and line of the operation.
+        path: The argument that the value is or came from, such as "params['w']", if there is one.
+        reason: Why the array was built or, for a fused step, whose rule ran.
+    """
+
+    operation: str
+    type: Type
+    fused: bool
+    nbytes: int
+    source: str
+    path: str = ""
+    reason: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What holds for a `lift` and for those that its rules call.
+
+    Attributes:
+        strict: Whether building a dense array is an error.
+        steps: Where to record steps, if anywhere.
+        keeps_types: Whether every result that is a hi value is handed back as one.
+        is_linear: Whether the code computes tangents, and so may be transposed.
+        in_checkpoint: Whether a checkpoint's policy may be asked about the code.
+        path: The path of the value whose rule is running.
+    """
+
+    strict: bool = False
+    steps: list[Step] | None = None
+    keeps_types: bool = False
+    is_linear: bool = False
+    in_checkpoint: bool = False
+    path: Path | None = None
+
+
+_settings = contextvars.ContextVar("hijax_lift", default=Settings())  # noqa: B039
+settings = _settings.get
+
+
+@contextlib.contextmanager
+def under(new: Settings) -> Iterator[None]:
+    token = _settings.set(new)
+    try:
+        yield
+    finally:
+        _settings.reset(token)
+
+
+def changed(**changes: Any) -> contextlib.AbstractContextManager[None]:
+    return under(Settings(**vars(settings()) | changes))
+
+
+@contextlib.contextmanager
+def tentatively() -> Iterator[None]:
+    """Forget the steps that are recorded here, if this ends in an exception."""
+    steps = settings().steps
+    count = len(steps or ())
+    try:
+        yield
+    except BaseException:
+        del (steps or [])[count:]
+        raise
+
+
+def _step(equation: Equation | None, ty: Type, path: Path | None, fused: bool, reason: str) -> Step:
+    dense = lowering.dense_type(ty)
+    name, source = ("return", "the end of the function")
+    if equation is not None:
+        name, source = equation.name, equation.source
+        reason += f" (in {within})" if (within := equation.within) else ""
+    nbytes = dense.size * dense.dtype.itemsize
+    return Step(name, ty, fused, nbytes, source, "" if path is None else path(), reason)
+
+
+def fused(equation: Equation, ty: Type, path: Path | None, rule: str) -> None:
+    if (steps := settings().steps) is not None:
+        steps.append(_step(equation, ty, path, True, rule))
+
+
+def materialized(equation: Equation | None, ty: Type, path: Path | None, reason: str) -> None:
+    """Record that the array of a `ty` is built, or raise if that is not allowed."""
+    now = settings()
+    if ty.is_implicit and not now.strict and now.steps is None:
+        return
+    step = _step(equation, ty, path, False, reason)
+    value = f"{ty}, from {step.path}" if step.path else ty
+    if not ty.is_implicit:
+        raise MaterializationError(
+            f"`{step.operation}` at {step.source} needs the bare array of {value}, whose type is "
+            f"implicit=False: {step.reason}. Give the type a rule with @hijax.overload, or ask for "
+            "the array with hijax.materialize."
+        )
+    if now.strict:
+        raise MaterializationError(
+            f"`{step.operation}` at {step.source} needs the dense array of {value} "
+            f"({step.nbytes:,} bytes), which strict=True forbids: {step.reason}. Keep that value "
+            "dense, give its type a rule with @hijax.overload, or drop `strict`."
+        )
+    if now.steps is not None:
+        now.steps.append(step)

@@ -1,0 +1,65 @@
+"""What every record has."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
+
+import jax
+from jax.typing import DTypeLike
+
+from hijax._adapter.values import Tree, Type, Value
+from hijax._protocol.lowering import result_type
+
+Axes: TypeAlias = tuple[int, ...]
+Examples: TypeAlias = Iterator[tuple["Operation", tuple[Value, ...]]]
+
+
+class Sample(NamedTuple):
+    """What a record builds its conformance examples from.
+
+    Attributes:
+        value: A hi value.
+        other: Another one of the same type.
+        shape: Their shape.
+        dtype: Their dtype.
+        array: Makes an array of that dtype from its sizes, with entries of either sign.
+    """
+
+    value: Value
+    other: Value
+    shape: Axes
+    dtype: DTypeLike
+    array: Callable[..., jax.Array]
+
+
+class Operation:
+    """The base class of records. A rule for it is asked about every operation."""
+
+    # Whether a result has an entry for each entry that it reads, so that an array is a dense copy.
+    _keeps_entries: ClassVar[bool] = True
+    # Whether hooks that were written for hijax-core 0.1.0 know of it.
+    _is_original: ClassVar[bool] = False
+
+    if TYPE_CHECKING:
+        __call__: Callable[..., Tree]
+
+    def result_type(self, *types: Type) -> Tree:
+        """The array type of the result, for operand types that are arrays' or stand for them."""
+        return result_type(self, types)
+
+    @classmethod
+    def examples(cls, on: Sample) -> Examples:
+        """Records of this class, each with its operands, for the conformance suite to try."""
+        return iter(())
+
+
+@dataclasses.dataclass(frozen=True)
+class Function(Operation):
+    """A call of a whole function, such as `jnp.linalg.solve`, that some type has a rule for."""
+
+    function: Callable[..., Tree]
+
+    _keeps_entries = False
+
+    def __call__(self, *operands: Value) -> Tree:
+        return self.function(*operands)

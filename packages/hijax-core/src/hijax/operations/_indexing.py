@@ -1,0 +1,121 @@
+"""Records of the operations that read or write chosen entries."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from hijax._adapter.values import Value
+from hijax.operations._base import Axes, Examples, Operation, Sample
+
+
+def _some_indices(size: int) -> jax.Array:
+    return jnp.array([size - 1, 0, size // 2])
+
+
+def _axes_first(x: Value, axes: Axes) -> jax.Array:
+    return jnp.moveaxis(x, axes, range(len(axes)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice(Operation):
+    """`x[start:stop:step]` on every axis, with `0 <= start <= stop <= size` and `step > 0`."""
+
+    start: Axes
+    stop: Axes
+    step: Axes
+
+    _is_original = True
+
+    def __call__(self, x: Value) -> jax.Array:
+        return lax.slice(x, self.start, self.stop, self.step)
+
+    @classmethod
+    def examples(cls, on: Sample) -> Examples:
+        ndim = len(on.shape)
+        yield cls((0,) * ndim, tuple(n - n // 3 for n in on.shape), (1,) * ndim), (on.value,)
+        yield cls(tuple(n // 3 for n in on.shape), on.shape, (2,) * ndim), (on.value,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Take(Operation):
+    """A lookup along `axis`. The second operand is a vector of indices, all within bounds."""
+
+    axis: int
+
+    _is_original = True
+
+    def __call__(self, x: Value, indices: Value) -> jax.Array:
+        return jnp.take(x, indices, axis=self.axis, mode="clip")
+
+    @classmethod
+    def examples(cls, on: Sample) -> Examples:
+        for axis, size in enumerate(on.shape):
+            yield cls(axis), (on.value, _some_indices(size))
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather(Operation):
+    """A lookup along several axes at once, as `x[i, j]`, by one vector of indices for each.
+
+    The indices are within bounds. The result has their axis, then the operand's other axes.
+    """
+
+    axes: Axes
+
+    def __call__(self, x: Value, *indices: Value) -> jax.Array:
+        return _axes_first(x, self.axes).at[indices].get(mode="clip")
+
+    @classmethod
+    def examples(cls, on: Sample) -> Examples:
+        if (ndim := len(on.shape)) > 1:
+            yield cls((ndim - 2, ndim - 1)), (on.value, *map(_some_indices, on.shape[-2:]))
+
+
+@dataclasses.dataclass(frozen=True)
+class UpdateSlice(Operation):
+    """`jax.lax.dynamic_update_slice`, with the operands `x, update, *starts`.
+
+    A start is clamped so that the update fits. One that the program spells out is never a tracer.
+    """
+
+    def __call__(self, x: Value, update: Value, *starts: Value) -> jax.Array:
+        return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
+
+    @classmethod
+    def examples(cls, on: Sample) -> Examples:
+        yield cls(), (on.value, on.other, *(jnp.int32(0) for _ in on.shape))
+        for axis, size in enumerate(on.shape):
+            block = on.array(*on.shape[:axis], max(size // 2, 1), *on.shape[axis + 1 :])
+            starts = [jnp.int32(size * (n == axis)) for n in range(len(on.shape))]
+            yield cls(), (on.value, block, *starts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scatter(Operation):
+    """`.at[]` along `axes`, with the operands `x, updates, *indices`.
+
+    `updates` is laid out as the result of `Gather`. No index is negative, and an update with one
+    that is too large is dropped.
+    """
+
+    axes: Axes
+    combine: Literal["set", "add", "subtract", "multiply", "min", "max"] = "set"
+
+    def __call__(self, x: Value, updates: Value, *indices: Value) -> jax.Array:
+        others = [axis for axis in range(x.ndim) if axis not in self.axes]
+        numbers = lax.ScatterDimensionNumbers(
+            tuple(range(1, 1 + len(others))), self.axes, self.axes
+        )
+        suffix = {"set": "", "subtract": "_sub", "multiply": "_mul"}.get(self.combine)
+        scatter = getattr(lax, "scatter" + (f"_{self.combine}" if suffix is None else suffix))
+        return scatter(x, jnp.stack(indices, axis=-1), updates, numbers, mode="drop")
+
+    @classmethod
+    def examples(cls, on: Sample) -> Examples:
+        for axis, size in enumerate(on.shape):
+            updates = on.array(2, *on.shape[:axis], *on.shape[axis + 1 :])
+            for combine in "set", "add":
+                yield cls((axis,), combine), (on.value, updates, jnp.array([size, size // 2]))  # type: ignore[arg-type]

@@ -1,0 +1,55 @@
+"""Records of the operations that combine the entries along an axis."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+from jax import lax
+from jax.typing import DTypeLike
+
+from hijax._adapter.values import Value
+from hijax.operations._base import Axes, Examples, Operation, Sample
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduce(Operation):
+    """A reduction, which drops `axes`.
+
+    "argmax" and "argmin" have one axis, and give indices of `dtype`. The others keep the dtype.
+    """
+
+    name: Literal["sum", "prod", "max", "min", "any", "all", "argmax", "argmin"]
+    axes: Axes
+    dtype: DTypeLike | None = None
+
+    _keeps_entries = False
+
+    def __call__(self, x: Value) -> jax.Array:
+        if self.name in ("argmax", "argmin"):
+            return getattr(lax, self.name)(x, self.axes[0], self.dtype or "int32")
+        name = {"any": "or", "all": "and"}.get(self.name, self.name)
+        return getattr(lax, f"reduce_{name}")(x, self.axes)
+
+    @classmethod
+    def examples(cls, on: Sample) -> Examples:
+        axes = tuple(range(len(on.shape)))
+        for summed in dict.fromkeys([*((axis,) for axis in axes), axes]):
+            yield cls("sum", summed), (on.value,)
+        yield cls("max", axes[-1:]), (on.value,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Accumulate(Operation):
+    """A running reduction along `axis`, such as `jnp.cumsum`."""
+
+    name: Literal["sum", "prod", "max", "min", "logsumexp"]
+    axis: int
+    reverse: bool = False
+
+    def __call__(self, x: Value) -> jax.Array:
+        return getattr(lax, f"cum{self.name}")(x, self.axis, self.reverse)
+
+    @classmethod
+    def examples(cls, on: Sample) -> Examples:
+        for axis in range(len(on.shape)):
+            yield cls("sum", axis, reverse=bool(axis % 2)), (on.value,)
