@@ -30,11 +30,12 @@ def from_readme(marker):
 WAYS = {
     "qarray": (from_wheels("hijax-qarray"), [".", "packages/hijax-qarray"]),
     "qarray-cpu": (from_wheels("hijax-qarray[cpu]"), [".", "packages/hijax-qarray-cpu"]),
+    "hub": (from_wheels("hijax-hub"), ["packages/hijax-hub"]),
     "rank1": (from_wheels("hijax-rank1"), ["packages/hijax-rank1"]),
     "tuple": (from_wheels("hijax-tuple"), ["packages/hijax-tuple"]),
     "testing": (from_wheels("hijax-testing"), ["packages/hijax-core", "packages/hijax-testing"]),
     "root": ([REPOSITORY], [".", "packages/hijax-rank1", "packages/hijax-tuple"]),
-    "clone": (from_readme(".[cpu]"), [".", "packages/hijax-qarray-cpu"]),
+    "clone": (from_readme(".[cpu]"), [".", "packages/hijax-qarray-cpu", "packages/hijax-hub"]),
     "two-urls": (from_readme("$URL"), ["."]),
 }
 

@@ -72,6 +72,14 @@ def test_like_is_checked_before_anything_is_read(toy, like, message):
     assert not toy.reads
 
 
+def test_progress_shows_only_on_a_terminal(toy, capsys, monkeypatch):
+    hijax.load(toy.path)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    hijax.load(toy.path)
+    assert "B/s" in capsys.readouterr().err
+
+
 def test_a_readers_error_gains_the_path(toy):
     broken = toy.path.rename(toy.path.with_suffix(".broken"))
     with pytest.raises(ValueError, match=r"Cannot load .*model.broken: its third tensor"):

@@ -1,0 +1,81 @@
+"""`Permuted`: a matrix whose columns are stored in another order."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import hijax
+from hijax import operations
+
+
+class PermutedTy(hijax.DerivedType):
+    """The type of a `Permuted`. Its tangents are dense."""
+
+    def describe(self) -> hijax.Layout:
+        base, order = self.components
+        if not jnp.issubdtype(order.dtype, jnp.integer) or base.shape[-1:] != order.shape[-1:]:
+            raise TypeError(f"The order of {base} needs one integer a column, but is {order}.")
+        return dataclasses.replace(super().describe(), dtype=base.dtype)
+
+    def check_piece(self, axis: int, size: int) -> None:
+        if axis == self.ndim - 1 and size != self.shape[-1]:
+            raise ValueError(
+                "The columns of a Permuted matrix cannot be sharded, since each group of them is "
+                "scattered over the whole row. Shard its rows."
+            )
+
+    def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
+        return f"permuted({self.components[0].str_short(short_dtypes, mesh_axis_types)})"
+
+
+@hijax.hitype("... m n", type=PermutedTy)
+class Permuted:
+    """The matrix whose column `order[j]` is column `j` of `base`.
+
+    GPTQ may put any columns in one group. They load as a `QArray` with each group's columns side
+    by side, inside one of these. Under `hijax.lift`, a product reorders its other operand instead.
+    """
+
+    base: Any = hijax.component("... m k")
+    order: jax.Array = hijax.component("... n")
+
+    def materialize(self) -> jax.Array:
+        sources = jnp.argsort(self.order)[..., None, :]
+        return jnp.take_along_axis(hijax.materialize(self.base), sources, axis=-1)
+
+
+def _apply(dot: operations.Dot, side: int, w: Any, x: Any) -> jax.Array:
+    return dot(x, w) if side else dot(w, x)
+
+
+@hijax.primitive(linear=1, name="dot_permuted")
+def product(w: Permuted, x: jax.Array, *, dot: operations.Dot, side: int) -> jax.Array:
+    """`dot`, with the matrix `w` as operand `side` and `x` as the other."""
+    multiply = hijax.lift(functools.partial(_apply, dot, side))
+    if 1 in dot.contracting[side]:
+        axis = dot.contracting[1 - side][dot.contracting[side].index(1)]
+        return multiply(w.base, operations.Take(axis)(x, w.order))
+    result = multiply(w.base, x)
+    axis = result.ndim - 1 if side else len(dot.batch[0]) + dot.free(0, 2).index(1)
+    return operations.Take(axis)(result, jnp.argsort(w.order))
+
+
+product.defjvps(
+    lambda w_dot, _, w, x, *, dot, side: _apply(dot, side, w_dot, x),
+    lambda x_dot, _, w, x, *, dot, side: product(w, x_dot, dot=dot, side=side),
+)
+
+
+def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., jax.Array] | None:
+    permuted = [isinstance(ty, PermutedTy) for ty in types]
+    if not isinstance(operation, operations.Dot) or not any(permuted):
+        return None
+    side = permuted.index(True)
+    plain = isinstance(types[1 - side], hijax.ShapedArray)
+    if not plain or types[side].ndim != 2 or 1 in operation.batch[side]:
+        return None
+    return lambda *operands: product(operands[side], operands[1 - side], dot=operation, side=side)

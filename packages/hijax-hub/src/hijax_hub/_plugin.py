@@ -1,0 +1,39 @@
+"""The hooks through which hijax finds this package."""
+
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import hijax
+from hijax_hub import _folder, _permuted
+from hijax_hub._gguf import reading
+
+
+@hijax.hookimpl
+def hijax_reader(path: str) -> hijax.Contents | None:
+    location = pathlib.Path(path)
+    if location.is_dir() or path.endswith(".index.json"):
+        return _folder.read(location)
+    return reading.read(location) if reading.is_gguf(location) else None
+
+
+@hijax.hookimpl
+def hijax_types() -> dict[str, type]:
+    return {"hijax-hub/Permuted": _permuted.PermutedTy}
+
+
+@hijax.hookimpl
+def hijax_primitives() -> list[Any]:
+    return [_permuted.product]
+
+
+@hijax.hookimpl
+def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[..., Any] | None:
+    return _permuted.find(operation, operand_types)
+
+
+@hijax.hookimpl
+def hijax_cases() -> list[Any]:
+    from hijax_hub import _cases
+
+    return _cases.CASES

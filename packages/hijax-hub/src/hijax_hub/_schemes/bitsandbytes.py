@@ -1,0 +1,107 @@
+"""bitsandbytes' nf4 and fp4: a flattened `weight`, with its tables and settings in other tensors."""
+
+import functools
+import json
+import math
+from fractions import Fraction
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+import hijax
+from hijax_hub._assembly import Part, assemble, constant, spec
+from hijax_hub._schemes.layer import FLOATS, Layer, Settings, cover
+from hijax_qarray import from_codes
+
+MARKERS = [".weight.quant_state.bitsandbytes__nf4", ".weight.quant_state.bitsandbytes__fp4", ".SCB"]
+
+
+def read(layer: Layer, settings: Settings) -> hijax.Entry:
+    if layer.marker == ".SCB":
+        raise ValueError(
+            f"the layer {layer.name!r} is in bitsandbytes' 8-bit format, and hijax-hub reads its "
+            "nf4 and fp4. Use a 4-bit copy of the model, or quantize the original."
+        )
+    state = _state(layer)
+    shape, block = state.sizes("shape", 2), state.size("blocksize")
+    count = math.prod(shape)
+    packed = layer.take(".weight", ["uint8", *FLOATS], [None, 1])
+    if packed.nbytes != cover(count, 2):
+        layer.refuse(
+            f"the weight has {packed.nbytes:,} bytes, which is not 4 bits for {list(shape)}"
+        )
+    options: dict[str, Any] = {
+        "inputs": shape[1],
+        "block": block,
+        "dtype": jnp.dtype(state.choice("dtype", FLOATS)),
+        "levels": _table(layer, ".weight.quant_map", 16),
+    }
+    nested = "nested_blocksize" in state.values
+    absmax = layer.take(".weight.absmax", ["uint8" if nested else "float32"], [cover(count, block)])
+    parts = [
+        Part(packed, 0, Fraction(shape[1], 2 * spec(packed).dtype.itemsize)),
+        Part(absmax, 0, Fraction(shape[1], block)),
+    ]
+    if nested:
+        run = state.size("nested_blocksize")
+        outer = layer.take(".weight.nested_absmax", ["float32"], [cover(spec(absmax).size, run)])
+        parts.append(Part(outer, 0, Fraction(shape[1], block * run)))
+        table = _table(layer, ".weight.nested_quant_map", 256)
+        offset = np.float32(state.get("nested_offset", float))
+        parts.append(constant(np.asarray(offset), 0))
+        options |= {"run": run, "nested_levels": table}
+    return assemble(_build, parts, **options)
+
+
+def _state(layer: Layer) -> Settings:
+    try:
+        return Settings(
+            dict(json.loads(layer.take(layer.marker, ["uint8"], [None]).read().tobytes()))
+        )
+    except (TypeError, UnicodeError, json.JSONDecodeError, RecursionError):
+        layer.refuse(f"the tensor {layer.name + layer.marker!r} does not hold a JSON object")
+
+
+def _table(layer: Layer, suffix: str, size: int) -> tuple[float, ...]:
+    return tuple(layer.take(suffix, ["float32"], [size]).read().tolist())
+
+
+def _build(
+    packed: np.ndarray,
+    absmax: np.ndarray,
+    outer: np.ndarray | None = None,
+    offset: np.ndarray | None = None,
+    *,
+    inputs: int,
+    block: int,
+    dtype: np.dtype,
+    levels: tuple[float, ...],
+    run: int = 0,
+    nested_levels: tuple[float, ...] = (),
+) -> Any:
+    xp, data = packed.__array_namespace__(), packed.reshape(-1).view(np.uint8)
+    codes = xp.stack([data >> 4, data & 15], axis=-1).reshape(-1)
+    codes = codes[: codes.size // inputs * inputs].reshape(-1, inputs)
+    # Blocks run on from one row into the next, so each is split into pieces that do not.
+    piece = math.gcd(inputs, block)
+    scales: Any = xp.repeat(absmax, block // piece)[: codes.size // piece]
+    if outer is None:
+        scales = scales.reshape(len(codes), -1)
+    else:
+        scales = from_codes(
+            scales,
+            outer,
+            offset=xp.broadcast_to(offset, outer.shape),
+            format="table",
+            levels=nested_levels,
+            blocks=(run * block // piece,),
+        )
+    table = {"format": "nf4"} if levels == _nf4() else {"format": "table", "levels": levels}
+    return from_codes(codes, scales, blocks=(1, piece), dtype=dtype, **table)
+
+
+@functools.cache
+def _nf4() -> tuple[float, ...]:
+    example = from_codes(np.zeros(2, np.uint8), np.ones(1, np.float32), format="nf4", blocks=(2,))
+    return tuple(np.array(example.levels, np.float32).tolist())
