@@ -19,7 +19,10 @@ PURE = sorted({path.parent.name for path in ROOT.glob("packages/*/pyproject.toml
 # For each supported minor version of JAX: the requirement, and the oldest Python that has it.
 JAX = {"0.10": ("jax==0.10.2", 11), "0.11": ("jax==0.11.*", 12), "0.12": ("jax==0.12.*", 12)}
 TEST_TOOLS = ["pytest-xdist", "hypothesis", "optax", "flax", "equinox", "orbax-checkpoint", "nox"]
+TEST_TOOLS += ["tokenizers>=1"]
 EXAMPLE_TOOLS = ["huggingface_hub", "tokenizers>=1", "optax"]
+PEERS = ["llama-cpp-python", "transformers", "accelerate", "compressed-tensors", "bitsandbytes"]
+PEERS += ["peft", "mlx[cpu]" if sys.platform == "linux" else "mlx", "torch==2.13.0"]
 
 
 def source(package: str) -> str:
@@ -102,6 +105,23 @@ def gpt2(session: nox.Session) -> None:
     """Run GPT-2 on quantized weights, beside float32."""
     install(session, *EXAMPLE_TOOLS)
     session.run("python", "docs/examples/gpt2.py", *session.posargs)
+
+
+@nox.session
+def llama(session: nox.Session) -> None:
+    """Generate text from a quantized Llama: a GGUF file, a folder or a name on the Hub."""
+    install(session, *EXAMPLE_TOOLS)
+    session.run("python", "docs/examples/llama.py", *session.posargs)
+
+
+@nox.session
+def peers(session: nox.Session) -> None:
+    """Check files and logits against llama.cpp, Transformers, PEFT and the other formats' makers."""
+    install(session, *PEERS)
+    # These models are large enough to need the optimized code that conftest.py turns off.
+    flags = "--xla_force_host_platform_device_count=1 --xla_backend_optimization_level=3"
+    options = ["-q", "-s", "-o", "python_files=peer_*.py", *session.posargs]
+    session.run("pytest", "tests/peers", *options, env={"XLA_FLAGS": flags})
 
 
 @nox.session

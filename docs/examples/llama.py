@@ -1,0 +1,125 @@
+"""Generate text with a Llama whose weights stay quantized.
+
+    python docs/examples/llama.py [MODEL] [--prompt TEXT] [--format int4]
+
+MODEL is a GGUF file, a folder, a name on the Hugging Face Hub, or NAME/FILE.gguf there. The model
+itself, in llama_model.py, is plain jax.numpy and knows nothing of quantization.
+"""
+
+import argparse
+import functools
+import pathlib
+import sys
+import time
+
+import jax
+import numpy as np
+from llama_model import Llama
+
+import hijax
+from hijax_hub import load_adapters, load_model
+from hijax_qarray import quantize_tree
+
+DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROJECTIONS = r"_proj\.weight$"
+ENDS = r"(embed_tokens|lm_head)\.weight$"
+
+
+def fetch(name):
+    """The path of a model, which is downloaded unless it is on this machine."""
+    if pathlib.Path(name).exists():
+        return pathlib.Path(name)
+    from huggingface_hub import snapshot_download
+
+    if name.endswith(".gguf") and name.count("/") < 2:
+        raise FileNotFoundError(
+            f"There is no file {name}. On the Hub, name it as OWNER/MODEL/FILE."
+        )
+    if not name.endswith(".gguf"):
+        patterns = ["*.json", "model*.safetensors"]
+        return pathlib.Path(snapshot_download(name, allow_patterns=patterns))
+    owner, model, file = name.split("/", 2)
+    parts = file.replace("-00001-of-", "-*-of-")
+    return pathlib.Path(snapshot_download(f"{owner}/{model}", allow_patterns=parts), file)
+
+
+def quantized(weights, format):
+    """Projections in groups of 32, as llama.cpp has them, and the embeddings in int8."""
+    options = {"axis": -1, "group_size": 32}
+    if not format.startswith("mx"):
+        options["scale_dtype"] = "float16"
+    calibration = "signed" if format.startswith(("int", "iq")) else "absmax"
+    weights = quantize_tree(weights, format, select=PROJECTIONS, calibration=calibration, **options)
+    return quantize_tree(
+        weights, "int8", select=ENDS, axis=-1, group_size=32, scale_dtype="float16"
+    )
+
+
+@functools.partial(hijax.jit, static_argnums=0, donate_argnums=3)
+def step(model, weights, tokens, cache, start):
+    # With strict=True, anything that would build a dense weight is an error.
+    run = hijax.lift(functools.partial(model, last=True), strict=True)
+    logits, cache = run(weights, tokens, cache, start)
+    return logits.argmax(axis=1), cache
+
+
+def generate(model, weights, prompt, count):
+    """Yield the `count` likeliest tokens after the prompt, one at a time."""
+    tokens, cache, start = np.array(prompt, np.int32), model.empty_cache(len(prompt) + count), 0
+    for _ in range(count):
+        chosen, cache = step(model, weights, tokens, cache, start)
+        tokens, start = np.asarray(chosen), start + len(tokens)
+        yield int(tokens[0])
+
+
+def run(options):
+    from tokenizers import Tokenizer
+
+    weights, config, vocabulary = load_model(fetch(options.model))
+    if vocabulary is None:
+        raise ValueError(f"{options.model} has no tokenizer that can be read.")
+    model, tokenizer = Llama.from_config(config), Tokenizer.from_str(vocabulary).compile()
+    prompt = list(tokenizer.encode(options.prompt).ids)
+    if not prompt or not 1 <= options.tokens <= model.context - len(prompt):
+        raise ValueError(f"Give a prompt, and from 1 to {model.context - len(prompt)} --tokens.")
+    is_plain = all(isinstance(w, jax.Array) for w in weights.values())
+    if options.format not in (None, "none") and not is_plain:
+        raise ValueError(f"{options.model} is quantized already. Leave out --format.")
+    if is_plain and options.format != "none":
+        weights = quantized(weights, options.format or "int8")
+    if options.adapters:
+        weights = load_adapters(options.adapters, weights)
+
+    tokens, times, shown = list(prompt), [time.perf_counter()], ""
+    for token in generate(model, weights, prompt, options.tokens):
+        times.append(time.perf_counter())
+        if token in np.ravel(config.get("eos_token_id")):
+            break
+        tokens.append(token)
+        # A character may take several tokens, and decodes as U+FFFD until it is whole.
+        text = tokenizer.decode(tokens).rstrip("\ufffd")
+        print(text[len(shown) :], end="", flush=True)
+        shown = text
+
+    held, count = hijax.nbytes(weights), sum(w.size for w in weights.values())
+    print(f"\n\n{count:,} weights held in {held:,} bytes, {8 * held / count:.2f} bits each")
+    if len(times) > 3:  # The first two steps compile.
+        print(f"{1 / np.median(np.diff(times[2:])):.1f} tokens a second")
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Generate text from a quantized Llama.")
+    add = parser.add_argument
+    add("model", nargs="?", default=DEFAULT, help="a GGUF file, a folder or a name on the Hub")
+    add("--prompt", default="The river rose in the night, and by morning")
+    add("--tokens", type=int, default=48, help="how many to generate, at most")
+    add("--format", help="what to quantize float weights to, or none (default: int8)")
+    add("--adapters", metavar="FOLDER", help="a PEFT adapter to apply")
+    try:
+        run(parser.parse_args())
+    except (OSError, ValueError) as error:
+        sys.exit(f"llama.py: {error}")
+
+
+if __name__ == "__main__":
+    main()
