@@ -42,3 +42,17 @@ def test_plain_requantizing_loses_them():
 
     trained, _ = train(step, (params, optimizer.init(hijax.materialize(params))))
     assert isinstance(trained["w"], QArray) and loss(trained) > 0.5
+
+
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
+def test_apply_tangent_keeps_the_type(format):
+    x, tangent = jax.random.normal(jax.random.key(0), (2, 4, 32))
+    q = quantize(x.astype(jnp.bfloat16), format)
+    wanted = quantize_like(
+        dequantize(quantize(x.astype(jnp.bfloat16).astype("f4"), format)) - tangent / 2, q
+    )
+    for step in hijax.apply_tangent, hijax.jit(hijax.apply_tangent):
+        moved = step(q, tangent, -0.5)
+        assert jax.typeof(moved) == jax.typeof(q)
+        assert (dequantize(moved) == dequantize(wanted)).all()
+        assert (dequantize(step(q, tangent, 0.0)) == dequantize(q)).all()

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 import hijax
 from hijax_qarray._coded import wide_dtype
 from hijax_qarray._quantize import quantize_like
 from hijax_qarray._rescale import cast
-from hijax_qarray._type import is_quantized
+from hijax_qarray._type import QArray, is_quantized
 
 T = TypeVar("T")
 
@@ -77,6 +78,12 @@ class QuantizedOptimizer:
         ]
         kept = state.master and [None if old is None else w for old, w in zip(master, dense)]
         return tree.unflatten(new), OptimizerState(inner, kept, key)
+
+
+def moved(q: QArray, tangent: jax.Array, step: ArrayLike) -> QArray:
+    dense = _dense(q)
+    change = jnp.asarray(step, dense.dtype) * jnp.asarray(tangent, dense.dtype)
+    return quantize_like(dense + change, q)
 
 
 def _copied(tree: T) -> T:

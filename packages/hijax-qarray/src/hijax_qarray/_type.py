@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import hijax
 from hijax_qarray import _formats, _packing
@@ -347,6 +348,16 @@ class QArray:
 
     def materialize(self) -> jax.Array:
         return _dense(opened(self))
+
+    def apply_tangent(self, tangent: jax.Array, step: ArrayLike) -> "QArray":
+        """`self + step * tangent`, summed in at least float32 and rounded as by `quantize_like`.
+
+        A move of less than half a quantization step is lost. `QuantizedOptimizer` keeps those.
+        """
+        # Quantizing is built on this class, so it cannot be imported before it.
+        from hijax_qarray._training import moved
+
+        return moved(self, tangent, step)
 
     def __repr__(self) -> str:
         return f"QArray({jax.typeof(self)}, blocks={self.blocks})"
