@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from hijax import _graphs
-from hijax._adapter import values
+from hijax._adapter import forwarding, values
 from hijax._graphs import ROOT, Builder, Graph, Link, Shell
 from hijax._protocol.lowering import is_hi
 
@@ -39,16 +39,23 @@ def call_with_state(
         copies = [builder.objects[index] for index in range(len(graph.objects))]
         result = function(*copied)
         _check_unchanged(before[ROOT], Graph(copied, copies).shells[ROOT])
-        after = Graph(result, copies).shells
-        return {n: new for n, new in after.items() if n == ROOT or not _same(before.get(n), new)}
+        after, source = Graph(result, copies).shells, forwarding.tracer_sources()
+        # Flax's transformations return all of a model's state, most of it just as it went in.
+        for index in range(len(copies)):
+            after[index].items[:] = map(source, after[index].items)
+        return _changes(before, after)
 
-    changes = trace(pure, graph.shells)
+    changes = _changes(graph.shells, trace(pure, graph.shells))
     changed = {n: node for n, node in enumerate(graph.objects) if n in changes}
     _check_optimizers(graph, changed, changes)
     builder = Builder(changes, dict(enumerate(graph.objects)))
     for index, node in changed.items():
         _write(node, builder.build(index))
     return builder.build()
+
+
+def _changes(before: Shells, after: Shells) -> Shells:
+    return {n: new for n, new in after.items() if n == ROOT or not _same(before.get(n), new)}
 
 
 def _same(old: Shell | None, new: Shell) -> bool:
@@ -64,12 +71,20 @@ def _same_items(old: Shell, new: Shell) -> bool:
 
 def _write(node: Any, source: Any) -> None:
     # Each branch starts with an assignment that Flax refuses if an outer trace owns the object.
-    if _graphs.is_variable(node):
-        node.set_raw_value(source.get_raw_value())
-        node.update_from_state(source)
-    else:
-        sys.modules["flax.nnx"].Pytree.__setattr__(node, "_is_being_refilled", True)
-        _graphs.refill(node, source)
+    try:
+        if _graphs.is_variable(node):
+            node.set_raw_value(source.get_raw_value())
+            node.update_from_state(source)
+        else:
+            sys.modules["flax.nnx"].Pytree.__setattr__(node, "_is_being_refilled", True)
+            _graphs.refill(node, source)
+    except sys.modules["flax.errors"].TraceContextError as error:
+        error.add_note(
+            "The lifted function changed a model that belongs outside the transformation around "
+            "it. Pass the model as an argument of nnx.jit or nnx.grad, not of JAX's own function "
+            "or in a closure. If it should not change, call its `eval()` first."
+        )
+        raise
 
 
 def _check_unchanged(old: Shell, new: Shell) -> None:
