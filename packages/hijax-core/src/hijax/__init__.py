@@ -6,15 +6,24 @@ import typing as _typing
 
 from hijax import operations
 from hijax._adapter import tracing as _tracing
+from hijax._adapter import values as _values
 from hijax._adapter.values import (
+    AbstractRef,
+    AbstractValue,
     GradAccum,
     NullAccum,
+    RefAccum,
     ShapedArray,
+    TransformedRef,
+    ValAccum,
     Zero,
     aval_method,
     aval_property,
+    control_flow_allowed_effects,
     instantiate_zeros,
+    is_undefined_primal,
 )
+from hijax._components.batch_helpers import bdims_at_front, unmap_avals, vmap_rule
 from hijax._components.opened import move_batch_axis
 from hijax._components.pack_unpack import pack, unpack
 from hijax._components.stand_ins import unlift
@@ -65,7 +74,12 @@ if _typing.TYPE_CHECKING:
 
 _tracing.hide_frames(_os.path.dirname(__file__) + _os.sep)
 
+# Its name in JAX 0.10.
+VJPHiPrimitive = HiPrim
+
 __all__ = [
+    "AbstractRef",
+    "AbstractValue",
     "Contents",
     "DerivedType",
     "Entry",
@@ -79,15 +93,21 @@ __all__ = [
     "NullAccum",
     "PluginConflictError",
     "PluginWarning",
+    "RefAccum",
     "ShapedArray",
+    "TransformedRef",
+    "VJPHiPrimitive",
+    "ValAccum",
     "Zero",
     "apply_tangent",
     "aval_method",
     "aval_property",
+    "bdims_at_front",
     "call_hook",
     "checkpoint",
     "component",
     "cond",
+    "control_flow_allowed_effects",
     "device_get",
     "device_put",
     "explain",
@@ -96,6 +116,7 @@ __all__ = [
     "hitype",
     "hookimpl",
     "instantiate_zeros",
+    "is_undefined_primal",
     "jit",
     "jvp_from_lin",
     "lift",
@@ -123,12 +144,14 @@ __all__ = [
     "switch",
     "to_arrays",
     "unlift",
+    "unmap_avals",
     "unpack",
     "unregister_plugin",
     "use_kernels",
     "vjp_from_jvp",
     "vjp_from_lin",
     "vmap",
+    "vmap_rule",
     "while_loop",
     "with_sharding_constraint",
 ]
@@ -148,6 +171,8 @@ _LIBRARIES = ("equinox", "orbax")
 def __getattr__(name: str) -> _typing.Any:
     if name in _LIBRARIES:
         return _importlib.import_module(f"hijax.{name}")
+    if name in _values.RETIRED:
+        return _values.retired(name)
     if name not in _LAZY:
         raise AttributeError(f"module 'hijax' has no attribute {name!r}")
     return getattr(_importlib.import_module(_LAZY[name]), name)

@@ -7,19 +7,31 @@ same for every JAX version.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax._src import api_util, checkify, core, source_info_util
 from jax._src import linear_util as lu
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
+from jax._src.state.types import AbstractRef
 
 from hijax._adapter import tracing
 from hijax._adapter.version import JAX
 
 Values = Sequence[Any]
 Linearization = tuple[Values, Sequence[bool], Values, Callable[..., Values]]
+# What a backward rule reports, for `with_logs` of the function that `jax.vjp` returns.
+Logs = dict[str, Any] | None
+
+HAS_LOGS = LINEARIZES_CONSTANTS = JAX >= (0, 11)
+
+
+class Named(NamedTuple):
+    """Residuals, with the structured ones that `jax.vjp` shows its caller from JAX 0.11 on."""
+
+    residuals: Any
+    structured: Any
 
 
 class Rules(Protocol):
@@ -33,13 +45,18 @@ class Rules(Protocol):
     def out_types(self) -> Values: ...
     @property
     def effects(self) -> frozenset[Any]: ...
+    @property
+    def skips_constants(self) -> bool: ...
+    def stage(self, trace: Any, source: Any, args: Values) -> Values: ...
     def expand(self, args: Values) -> Values: ...
     def expansion(self, args: Values) -> tracing.Program: ...
     def jvp(self, primals: Values, tangents: Values) -> tuple[Values, Values]: ...
     def linearize(self, is_vjp: bool, nonzero: Sequence[bool], args: Values) -> Linearization: ...
-    def transpose(self, cotangents: Values, args: Values) -> None: ...
+    def transpose(self, cotangents: Values, args: Values) -> Logs: ...
     def batch(self, axis: Any, args: Values, dims: Values) -> tuple[Values, Values]: ...
-    def dce(self, used: Sequence[bool]) -> tuple[Sequence[bool], Sequence[bool], Any] | None: ...
+    def dce(
+        self, used: Sequence[bool], live: Sequence[bool] | None
+    ) -> tuple[Sequence[bool], Sequence[bool], Any] | None: ...
     def remat(self, policy: Any, args: Values) -> tuple[Values, Values, Callable[..., Values]]: ...
 
 
@@ -83,10 +100,15 @@ def saves_only_arrays(primitive: Any, *_: Any, **params: Any) -> bool:
     return primitive is not hijax_p or not any(a.is_high for a in params["rules"].out_types)
 
 
-def _stage(trace: Any, source: Any, *args: Any, rules: Rules) -> list[Any]:
+def emit(rules: Rules, trace: Any, source: Any, args: Values) -> list[Any]:
+    """Record the equation."""
     # JAX's default would keep `rules`, and whatever its params hold, in a global cache.
     params = {"rules": rules}
     return trace.emit_eqn(args, list(rules.out_types), hijax_p, params, rules.effects, source)
+
+
+def _stage(trace: Any, source: Any, *args: Any, rules: Rules) -> Values:
+    return rules.stage(trace, source, args)
 
 
 def _to_lojax(*args: Any, rules: Rules) -> list[Any]:
@@ -109,16 +131,23 @@ def _to_lojax(*args: Any, rules: Rules) -> list[Any]:
 
 
 def _linearize(is_vjp: bool, nonzero: Sequence[bool], *args: Any, rules: Rules) -> tuple[Any, ...]:
+    is_constant = not any(nonzero) and rules.skips_constants
+    if is_constant and not any(isinstance(core.typeof(x), AbstractRef) for x in args):
+        outputs: Values = bind(rules, args)
+        zeros = [ad.Zero(aval) for aval in rules.out_types]  # JAX reads only their class.
+        return outputs, [False] * len(outputs), None, None, lambda *_: zeros
     outputs, nonzero_out, residuals, apply = rules.linearize(is_vjp, nonzero, args)
     if JAX < (0, 11):
         return outputs, nonzero_out, residuals, apply
+    if isinstance(residuals, Named):
+        return outputs, nonzero_out, *residuals, lambda r, s, *dots: apply(Named(r, s), *dots)
     return outputs, nonzero_out, residuals, None, lambda res, _, *tangents: apply(res, *tangents)
 
 
 def _dce(used: Sequence[bool], *live_inputs_and_equation: Any) -> tuple[list[bool], Any]:
-    equation = live_inputs_and_equation[-1]
+    *live, equation = live_inputs_and_equation
     rules = equation.params["rules"]
-    answer = rules.dce(used)
+    answer = rules.dce(used, live[0] if live else None)
     if answer is None:
         return [False] * len(equation.invars), None
     needed, produced, new_rules = answer
@@ -161,6 +190,8 @@ pe.custom_staging_rules[hijax_p] = _stage
 pe.dce_rules[hijax_p] = _dce
 ad.primitive_jvps[hijax_p] = lambda primals, tangents, *, rules: rules.jvp(primals, tangents)
 ad.primitive_linearizations[hijax_p] = _linearize
+if LINEARIZES_CONSTANTS:
+    vars(ad)["linearize_on_zero_tangents"].add(hijax_p)
 ad.fancy_transposes[hijax_p] = lambda cotangents, *args, rules: rules.transpose(cotangents, args)
 batching.fancy_primitive_batchers[hijax_p] = lambda axis, args, dims, *, rules: rules.batch(
     axis, args, dims

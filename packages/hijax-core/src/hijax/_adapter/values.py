@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from jax._src import ad_util, core, hijax, tree_util
+from jax._src import ad_util, core, effects, hijax, tree_util
 from jax._src.interpreters import ad
-from jax._src.state.types import AbstractRef
+from jax._src.state import types
+from jax.experimental import hijax as public
 
 # JAX's type of a value: a `ShapedArray` or a `HiType`. Each has attributes that the other lacks.
 Type: TypeAlias = Any
@@ -21,6 +22,10 @@ aval_method = core.aval_method
 aval_property = core.aval_property
 typeof = core.typeof
 
+AbstractRef = types.AbstractRef
+TransformedRef = types.TransformedRef
+control_flow_allowed_effects = effects.control_flow_allowed_effects
+
 HiType = hijax.HiType
 HiPspec = hijax.HiPspec
 MappingSpec = hijax.MappingSpec
@@ -29,11 +34,28 @@ register_hitype = hijax.register_hitype
 Zero = ad_util.Zero
 GradAccum = ad.GradAccum
 NullAccum = ad.NullAccum
+RefAccum = ad.RefAccum
 ValAccum = ad.ValAccum
+is_undefined_primal = ad.is_undefined_primal
 add_tangents = ad.add_tangents
 instantiate_zeros: Callable[[Any], Any] = ad.instantiate_zeros
 
 broadcast_prefix = tree_util.broadcast_prefix
+
+
+# What `jax.experimental.hijax` had in JAX 0.10 and has lost since, with what took its place.
+RETIRED = {
+    "AvalMutableQDD": "a ref of a hi value",
+    "AvalQDD": "a ref of a hi value",
+    "HiPrimitive": "hijax.HiPrim",
+    "MutableHiType": "a ref of a hi value",
+}
+
+
+def retired(name: str) -> type:
+    if not hasattr(public, name):
+        raise AttributeError(f"`{name}` exists only with JAX 0.10. Use {RETIRED[name]}.")
+    return getattr(public, name)
 
 
 def contents_type(x: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hijax._adapter import offsets, tracing, values
 from hijax._components import split_join
-from hijax._primitives import checks, kernels
+from hijax._primitives import accumulators, kernels
 from hijax._primitives.autodiff import fill, is_zero, nonzero
 from hijax._primitives.dispatch import Application
 from hijax._protocol import lowering
@@ -87,5 +87,5 @@ def transpose_expansion(applied: Application, cotangent: Any, args: Values) -> N
             values.instantiate_zeros(values.Zero(aval) if lowering.is_integer(aval) else part)
             for aval, part in zip(lowering.lo_types(ty.to_ct_aval()), found)
         ]
-        if checks.is_live(total):
+        if accumulators.is_live(total):
             total.accum(split_join.from_components(ty, parts))

@@ -9,9 +9,9 @@ import jax
 
 from hijax._adapter import batching, binding, tracing, values
 from hijax._adapter.values import Tree, Value
-from hijax._primitives import checks, rules
+from hijax._primitives import accumulators, checks, rules
 from hijax._primitives.rules import Resolved
-from hijax._protocol import lowering
+from hijax._protocol import lowering, prefixes
 
 Values = Sequence[Any]
 
@@ -77,6 +77,17 @@ def call_jvp(applied: Resolved, primals: Values, tangents: Values) -> tuple[Valu
     return checks.outputs(applied, "jvp", result), checks.tangents(applied, "jvp", tangent)
 
 
+def with_structured(residuals: Tree, rest: Values) -> Tree:
+    """The residuals of a forward rule, given what it returned after them."""
+    has_structured = len(rest) > 1 and rest[1] is not None
+    return binding.Named(residuals, rest[1]) if has_structured else residuals
+
+
+def as_arguments(residuals: Tree) -> tuple[Tree, ...]:
+    """What the second rule of a pair takes first: the residuals, and the structured ones if any."""
+    return tuple(residuals) if isinstance(residuals, binding.Named) else (residuals,)
+
+
 def call_forward(
     applied: Resolved, transformation: str, mask: Sequence[bool], args: Values
 ) -> tuple[Values, Any, list[bool]]:
@@ -84,9 +95,11 @@ def call_forward(
     method, unflatten = rules.METHODS[transformation][0], applied.in_tree.unflatten
     forward, _ = applied.require(transformation)
     answer = forward(unflatten(list(mask)), *unflatten(args))
-    result, residuals, *rest = checks.pair(applied, method, "result, residuals", answer, extra=1)
+    result, residuals, *rest = checks.pair(applied, method, "result, residuals", answer, extra=2)
+    residuals = with_structured(residuals, rest)
     outputs = checks.outputs(applied, method, result)
-    marked = values.broadcast_prefix(rest[0] if rest else True, applied.primitive.out_aval)
+    flags = rest[0] if rest else any(mask) or applied.skips_constants
+    marked = checks.per_leaf(applied, method, "which results move", applied.out_tree, flags)
     tangent_types = [aval.to_tangent_aval() for aval in applied.out_types]
     return (
         outputs,
@@ -95,43 +108,60 @@ def call_forward(
     )
 
 
-def call_backward(applied: Resolved, residuals: Any, cotangents: Values, targets: Values) -> None:
+def call_backward(
+    applied: Resolved, residuals: Any, cotangents: Values, targets: Values
+) -> binding.Logs:
     """Run the backward rule, and add its results to one accumulator per input."""
     _, backward = applied.require("vjp")
     cotangent = applied.out_tree.unflatten(unmarked(cotangents))
+    takes_structured = isinstance(backward, rules.Accumulating) and (
+        applied.defines("vjp_bwd") or not applied.defines("vjp_bwd_retval_logs")
+    )
+    if isinstance(residuals, binding.Named) and not takes_structured:
+        raise TypeError(
+            f"{applied.name}.vjp_fwd returned structured residuals, so its backward rule must be "
+            "`vjp_bwd(residuals, structured, cotangent, *accumulators)`."
+        )
     if isinstance(backward, rules.Accumulating):
-        sums = checks.accumulators(applied, "vjp_bwd", targets)
-        if backward.function(residuals, cotangent, *sums) is not None:
-            raise TypeError(
-                f"{applied.name}.vjp_bwd must return None. To return cotangents instead of "
-                "passing them to `.accum`, name it `vjp_bwd_retval`."
-            )
-        return
-    method, count = "vjp_bwd_retval", len(applied.primitive.in_avals)
-    answer = backward(residuals, cotangent)
-    if not isinstance(answer, tuple | list) or len(answer) != count:
+        sums = accumulators.checked(applied, "vjp_bwd", targets)
+        answer = backward.function(*as_arguments(residuals), cotangent, *sums)
+        advice = "To return cotangents, not pass them to `.accum`, name it `vjp_bwd_retval`."
+        return checks.logs(applied, "vjp_bwd", answer, advice)
+    method = "vjp_bwd_retval"
+    sums = accumulators.checked(applied, method, targets)
+    accumulate(applied, method, backward(residuals, cotangent), sums)
+    return None
+
+
+def accumulate(applied: Resolved, method: str, answer: Tree, sums: Tree) -> None:
+    """Add the cotangents that a rule returned to the accumulators of its arguments."""
+    is_nothing = lambda x: x is None or is_zero(x)
+    count = len(applied.primitive.in_avals)
+    if not is_nothing(answer) and (not isinstance(answer, tuple | list) or len(answer) != count):
         raise TypeError(
             f"{applied.name}.{method} must return a tuple of {count} cotangents, one for each "
             f"argument, but returned {answer!r}."
         )
-    sums = checks.accumulators(applied, method, targets)
-    for accumulators, part in zip(sums, answer):
-        if part is not None and not is_zero(part):
-            flat, tree = jax.tree.flatten(accumulators)
-            for target, value in zip(
-                flat, checks.flatten(applied, method, "cotangents", tree, part)
-            ):
-                target.accum(value)
+    try:
+        cotangents = prefixes.spread(answer, applied.in_tree, is_nothing)
+    except ValueError as error:
+        raise TypeError(
+            f"{applied.name}.{method} must return cotangents with the structure of the "
+            f"arguments, but {error}"
+        ) from None
+    for target, cotangent in zip(jax.tree.leaves(sums), cotangents):
+        target.accum(cotangent)
 
 
 def backward_values(
     applied: Resolved, residuals: Any, cotangents: Values, mask: Sequence[bool]
-) -> Values:
-    """The cotangents of the inputs that `mask` marks."""
+) -> tuple[Values, binding.Logs]:
+    """The cotangents of the inputs that `mask` marks, and the rule's logs."""
     pairs = zip(applied.in_types, mask)
     sums = [values.ValAccum(aval.to_ct_aval()) for aval, marked in pairs if marked]
-    call_backward(applied, residuals, cotangents, fill(mask, sums, _null_accumulators(applied)))
-    return [total.freeze() for total in sums]
+    targets = fill(mask, sums, _null_accumulators(applied))
+    logs = call_backward(applied, residuals, cotangents, targets)
+    return [total.freeze() for total in sums], logs
 
 
 def _null_accumulators(applied: Resolved) -> list[Any]:
@@ -174,15 +204,24 @@ def linearize(applied: Resolved, is_vjp: bool, mask: Sequence[bool], args: Value
     before = _sharing_integers(applied, applied.in_types, live(args, mask))
     after = _sharing_integers(applied, applied.out_types, live(outputs, out_mask))
     if any(x is not None for x in (*before, *after)):
-        residuals, apply = (residuals, before, after), functools.partial(_apply_aligned, apply)
+        residuals, apply = _with_alignment(residuals, apply, before, after)
     if jax.sharding.get_abstract_mesh().manual_axes:
         residuals, apply = _for_shard_map(residuals, apply)
     return outputs, out_mask, residuals, apply
 
 
-def _apply_aligned(apply: Callable[..., Values], saved: Tree, *tangents: Value) -> Values:
-    residuals, before, after = saved
-    return _aligned(after, apply(residuals, *_aligned(before, tangents)))
+def _with_alignment(
+    residuals: Tree, apply: Callable[..., Values], before: Values, after: Values
+) -> tuple[Tree, Callable[..., Values]]:
+    """Save the values whose integers the tangents need, beside the rule's own residuals."""
+    own, *structured = as_arguments(residuals)
+    join = binding.Named if structured else lambda saved: saved
+
+    def aligned(saved: Tree, *tangents: Value) -> Values:
+        (own, before, after), *structured = as_arguments(saved)
+        return _aligned(after, apply(join(own, *structured), *_aligned(before, tangents)))
+
+    return join((own, before, after), *structured), aligned
 
 
 def _for_shard_map(
@@ -208,7 +247,7 @@ def _apply_linearized(
     applied: Resolved, mask: Any, out_mask: Sequence[bool], residuals: Any, *tangents: Any
 ) -> Values:
     _, linearized = applied.require("linearize")
-    answer = linearized(residuals, *applied.in_tree.unflatten(tangents))
+    answer = linearized(*as_arguments(residuals), *applied.in_tree.unflatten(tangents))
     flat = checks.tangents(applied, "linearized", answer)
     return [values.instantiate_zeros(x) if marked else x for x, marked in zip(flat, out_mask)]
 
@@ -229,6 +268,7 @@ class _LinearStep:
     mask: tuple[bool, ...]
     out_mask: tuple[bool, ...]
     effects: frozenset[Any] = frozenset()
+    skips_constants = True
 
     name = property(lambda self: f"{self.applied.name}_tangent")
     params = property(lambda self: {})
@@ -241,12 +281,15 @@ class _LinearStep:
     def _residuals(self, known: Values) -> Any:
         raise NotImplementedError
 
+    def stage(self, trace: Any, source: Any, args: Values) -> Values:
+        return binding.emit(self, trace, source, args)
+
     def expand(self, args: Values) -> Values:
         raise self.applied.missing("jvp")
 
-    def transpose(self, cotangents: Values, args: Values) -> None:
+    def transpose(self, cotangents: Values, args: Values) -> binding.Logs:
         if not any_nonzero(cotangents):
-            return
+            return None
         applied, known = self.applied, len(args) - sum(self.mask)
         zeros = [values.Zero(aval.to_ct_aval()) for aval in applied.out_types]
         linear = [
@@ -255,7 +298,7 @@ class _LinearStep:
         ]
         targets = fill(self.mask, linear, _null_accumulators(applied))
         residuals = self._residuals(args[:known])
-        call_backward(applied, residuals, fill(self.out_mask, cotangents, zeros), targets)
+        return call_backward(applied, residuals, fill(self.out_mask, cotangents, zeros), targets)
 
     def expansion(self, args: Values) -> tracing.Program:
         return tracing.trace(lambda: [], ())
@@ -271,7 +314,7 @@ class _LinearStep:
             return binding.bind(self, args), [None] * len(self.out_types)
         return batching.run_batched(lambda *xs: self.expand(xs), axis, args, dims)
 
-    def dce(self, used: Sequence[bool]) -> Any:
+    def dce(self, used: Sequence[bool], live: Sequence[bool] | None) -> Any:
         return (self._all_inputs(), [True] * len(used), self) if any(used) else None
 
     def _all_inputs(self) -> list[bool]:

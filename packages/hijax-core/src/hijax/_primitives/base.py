@@ -1,10 +1,14 @@
 """`HiPrim`, the base class of primitives."""
 
+import functools
+import inspect
 from typing import Any, ClassVar
 
 import jax
 
-from hijax._primitives import checks, rules
+from hijax._adapter import binding
+from hijax._adapter.values import Tree, Type
+from hijax._primitives import autodiff, checks, rules
 from hijax._primitives.dispatch import Application
 
 
@@ -21,6 +25,8 @@ class HiPrim:
         effects: The JAX effects of `expand`, if it has any.
         aliases: Whether a result may share buffers with a hi argument, as when a container is built
             or read. Otherwise, outside `jit`, they are copied, so that donating one spares the other.
+        skip_linearization_on_zero_tangents: Set it to False to have `vjp_fwd` or `lin` called even
+            when no argument is differentiated. That needs JAX 0.11.
     """
 
     in_avals: tuple[Any, ...]
@@ -28,6 +34,7 @@ class HiPrim:
     params: dict[str, Any]
     effects: frozenset[Any] = frozenset()
     aliases: ClassVar[bool] = False
+    skip_linearization_on_zero_tangents: bool = True
 
     _applied_as: ClassVar[type[Application]] = Application
 
@@ -36,6 +43,43 @@ class HiPrim:
         self._application = self._applied_as(self)
         checks.check_resolved(self._application)
         self.__dict__.update(self.params)
+        if self._application.defines("check") and _accepts(type(self).check, self, *self.in_avals):
+            type(self).check(self, *self.in_avals)
+
+    @functools.cached_property
+    def in_avals_flat(self) -> list[Type]:
+        """The leaves of `in_avals`."""
+        return self._application.in_types
+
+    @functools.cached_property
+    def out_avals_flat(self) -> list[Type]:
+        """The leaves of `out_aval`."""
+        return self._application.out_types
+
+    @functools.cached_property
+    def in_tree(self) -> Any:
+        """The structure of `in_avals`."""
+        return self._application.in_tree
+
+    @functools.cached_property
+    def out_tree(self) -> Any:
+        """The structure of `out_aval`."""
+        return self._application.out_tree
+
+    @rules.placeholder
+    def check(self, *arg_types: Tree) -> None:
+        """Raise if the primitive does not apply to these types. Construction calls it."""
+
+    def pp_params(self) -> dict[str, Any]:
+        """The params that a printed jaxpr shows."""
+        return {name: value for name, value in self.params.items() if not name.startswith("_")}
+
+    @rules.placeholder
+    def staging(self, trace: Any, source_info: Any, /, *args: Tree) -> Tree:
+        """Record the primitive in a jaxpr. An override may apply other operations in its place."""
+        applied = self._application
+        flat = applied.in_tree.flatten_up_to(args)
+        return applied.out_tree.unflatten(binding.emit(applied, trace, source_info, flat))
 
     def __call__(self, *args: Any) -> Any:
         """Apply the primitive to arguments of the types in `in_avals`."""
@@ -55,7 +99,11 @@ class HiPrim:
 
     @rules.placeholder
     def vjp_fwd(self, nzs_in: tuple[Any, ...], /, *args: Any) -> tuple[Any, Any]:
-        """Return the result and residuals. `nzs_in` says which arguments are differentiated."""
+        """Return the result and residuals. `nzs_in` says which arguments are differentiated.
+
+        A third value says which results have derivatives. A fourth holds structured residuals,
+        which `vjp_bwd` then takes after the others.
+        """
         raise self._application.missing("vjp")
 
     @rules.placeholder
@@ -64,13 +112,25 @@ class HiPrim:
         raise self._application.missing("vjp")
 
     @rules.placeholder
-    def vjp_bwd(self, residuals: Any, cotangent: Any, /, *accumulators: Any) -> None:
-        """In place of `vjp_bwd_retval`: pass each argument's cotangent to its `.accum`."""
-        raise self._application.missing("vjp")
+    def vjp_bwd_retval_logs(self, residuals: Tree, cotangent: Tree, /) -> tuple[Tree, binding.Logs]:
+        """In place of `vjp_bwd_retval`: return what it would, and a dict of logs."""
+        return self.vjp_bwd_retval(residuals, cotangent), None
+
+    @rules.placeholder
+    def vjp_bwd(self, residuals: Any, cotangent: Any, /, *accumulators: Any) -> binding.Logs:
+        """In place of `vjp_bwd_retval`: pass each argument's cotangent to its `.accum`.
+
+        It may return a dict of logs, for `with_logs` of the function that `jax.vjp` returns.
+        """
+        applied, method = self._application, "vjp_bwd_retval_logs"
+        answer = self.vjp_bwd_retval_logs(residuals, cotangent)
+        cotangents, logs = checks.pair(applied, method, "cotangents, logs", answer)
+        autodiff.accumulate(applied, method, cotangents, accumulators)
+        return logs
 
     @rules.placeholder
     def lin(self, nzs_in: tuple[Any, ...], /, *args: Any) -> tuple[Any, Any]:
-        """For `jax.linearize`, return the result and residuals."""
+        """For `jax.linearize`, return the result and residuals, and more as `vjp_fwd` may."""
         raise self._application.missing("linearize")
 
     @rules.placeholder
@@ -79,8 +139,11 @@ class HiPrim:
         raise self._application.missing("linearize")
 
     @rules.placeholder
-    def transpose(self, cotangent: Any, /, *args: Any) -> None:
-        """For a linear primitive: pass a cotangent to each argument that is a `GradAccum`."""
+    def transpose(self, cotangent: Any, /, *args: Any) -> binding.Logs:
+        """For a linear primitive: pass a cotangent to each argument that is a `GradAccum`.
+
+        It may return a dict of logs, as `vjp_bwd` may.
+        """
         raise self._application.missing("transpose")
 
     @rules.placeholder
@@ -91,7 +154,12 @@ class HiPrim:
         raise self._application.missing("batch")
 
     @rules.placeholder
-    def dce(self, used_outs: Any) -> tuple[Any, Any, "HiPrim | None"]:
+    def batch_dim_rule(self, axis_data: Any, dims: tuple[Tree, ...], /) -> Tree:
+        """In place of `batch`: return the result's batch axis, to have each other rule mapped."""
+        raise self._application.missing("batch")
+
+    @rules.placeholder
+    def dce(self, used_outs: Any, live_ins: Tree = True) -> tuple[Any, Any, "HiPrim | None"]:
         """Drop work for unused results: return `(used_ins, produced_outs, primitive)`.
 
         The first two are booleans or pytrees of them, and the primitive takes and returns just
@@ -107,7 +175,8 @@ class HiPrim:
         """Return `(result, saved, recompute)`, where `recompute(saved, *args)` repeats the result.
 
         `(result, recompute)` with `recompute(*args)` will also do. JAX asks only when its
-        `jax_remat3` option is on.
+        `jax_remat3` option is on. If the first parameter is named `trace`, as in newer JAX, the
+        policy is its `.policy`.
         """
         return self(*args), (), lambda _, *args: self(*args)
 
@@ -120,6 +189,15 @@ class HiPrim:
     def __repr__(self) -> str:
         params = ", ".join(f"{name}={value!r}" for name, value in self.params.items())
         return self._application.name + (f"[{params}]" if params else "")
+
+
+def _accepts(function: Any, *args: object) -> bool:
+    """A `check` that cannot take the argument types is the author's own helper, not JAX's method."""
+    try:
+        inspect.signature(function).bind(*args)
+    except TypeError:
+        return False
+    return True
 
 
 def application_of(primitive: HiPrim) -> Application:

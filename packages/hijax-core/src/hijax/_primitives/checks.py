@@ -1,15 +1,17 @@
 """Checks of a primitive's definition, its arguments, and what its rules return."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
-from hijax._adapter import values
-from hijax._adapter.values import Type, Value
+from hijax._adapter import binding, values
+from hijax._adapter.values import Tree, Type, Value
+from hijax._adapter.version import JAX_VERSION
 from hijax._primitives.rules import Resolved
-from hijax._protocol import lowering
+from hijax._protocol import lowering, prefixes
 from hijax._protocol.lowering import same_type
 
 _RESERVED = frozenset(
@@ -63,6 +65,17 @@ def check_resolved(applied: Resolved) -> None:
     name = applied.name
     if applied.defines("vjp_bwd") and applied.defines("vjp_bwd_retval"):
         raise TypeError(f"{name} defines both `vjp_bwd` and `vjp_bwd_retval`. Keep one of them.")
+    if not applied.skips_constants and not binding.LINEARIZES_CONSTANTS:
+        raise NotImplementedError(
+            f"{name} sets skip_linearization_on_zero_tangents = False, which needs JAX 0.11 or "
+            f"newer. This is JAX {JAX_VERSION}."
+        )
+    if hasattr(type(applied.primitive), "physicalize"):
+        warnings.warn(
+            f"{name}.physicalize will never be called: Pallas's fuser asks it only of subclasses "
+            "of jax.experimental.hijax.HiPrim. Remove it, or keep that base class.",
+            stacklevel=4,
+        )
     if applied.derived_from("jvp") and applied.derived_from("lin"):
         raise TypeError(
             f"{name} derives its rules in a circle: `jvp = jvp_from_lin`, and `lin, linearized = "
@@ -133,6 +146,26 @@ def flatten(applied: Resolved, method: str, what: str, tree: Any, value: Any) ->
             f"{applied.name}.{method} must return {what} with the structure {tree}, but "
             f"returned {jax.tree.structure(value)}."
         ) from None
+
+
+def per_leaf(applied: Resolved, method: str, what: str, tree: Any, prefix: Tree) -> list[Any]:
+    """Flags or axes from a rule, one for each leaf of `tree`."""
+    try:
+        return prefixes.spread(prefix, tree)
+    except ValueError as error:
+        raise ValueError(f"{applied.name}.{method} returned {what} wrongly: {error}") from None
+
+
+def logs(applied: Resolved, method: str, answer: object, advice: str) -> binding.Logs:
+    """What a rule that accumulates its cotangents returned."""
+    if answer is not None and type(answer) is not dict:
+        raise TypeError(f"{applied.name}.{method} must return None, or a dict of logs. {advice}")
+    if answer and not binding.HAS_LOGS:
+        raise NotImplementedError(
+            f"{applied.name}.{method} returned logs, which need JAX 0.11 or newer. This is JAX "
+            f"{JAX_VERSION}."
+        )
+    return answer or None
 
 
 def pair(applied: Resolved, method: str, parts: str, value: Any, extra: int = 0) -> Sequence[Any]:
@@ -216,40 +249,3 @@ def tangents(applied: Resolved, method: str, result: Any) -> list[Any]:
         derivative(applied, method, "a tangent", aval.to_tangent_aval(), value)
         for aval, value in zip(applied.out_types, flat)
     ]
-
-
-class CheckedAccum(values.GradAccum):
-    """Checks each cotangent that a rule gives for an argument, and passes it on."""
-
-    def __init__(self, applied: Resolved, method: str, index: int, target: Any) -> None:
-        self.aval = target.aval
-        self._context = applied, method, f"a cotangent for input {index}", target.aval
-        self._target = target
-
-    def accum(self, cotangent: Any) -> None:
-        cotangent = derivative(*self._context, cotangent)
-        if not isinstance(cotangent, values.Zero):
-            self._target.accum(cotangent)
-
-    def update(self, add_to: Callable[[Any], Any]) -> None:
-        """Replace the sum so far by `add_to(sum)`, where that is cheaper than a whole cotangent."""
-        if isinstance(self._target, CheckedAccum):
-            self._target.update(add_to)
-        elif isinstance(self._target, values.ValAccum):
-            total = add_to(values.instantiate_zeros(self._target.val))
-            self._target.val = derivative(*self._context, total)
-        else:
-            self.accum(add_to(values.instantiate_zeros(values.Zero(self.aval))))
-
-
-def accumulators(applied: Resolved, method: str, args: Sequence[Any]) -> tuple[Any, ...]:
-    """The arguments of a backward rule, in their structure, with live accumulators checked."""
-    flat = [
-        CheckedAccum(applied, method, index, arg) if is_live(arg) else arg
-        for index, arg in enumerate(args)
-    ]
-    return jax.tree.unflatten(applied.in_tree, flat)
-
-
-def is_live(arg: Any) -> bool:
-    return isinstance(arg, values.GradAccum) and not isinstance(arg, values.NullAccum)

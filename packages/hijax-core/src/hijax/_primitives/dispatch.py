@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax import lax
 from hijax._adapter import binding, tracing, values
 from hijax._adapter.values import Tree
 from hijax._plugins import manager
-from hijax._primitives import autodiff, checks, kernels, sharing
+from hijax._primitives import accumulators, autodiff, checks, kernels, sharing
 from hijax._primitives.rules import Resolved
 from hijax._protocol import lowering, scope
 
@@ -33,8 +34,14 @@ class Application(Resolved):
 
     @property
     def params(self) -> dict[str, Any]:
-        shown = self.primitive.params.items()
-        return {name: value for name, value in shown if not name.startswith("_")}
+        return type(self.primitive).pp_params(self.primitive)
+
+    def stage(self, trace: Any, source: Any, args: Values) -> Values:
+        if not self.defines("staging"):
+            return binding.emit(self, trace, source, args)
+        with tracing.under_trace(trace):
+            result = self.primitive.staging(trace, source, *self.in_tree.unflatten(args))
+        return checks.outputs(self, "staging", result)
 
     def __call__(self, *args: Tree) -> Tree:
         flat = checks.arguments(self, args)
@@ -111,15 +118,14 @@ class Application(Resolved):
         autodiff.check_varying_axes(self, args)
         return autodiff.linearize(self, is_vjp, nonzero, args)
 
-    def transpose(self, cotangents: Values, args: Values) -> None:
+    def transpose(self, cotangents: Values, args: Values) -> binding.Logs:
         rule = self.require("transpose")
-        if autodiff.any_nonzero(cotangents) and any(map(checks.is_live, args)):
-            cotangent = self.out_tree.unflatten(autodiff.unmarked(cotangents))
-            if rule(cotangent, *checks.accumulators(self, "transpose", args)) is not None:
-                raise TypeError(
-                    f"{self.name}.transpose must return None. Pass each cotangent to the "
-                    "`.accum` of the argument that is a GradAccum."
-                )
+        if not autodiff.any_nonzero(cotangents) or not any(map(accumulators.is_live, args)):
+            return None
+        cotangent = self.out_tree.unflatten(autodiff.unmarked(cotangents))
+        answer = rule(cotangent, *accumulators.checked(self, "transpose", args))
+        advice = "Pass each cotangent to the `.accum` of the argument that is a GradAccum."
+        return checks.logs(self, "transpose", answer, advice)
 
     def batch(self, axis: Any, args: Values, dims: Values) -> tuple[Values, Values]:
         by_hand = not self.fits_results and self.defines("batch")
@@ -133,7 +139,7 @@ class Application(Resolved):
         answer = self.require("batch")(axis, unflatten(args), unflatten(dims))
         result, result_dims = checks.pair(self, "batch", "result, batch axis", answer)
         outputs = checks.flatten(self, "batch", "a result", self.out_tree, result)
-        out_dims = values.broadcast_prefix(result_dims, result, is_leaf=lambda x: x is None)
+        out_dims = checks.per_leaf(self, "batch", "batch axes", self.out_tree, result_dims)
         for index, (output, dim) in enumerate(zip(outputs, out_dims)):
             whole = values.typeof(output)
             if type(dim) is int and (shape := getattr(whole, "shape", None)) is not None:
@@ -149,17 +155,17 @@ class Application(Resolved):
                 out_dims[index] = None  # Nothing in it could carry the axis.
         return outputs, out_dims
 
-    def dce(self, used: Sequence[bool]) -> Any:
+    def dce(self, used: Sequence[bool], live: Sequence[bool] | None) -> Any:
         primitive = self.primitive
         everything = [True] * len(self.in_types), [True] * len(used), self
         if not self.defines("dce"):
             return everything if any(used) or self.effects else None
         args = [jax.tree.unflatten(self.out_tree, used)]
         if len(inspect.signature(primitive.dce).parameters) > 1:
-            args.append(jax.tree.unflatten(self.in_tree, everything[0]))
+            args.append(jax.tree.unflatten(self.in_tree, live or everything[0]))
         needed, produced, smaller = primitive.dce(*args)
-        needed = values.broadcast_prefix(needed, tuple(primitive.in_avals))
-        produced = values.broadcast_prefix(produced, primitive.out_aval)
+        needed = checks.per_leaf(self, "dce", "`used_ins`", self.in_tree, needed)
+        produced = checks.per_leaf(self, "dce", "`produced_outs`", self.out_tree, produced)
         if any(u and not (p and smaller) for u, p in zip(used, produced)):
             raise TypeError(f"{self.name}.dce dropped a result that `used_outs` asks for.")
         if smaller is None:
@@ -179,6 +185,9 @@ class Application(Resolved):
 
     def remat(self, policy: Any, args: Values) -> tuple[Values, Values, Callable[..., Values]]:
         primitive = self.primitive
+        if self.defines("remat"):
+            first = next(iter(inspect.signature(primitive.remat).parameters))
+            policy = SimpleNamespace(policy=policy) if first.lstrip("_") == "trace" else policy
         result, *saved, recompute = primitive.remat(policy, *self.in_tree.unflatten(args))
 
         def again(saved: Values, *args: Any) -> Values:

@@ -81,8 +81,9 @@ def _linearized_from_jvp(self: Any, residuals: Any, *tangents: Any) -> Any:
 def jvp_from_lin(self: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     """As `jvp = jvp_from_lin`, derives forward mode from `lin` and `linearized`."""
     lin, linearized = application_of(self).require("linearize")
-    result, residuals, *_ = lin(jax.tree.map(lambda t: not is_zero(t), tangents), *primals)
-    return result, linearized(residuals, *tangents)
+    result, residuals, *rest = lin(jax.tree.map(lambda t: not is_zero(t), tangents), *primals)
+    saved = autodiff.as_arguments(autodiff.with_structured(residuals, rest))
+    return result, linearized(*saved, *tangents)
 
 
 @_from("jvp")
@@ -101,7 +102,8 @@ def _backward_from_jvp(self: Any, residuals: Any, cotangent: Any) -> tuple[Any, 
 @_from("linearize")
 def _forward_from_lin(self: Any, nzs_in: Any, *args: Any) -> tuple[Any, ...]:
     result, residuals, *rest = application_of(self).require("linearize")[0](nzs_in, *args)
-    return result, (residuals, Static(jax.tree.leaves(nzs_in))), *rest
+    saved = autodiff.as_arguments(autodiff.with_structured(residuals, rest))
+    return result, (saved, Static(jax.tree.leaves(nzs_in))), *rest[:1]
 
 
 def _backward_from_lin(self: Any, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
@@ -109,7 +111,7 @@ def _backward_from_lin(self: Any, residuals: Any, cotangent: Any) -> tuple[Any, 
     _, linearized = application_of(self).require("linearize")
 
     def tangent_map(tangents: Values) -> Values:
-        answer = linearized(inner, *application_of(self).in_tree.unflatten(tangents))
+        answer = linearized(*inner, *application_of(self).in_tree.unflatten(tangents))
         return checks.tangents(application_of(self), "linearized", answer)
 
     return transpose_tangent_map(application_of(self), tangent_map, mask.value, cotangent)

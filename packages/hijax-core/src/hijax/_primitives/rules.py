@@ -38,6 +38,10 @@ _ADVICE = {
 }
 
 
+# For a method that only hints at a rule, what makes the rule. It is built on other primitives.
+DERIVATIONS: dict[str, Callable[..., Any]] = {}
+
+
 class Rule(NamedTuple):
     """A function or a pair of functions, and where it came from."""
 
@@ -48,7 +52,7 @@ class Rule(NamedTuple):
 class Accumulating(NamedTuple):
     """A backward rule in the form of `vjp_bwd`."""
 
-    function: Callable[..., None]
+    function: Callable[..., object]
 
 
 def placeholder(method: F) -> F:
@@ -95,6 +99,11 @@ class Resolved:
     def __repr__(self) -> str:
         return repr(self.primitive)
 
+    @property
+    def skips_constants(self) -> bool:
+        """Whether, with no argument differentiated, the forward rules are left out."""
+        return bool(self.primitive.skip_linearization_on_zero_tangents)
+
     def defines(self, method: str) -> bool:
         return not hasattr(getattr(type(self.primitive), method), "is_placeholder")
 
@@ -104,9 +113,11 @@ class Resolved:
 
     def own_rule(self, transformation: str) -> Any:
         primitive, names = self.primitive, METHODS[transformation]
-        if transformation == "vjp" and self.defines("vjp_bwd"):
+        if transformation == "vjp" and any(map(self.defines, ("vjp_bwd", "vjp_bwd_retval_logs"))):
             return primitive.vjp_fwd, Accumulating(primitive.vjp_bwd)
         if not any(map(self.defines, names)):
+            if transformation == "batch" and self.defines("batch_dim_rule"):
+                return functools.partial(DERIVATIONS["batch_dim_rule"], self)
             return None
         methods = tuple(getattr(primitive, name) for name in names)
         return methods if len(methods) > 1 else methods[0]

@@ -42,9 +42,9 @@ def unmappable(ty: Any, axis: int) -> ValueError:
     )
 
 
-def batched_type(axis_data: Any, aval: Any) -> Any:
-    """In a batch rule, the type of a batch of `aval` along its leading axis, sharding included."""
-    spec = aval.leading_axis_spec()
+def batched_type(axis_data: Any, aval: Any, spec: Any = None) -> Any:
+    """In a batch rule, the type of a batch of `aval`, sharding included. By default it leads."""
+    spec = aval.leading_axis_spec() if spec is None else spec
     pairs = zip(lo_types(aval), component_dims(aval, spec))
     components = [batching.stacked_array_type(axis_data, lo, dim) for lo, dim in pairs]
     return retype(aval.inc_rank(axis_data.size, spec), components)

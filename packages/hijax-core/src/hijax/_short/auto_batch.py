@@ -1,13 +1,14 @@
 """The derived batch rule: a primitive that maps another one, and each of its rules."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
-from hijax._adapter import batching, values
+from hijax._adapter import batching, binding, values
 from hijax._components.opened import move_batch_axis
-from hijax._primitives import autodiff, checks
+from hijax._primitives import autodiff, checks, rules
 from hijax._primitives.autodiff import fill, is_zero, nonzero, zero_tangents
 from hijax._primitives.base import application_of
 from hijax._primitives.builtin import Builtin, BuiltinApplication
@@ -27,6 +28,24 @@ def batch_by_mapping(applied: Application, axis: Any, args: Any, dims: Any) -> t
     return unflatten(outputs), unflatten(map(_leading, applied.out_types))
 
 
+def _batch_by_dim_rule(applied: Application, axis: Any, args: Any, dims: Any) -> tuple[Any, Any]:
+    """Map every rule, and put each result's batch axis where `batch_dim_rule` says."""
+    answer = applied.primitive.batch_dim_rule(axis, dims)
+    wanted = checks.per_leaf(applied, "batch_dim_rule", "batch axes", applied.out_tree, answer)
+    outputs = applied.out_tree.flatten_up_to(batch_by_mapping(applied, axis, args, dims)[0])
+
+    def placed(stack: values.Value, ty: values.Type, dim: object) -> tuple[values.Value, object]:
+        if lowering.is_hi_type(ty):
+            return stack, _leading(ty)
+        return stack[0] if dim is None else move_batch_axis(axis, stack, 0, dim), dim
+
+    results, result_dims = zip(*map(placed, outputs, applied.out_types, wanted))
+    return applied.out_tree.unflatten(results), applied.out_tree.unflatten(result_dims)
+
+
+rules.DERIVATIONS["batch_dim_rule"] = _batch_by_dim_rule
+
+
 def _leading(aval: Any) -> Any:
     return aval.leading_axis_spec()
 
@@ -35,7 +54,7 @@ class _MappedApplication(BuiltinApplication):
     def own_rule(self, transformation: str) -> Any:
         mapped = self.primitive
         if transformation == "vjp" and mapped.inner.written("vjp"):
-            return mapped.forward, mapped.backward
+            return mapped.forward, rules.Accumulating(mapped.backward)
         return super().own_rule(transformation)
 
 
@@ -60,7 +79,7 @@ class Mapped(Builtin):
         return [_leading(values.typeof(x)) if marked else None for x, marked in pairs]
 
     def _map(
-        self, function: Callable[..., Values], xs: Values, dims: Values, keep: Values
+        self, function: Callable[..., Values], xs: Values, dims: Values, keep: Iterable[bool]
     ) -> list[Any]:
         """Map a flat function. Results are stacked where `keep` is true, and otherwise summed."""
         zeros: list[bool] = []
@@ -122,48 +141,55 @@ class Mapped(Builtin):
 
     def _map_backward(
         self,
-        rule: Callable[[Values, Values], Values],
+        rule: Callable[[Values, Values], tuple[Values, binding.Logs]],
         known: Values,
         dims: Values,
         cts: Values,
-        mask: Any,
-    ) -> list[Any]:
-        """Map `rule(known, cotangents)`, which gives cotangents for the inputs that `mask` marks."""
-        present = [not is_zero(ct) for ct in cts]
+        mask: Sequence[bool],
+        sums: Values,
+    ) -> binding.Logs:
+        """Map `rule(known, cotangents)`, and add what it gives to the `sums` that `mask` marks."""
+        present, log_trees = [not is_zero(ct) for ct in cts], []
         zeros = [values.Zero(aval.to_ct_aval()) for aval in self.inner.out_types]
+
+        def flat(*xs: values.Value) -> Values:
+            found, logs = rule(xs[: len(known)], fill(present, xs[len(known) :], zeros))
+            log_trees.append(jax.tree.structure(logs))
+            return [*found, *jax.tree.leaves(logs)]
+
+        keep = [batched for batched, marked in zip(self._mask, mask) if marked]
         found = self._map(
-            lambda *xs: rule(xs[: len(known)], fill(present, xs[len(known) :], zeros)),
+            flat,
             [*known, *nonzero(cts)],
             [*dims, *self._dims(cts, present)],
-            [batched for batched, marked in zip(self._mask, mask) if marked],
+            itertools.chain(keep, itertools.repeat(True)),
         )
-        return fill(mask, found, [None] * len(mask))
+        for total, cotangent in zip(itertools.compress(sums, mask), found):
+            total.accum(cotangent)
+        return log_trees[0].unflatten(found[len(keep) :])
 
-    def backward(self, residuals: Any, cotangents: Any) -> Any:
+    def backward(self, residuals: Any, cotangents: Any, *sums: Any) -> binding.Logs:
         leaves, static = residuals
         tree, dims, mask = static.value
 
-        def rule(known: Values, cts: Values) -> Values:
+        def rule(known: Values, cts: Values) -> tuple[Values, binding.Logs]:
             return autodiff.backward_values(self.inner, tree.unflatten(known), cts, mask)
 
-        return tuple(self._map_backward(rule, leaves, dims, cotangents, mask))
+        return self._map_backward(rule, leaves, dims, cotangents, mask, sums)
 
-    def transpose(self, cotangents: Any, *args: Any) -> None:
+    def transpose(self, cotangents: Any, *args: Any) -> binding.Logs:
         inner, linear = self.inner, [isinstance(arg, values.GradAccum) for arg in args]
         fixed = [not marked for marked in linear]
 
-        def rule(known: Values, cts: Values) -> Values:
+        def rule(known: Values, cts: Values) -> tuple[Values, binding.Logs]:
             avals = [aval for aval, marked in zip(inner.in_types, linear) if marked]
             sums = [values.ValAccum(aval.to_ct_aval()) for aval in avals]
-            inner.transpose(cts, fill(fixed, known, fill(linear, sums, args)))
-            return [total.freeze() for total in sums]
+            logs = inner.transpose(cts, fill(fixed, known, fill(linear, sums, args)))
+            return [total.freeze() for total in sums], logs
 
         known = [(arg, batched) for arg, batched, keep in zip(args, self._mask, fixed) if keep]
         arrays, mask = [arg for arg, _ in known], [batched for _, batched in known]
-        found = self._map_backward(rule, arrays, self._dims(arrays, mask), cotangents, linear)
-        for arg, cotangent in zip(args, found):
-            if checks.is_live(arg):
-                arg.accum(cotangent)
+        return self._map_backward(rule, arrays, self._dims(arrays, mask), cotangents, linear, args)
 
     def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
         return batch_by_mapping(application_of(self), axis_data, args, dims)

@@ -61,7 +61,7 @@ def from_backward(applied: Application, primals: Values, tangents: Values) -> tu
     zeros = [values.Zero(aval.to_ct_aval()) for aval in applied.out_types]
 
     def backward(*cotangents: Any) -> Values:
-        found = autodiff.backward_values(applied, residuals, fill(live, cotangents, zeros), mask)
+        found, _ = autodiff.backward_values(applied, residuals, fill(live, cotangents, zeros), mask)
         return list(map(values.instantiate_zeros, found))
 
     try:

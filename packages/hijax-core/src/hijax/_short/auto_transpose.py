@@ -5,7 +5,7 @@ from typing import Any
 
 from hijax._adapter import tracing, values
 from hijax._components import transposition
-from hijax._primitives import autodiff, checks
+from hijax._primitives import accumulators, autodiff
 from hijax._primitives.autodiff import any_nonzero, zero_tangents
 from hijax._primitives.base import application_of
 from hijax._primitives.builtin import Builtin
@@ -82,7 +82,7 @@ class Transposed(Builtin):
                 self.inner(*self.inner.in_tree.unflatten(args))
             )
             for total, value in zip(cotangents, results):
-                if checks.is_live(total):
+                if accumulators.is_live(total):
                     total.accum(value)
         else:
             self.inner.transpose(cotangents, args)
