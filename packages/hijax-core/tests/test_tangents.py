@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import hijax
+from hijax_testing import Case, check
 
 close = lambda actual, expected: np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=2e-6)
 
@@ -168,6 +169,15 @@ def test_fields_change_as_apply_tangent_moves_them(cls, read):
     angles = jnp.array([0.1, 2.0])
     total = lambda h: hijax.vmap(lambda h: height(read(h)))(h).sum()
     close(number(jax.grad(total)(cls(on_circle(angles)))), jax.vmap(slope)(angles))
+
+
+def test_finite_differences_follow_apply_tangent():
+    flipped = hijax.primitive(lambda h: h.z)
+    flipped.defjvps(lambda dot, z, h: -jax.jvp(point, (h,), (dot,))[1])
+    case = lambda f: Case("point", f, lambda _: (Heading(on_circle(0.7)),), lambda z: z, view=point)
+    assert check(case(point), ["finite_differences"])[0].status == "passed"
+    with pytest.raises(AssertionError, match="The tangent is wrong"):
+        check(case(flipped), ["finite_differences"])
 
 
 def test_descent_stays_on_the_circle():

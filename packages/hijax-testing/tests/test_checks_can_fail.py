@@ -187,6 +187,7 @@ TYPES = {
             "vmap_of_control_flow",
             "control_flow",
             "refs",
+            "indexed_refs",
             "callbacks",
             "export",
             "devices",
@@ -206,6 +207,10 @@ TYPES = {
         "to_ct_aval.*float16",
     ),
     "vector_space": ({"tangent": "self", "vspace_add": lambda self, x, y: x}, r"y \+ x is wrong"),
+    "apply_tangent": (
+        {"tangent": "self", "apply_tangent": lambda self, x, t, step: self.vspace_add(x, t)},
+        "A step of zero is wrong",
+    ),
     "pickling": ({}, "must both pickle"),
     "storage": ({}, "hijax_types"),
     "debug_modes": ({"materialize": hidden_nan}, "NaN"),

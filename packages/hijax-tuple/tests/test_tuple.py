@@ -108,3 +108,22 @@ def test_one_partition_spec_for_each_element(shard_map, hijax_mesh):
 def test_mistakes(call, message, hijax_mesh):
     with pytest.raises((AttributeError, TypeError, ValueError), match=message):
         call(make_tup(jnp.arange(8.0), 1.0))
+
+
+@hijax.hitype("...", tangent="self")
+class Pick:
+    weight: jax.Array = hijax.component("...")
+    index: jax.Array = hijax.component("...")
+
+
+def test_a_step_moves_each_element_and_keeps_its_integers():
+    x = jnp.array([1.0, 2.0, 4.0])
+    tup = make_tup(Pick(3.0, 2), make_tup(x, 7))
+    pick = hijax.primitive(lambda p, x: p.weight * x[p.index])
+    use = hijax.primitive(lambda tup, x: pick(tup[0], x) + tup[1][0].sum())
+    loss = lambda tup: hijax.vmap(use, (None, 0))(tup, jnp.stack([x, x])).sum()
+    gradient = jax.grad(loss, allow_int=True)(tup)
+    assert gradient[0].index == 2
+    picked, (moved, count) = jax.jit(hijax.apply_tangent)(tup, gradient, -0.5)
+    assert (picked.weight, picked.index, count) == (-1, 2, 7)
+    assert (moved == x - 1).all()

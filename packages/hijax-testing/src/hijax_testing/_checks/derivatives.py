@@ -9,6 +9,7 @@ import numpy as np
 import hijax
 from hijax_testing import _trees
 from hijax_testing._checks.registry import operation_check
+from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Subject, require
 
 _BACKWARD = "the backward rule (vjp_bwd, or the transpose of jvp)"
@@ -122,15 +123,37 @@ def _wide(x: Any) -> np.ndarray:
     return np.asarray(x).astype(np.complex128 if np.iscomplexobj(x) else np.float64)
 
 
+def stepped(value: Any, tangent: Any, step: Any) -> Any:
+    """`hijax.apply_tangent`, which a type need not support."""
+    try:
+        return hijax.apply_tangent(value, tangent, step)
+    except TypeError as error:
+        if "does not say how" not in str(error):
+            raise
+        raise NotApplicable("the type has no `apply_tangent`") from None
+
+
+def _is_tangent_of_view(value: Any, tangent_type: Any) -> bool:
+    """For a `@hitype` value, whether its tangent stands for that of the array that it is seen as."""
+    ty = jax.typeof(value)
+    if type(tangent_type) is type(ty) or getattr(tangent_type, "shape", None) != ty.shape:
+        return False
+    can_step = hasattr(value, "apply_tangent") or hasattr(ty, "apply_tangent")
+    if isinstance(tangent_type, hijax.HiType):
+        return not can_step and hasattr(_trees.random_like(tangent_type, 0), "materialize")
+    return hasattr(value, "materialize") or not can_step
+
+
 def _direction(s: Subject, value: Any, dot: Any) -> Any:
     """How the view of one argument moves along a tangent, found without any derivative rule."""
     ty, tangent_type = jax.typeof(value), jax.typeof(dot)
-    if not isinstance(tangent_type, hijax.HiType):
-        return dot
-    if not isinstance(ty, hijax.DerivedType):
-        return s.view(dot)
+    is_derived, is_hi = isinstance(ty, hijax.DerivedType), isinstance(tangent_type, hijax.HiType)
+    if not is_derived or _is_tangent_of_view(value, tangent_type):
+        return s.view(dot) if is_hi else dot
 
     def moved(step: float) -> Any:
+        if type(tangent_type) is not type(ty):
+            return s.view(stepped(value, dot, step))
         fields = [
             s.view(x) + step * _direction(s, x, t) if _trees.is_differentiable(x) else x
             for x, t in zip(hijax.unpack(value), hijax.unpack(dot))

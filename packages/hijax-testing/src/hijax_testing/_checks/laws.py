@@ -10,6 +10,7 @@ import jax
 
 import hijax
 from hijax_testing import _platform, _trees
+from hijax_testing._checks.derivatives import stepped
 from hijax_testing._checks.registry import Values, several, type_check
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Subject, describe, require, require_equal, require_identical
@@ -97,6 +98,25 @@ def vector_space(s: Subject, values: Values) -> None:
     s.close("y + x", add(y, x), add(x, y))
     s.close("x + (y + z)", add(x, add(y, z)), add(add(x, y), z))
     s.close("x + y under jit", jax.jit(lambda x, y: add(x, y))(x, y), add(x, y))
+
+
+@type_check("apply_tangent")
+def apply_tangent(s: Subject, values: Values) -> None:
+    """A step keeps the type, depends on `step` times the tangent, and at zero changes nothing."""
+    value = values(0)
+    if not _trees.is_differentiable(value):
+        raise NotApplicable("the type has no floating-point tangent")
+    tangent, move = _trees.tangents(value), jax.jit(stepped)
+    doubled = jax.typeof(tangent).vspace_add(tangent, tangent)
+    require_equal(
+        "The type after a step", jax.typeof(stepped(value, tangent, 0.25)), jax.typeof(value)
+    )
+    s.close("A step of zero", s.view(move(value, tangent, 0.0)), s.view(value))
+    s.close(
+        "Half a step of twice the tangent",
+        s.view(move(value, doubled, 0.125)),
+        s.view(move(value, tangent, 0.25)),
+    )
 
 
 @type_check("the value class or its type, which must both pickle")

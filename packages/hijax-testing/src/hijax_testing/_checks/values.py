@@ -174,6 +174,25 @@ def refs(s: Subject, values: Values) -> None:
     require_identical("what a ref held under jit", jax.jit(swap)(first, second), (first, second))
 
 
+@type_check(f"{_LOWERING}, describe or written")
+def indexed_refs(s: Subject, values: Values) -> None:
+    """Reading and writing a `@hitype` value's ref along a batch axis, directly and under `jit`."""
+    if not isinstance(jax.typeof(values(0)), hijax.DerivedType):
+        raise NotApplicable("only the ref of a @hitype value can be indexed")
+    first, second, third = several(values, 3)
+
+    def edit(old: Any, row: Any, block: Any, index: Any) -> Any:
+        ref = jax.new_ref(old)
+        before = ref[index]
+        ref[index] = row
+        ref[jax.ds(index + 1, 1)] = block
+        return before, ref[1:]
+
+    args = stack([first, second, first]), third, stack([second]), 1
+    for name, run in ("a ref", edit), ("a ref under jit", jax.jit(edit)):
+        require_identical(f"what {name} held", run(*args), (second, stack([third, second])))
+
+
 @type_check(_LOWERING)
 def callbacks(s: Subject, values: Values) -> None:
     """`repr`, and through `to_arrays`: `debug.print`, `debug.callback` and `pure_callback`."""
