@@ -288,6 +288,13 @@ class Halves:
         return self.twice.astype(jnp.float32) / 2
 
 
+def test_a_nested_value_can_be_read_and_keeps_its_integers():
+    weigh = hijax.primitive(lambda v: v.excess.heights @ X[v.excess.places])
+    gradient = jax.grad(weigh)(AboveOne(SPIKES)).excess
+    np.testing.assert_array_equal(gradient.places, PLACES)
+    close(gradient.heights, X[PLACES])
+
+
 class TestApplyTangent:
     def test_arrays_keep_their_dtypes(self):
         tree = {"a": jnp.ones(2, jnp.bfloat16), "b": np.ones(2, np.float32), "count": jnp.arange(2)}

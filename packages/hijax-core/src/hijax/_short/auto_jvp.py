@@ -107,7 +107,7 @@ def from_body(applied: Application, primals: Values, tangents: Values) -> tuple[
 
     def body(read_all: bool, *args: Any) -> Values:
         with scope.expanding():
-            args = tuple(readable(x) if read_all or _has_own_tangent(x) else x for x in args)
+            args = tuple(readable(x, read_all) if read_all or _has_own_tangent(x) else x for x in args)
             result = applied.primitive.expand(*applied.in_tree.unflatten(args))
             return list(map(lowering.as_one_value, applied.out_tree.flatten_up_to(result)))
 
@@ -139,13 +139,14 @@ def _is_own_tangent(ty: values.Type) -> bool:
     return lowering.has_hi_tangent(ty) and lowering.tangent_kind(ty) != "other"
 
 
-def readable(x: Any) -> Any:
-    """A hi tracer as its value class, around tracers of its components."""
+def readable(x: Any, deep: bool = False) -> Any:
+    """A hi tracer as its value class, around tracers. With `deep`, so are its hi fields."""
     ty = values.typeof(x)
     if not isinstance(x, values.Tracer) or not lowering.is_hi_type(ty):
         return x
     if isinstance(ty, DerivedType):
-        value = pack_unpack.container(ty, pack_unpack.unpack(x))
+        fields = [readable(field, deep) if deep else field for field in pack_unpack.unpack(x)]
+        value = pack_unpack.container(ty, fields)
         if not _is_own_tangent(ty):
             value.__dict__["_whole"] = x  # Packing its fields again would lose its tangent.
         return value
