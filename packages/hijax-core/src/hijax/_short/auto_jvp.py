@@ -107,7 +107,9 @@ def from_body(applied: Application, primals: Values, tangents: Values) -> tuple[
 
     def body(read_all: bool, *args: Any) -> Values:
         with scope.expanding():
-            args = tuple(readable(x, read_all) if read_all or _has_own_tangent(x) else x for x in args)
+            args = tuple(
+                readable(x, read_all) if read_all or _has_own_tangent(x) else x for x in args
+            )
             result = applied.primitive.expand(*applied.in_tree.unflatten(args))
             return list(map(lowering.as_one_value, applied.out_tree.flatten_up_to(result)))
 
