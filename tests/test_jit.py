@@ -239,3 +239,16 @@ def test_a_functions_attributes_are_kept():
 
     f.unit, f.lower = "metres", None
     assert hijax.jit(f).unit == "metres" and callable(hijax.jit(f).lower)
+
+
+@pytest.mark.parametrize("options", [{}, {"out_shardings": None}])
+def test_a_ref_beside_another_hi_value(options):
+    def write(ref, rows):
+        ref[:2] = rows[2:4]
+        return {"rows": 2 * rows, "sum": jnp.ones(8) @ rows}
+
+    ref, rows = jax.new_ref(weight()), weight(100)
+    found = hijax.jit(write, **options)(ref, rows)
+    close(np.asarray(ref[...]), [*np.asarray(rows)[2:4], *np.asarray(weight())[2:]])
+    close(np.asarray(found["rows"]), 2 * np.asarray(rows))
+    close(found["sum"], np.asarray(rows).sum(0))

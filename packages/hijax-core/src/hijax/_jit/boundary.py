@@ -108,11 +108,12 @@ class Body:
         self.__name__ = self.__qualname__ = getattr(fun, "__name__", type(fun).__name__)
 
     def __call__(self, *groups: Any) -> Any:
-        as_arrays = self._crossing is Crossing.ARRAYS
-        if tracing.is_jit_disabled() or (as_arrays and _has_hi_ref(groups)):
+        if tracing.is_jit_disabled():
             args, kwargs = self._arguments.filled(map(_build, self._builders, close_tree(groups)))
             return self._fun(*args, **kwargs)
-        return self._on_arrays(groups) if as_arrays else self._on_values(close_tree(list(groups)))
+        if self._crossing is not Crossing.ARRAYS:
+            return self._on_values(close_tree(list(groups)))
+        return self._beside_a_ref(groups) if _has_hi_ref(groups) else self._on_arrays(groups)
 
     def _trace(self, leaves: Sequence[object]) -> tuple[tracing.Program, Any]:
         return tracing.trace_call(self._plain, *self._arguments.filled(leaves))
@@ -123,6 +124,16 @@ class Body:
         if self._crossing is Crossing.WHOLE:
             return tree.unflatten(outputs)
         return Results(open_tree(outputs, carry=True), tree, tuple(program.out_avals), None)
+
+    def _beside_a_ref(self, groups: Sequence[Any]) -> Any:
+        # A ref of a hi value has no arrays to pass, so the other hi values are joined up again.
+        leaves = [lowering.as_one_value(_build(b, g)) for b, g in zip(self._builders, groups)]
+        program, tree = self._trace(leaves)
+        outputs, types = fusion.evaluate_dense(program, leaves), tuple(program.out_avals)
+        builders = tuple(map(_builder, types))
+        pairs = zip(builders, outputs)
+        made = [x if b is None else tuple(lowering.components_of(x)) for b, x in pairs]
+        return Results(made, tree, types, builders)
 
     def _on_arrays(self, groups: Sequence[Any]) -> Any:
         # Types stand in for the hi values. One hi equation in the function that is being compiled
