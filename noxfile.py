@@ -174,6 +174,7 @@ def asan(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the manual into site/, with warnings as errors."""
     session.install(*EDITABLE, "sphinx", "myst-parser", "furo")
+    session.install("equinox", "orbax-checkpoint")
     session.run("sphinx-build", "-W", "--keep-going", "-q", "-E", "docs", "site")
 
 

@@ -36,6 +36,7 @@ LAYERS = [
     "_jit",
     "_short",
     "_stepping",
+    "_parameters",
     "_storage",
     "_cli",
 ]

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import hijax
 from hijax_qarray import QArray, quantize_tree
@@ -69,49 +68,53 @@ def test_linen_with_bfloat16_weights_and_float32_inputs():
     close(*(jax.tree.map(np.float32, tree) for tree in (found, run(model.apply, variables))))
 
 
-class NNX(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.embed = nnx.Embed(10, 16, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(2, 16, decode=False, rngs=rngs)
-        self.norm, self.dropout = nnx.BatchNorm(16, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
-        self.up, self.down = nnx.Linear(16, 32, rngs=rngs), nnx.Linear(32, 16, rngs=rngs)
-
-    def __call__(self, tokens):
-        x = self.dropout(self.norm(self.attention(self.embed(tokens))))
-        return self.embed.attend(self.down(nnx.gelu(self.up(x))))
-
-    def loss(self, tokens):
-        return jnp.mean(self(tokens) ** 2)
+@pytest.fixture
+def nnx():
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
-def nnx_pair(format):
+def nnx_pair(nnx, format):
+    class NNX(nnx.Module):
+        def __init__(self):
+            rngs = nnx.Rngs(0)
+            self.embed = nnx.Embed(10, 16, rngs=rngs)
+            self.attention = nnx.MultiHeadAttention(2, 16, decode=False, rngs=rngs)
+            self.norm, self.dropout = nnx.BatchNorm(16, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
+            self.up, self.down = nnx.Linear(16, 32, rngs=rngs), nnx.Linear(32, 16, rngs=rngs)
+
+        def __call__(self, tokens):
+            x = self.dropout(self.norm(self.attention(self.embed(tokens))))
+            return self.embed.attend(self.down(nnx.gelu(self.up(x))))
+
+        def loss(self, tokens):
+            return jnp.mean(self(tokens) ** 2)
+
     model = quantize_tree(NNX(), format, select="kernel$|embedding$", axis=flax_axis)
     return model, hijax.materialize(model)
 
 
-def nnx_state(model):
+def nnx_state(nnx, model):
     return nnx.state(model, nnx.Any(nnx.BatchStat, nnx.RngCount))
 
 
 @every_width
-def test_nnx_keeps_its_state(format):
-    model, dense = nnx_pair(format)
+def test_nnx_keeps_its_state(nnx, format):
+    model, dense = nnx_pair(nnx, format)
     hijax.explain(model, TOKENS)
     outputs = [hijax.lift(model, strict=True)(TOKENS) for _ in range(2)]
     close(outputs, [dense(TOKENS), dense(TOKENS)])
     assert not np.allclose(*outputs)
     close(hijax.lift(model.loss)(TOKENS), dense.loss(TOKENS))
-    close(nnx_state(model), nnx_state(dense))
+    close(nnx_state(nnx, model), nnx_state(nnx, dense))
     assert isinstance(model.up.kernel.get_value(), QArray)
 
 
 @every_width
-def test_nnx_under_its_own_transformations(format):
-    model, dense = nnx_pair(format)
-    found = nnx.jit(nnx.value_and_grad(hijax.lift(NNX.loss, strict=True)))(model, TOKENS)
-    close(found, nnx.jit(nnx.value_and_grad(NNX.loss))(dense, TOKENS))
-    close(nnx_state(model), nnx_state(dense))
+def test_nnx_under_its_own_transformations(nnx, format):
+    model, dense = nnx_pair(nnx, format)
+    found = nnx.jit(nnx.value_and_grad(hijax.lift(type(model).loss, strict=True)))(model, TOKENS)
+    close(found, nnx.jit(nnx.value_and_grad(type(model).loss))(dense, TOKENS))
+    close(nnx_state(nnx, model), nnx_state(nnx, dense))
 
 
 class Equinox(eqx.Module):

@@ -205,7 +205,9 @@ def test_hijax_jit_drops_changes_as_jax_jit_does():
         same_state(model, one())
 
 
-@pytest.mark.parametrize("make, wrap", [(one, nnx.remat), (one, branched), (stack, scanned)])
+@pytest.mark.parametrize(
+    "make, wrap", [(one, nnx.remat), (one, looped), (one, branched), (stack, scanned)]
+)
 def test_weights_that_are_only_read_are_not_copied_or_written(make, wrap):
     model = make()
     model.eval()

@@ -10,7 +10,6 @@ import safetensors
 import safetensors.numpy
 
 import hijax
-from hijax import _graphs
 from hijax_qarray import QArray, quantize_tree
 from hijax_rank1 import attach_adapters, init_adapters
 
@@ -180,8 +179,8 @@ def test_a_damaged_list_of_shared_leaves(file, shared):
 
 
 @every_model
-def test_mapping_over_leaves_keeps_ties(make):
-    doubled = _graphs.map_leaves(lambda x: 2 * x, make())
-    assert is_tied(doubled)
-    assert len(_graphs.leaves(doubled)) == len(jax.tree.leaves(nnx.state(make()))) == 5
-    np.testing.assert_array_equal(doubled.second.kernel[...], 2 * make().first.kernel[...])
+def test_functions_on_trees_keep_ties(make):
+    model = quantize_tree(make(), select="kernel", axis=0)
+    assert is_tied(hijax.materialize(model))
+    assert is_tied(hijax.from_arrays(hijax.to_arrays(model)))
+    assert hijax.nbytes(model) == 2 * (64 + 8 * 4) + 3 * 8 * 4

@@ -165,7 +165,7 @@ _LAZY = {
     "save": "hijax._storage.saving",
 }
 # Each of these imports the library that it is named for.
-_LIBRARIES = ("equinox", "orbax")
+_LIBRARIES = ("equinox", "nnx", "orbax")
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -40,7 +40,7 @@ def map_selected(
             continue
         paths = [jax.tree_util.keystr(keys, simple=True, separator="/") for keys in routes]
         seen += paths
-        if selected := [path for path in paths if _is_selected(select, path, leaf)]:
+        if selected := [path for path in paths if is_selected(select, path, leaf)]:
             items[position], chosen = _apply(f, selected[0], leaf), True
             if items[position] is not leaf:
                 replaced.add(index)
@@ -61,7 +61,7 @@ def _apply(f: Callable[[str, Any], Any], path: str, leaf: object) -> object:
         raise
 
 
-def _is_selected(select: Any, path: str, leaf: Any) -> bool:
+def is_selected(select: Any, path: str, leaf: Any) -> bool:
     if callable(select):
         return bool(select(path, leaf))
     try:

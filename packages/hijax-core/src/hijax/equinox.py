@@ -16,7 +16,7 @@ import jax
 
 from hijax._adapter import values
 from hijax._jit.jitted import Jitted, jit
-from hijax._protocol import lowering
+from hijax._parameters import has_derivatives
 from hijax._protocol.lowering import is_hi
 
 __all__ = ["filter_grad", "filter_jit", "filter_value_and_grad", "is_array", "is_inexact_array"]
@@ -39,13 +39,9 @@ def is_array(element: object) -> bool:
 
 def is_inexact_array(element: object) -> bool:
     """Whether `element` is a floating-point array, or a hi value that has derivatives."""
-    if not is_hi(element):
-        return eqx.is_inexact_array(element)
-    try:
-        tangent = values.typeof(element).to_tangent_aval()
-    except NotImplementedError:
-        return False
-    return any(map(lowering.is_inexact, lowering.lo_types(tangent)))
+    return (
+        has_derivatives(values.typeof(element)) if is_hi(element) else eqx.is_inexact_array(element)
+    )
 
 
 @jax.tree_util.register_dataclass
