@@ -3,8 +3,9 @@
 import jax
 
 import hijax
-from hijax.operations import Dot
-from hijax_diag import Diagonal, diagonal, legacy, matmul
+from hijax_diag import Diagonal, legacy
+
+diagonal = hijax.primitive(lambda entries: Diagonal(entries), name="diagonal")
 
 
 @hijax.hookimpl
@@ -14,19 +15,7 @@ def hijax_types():
 
 @hijax.hookimpl
 def hijax_primitives():
-    return [diagonal, matmul, legacy.Softplus]
-
-
-@hijax.hookimpl
-def hijax_overload(operation, operand_types):
-    """Let `x @ d` reach `matmul` under `hijax.lift`. Anything else materializes `d`."""
-    if not isinstance(operation, Dot):
-        return None
-    x, d = operand_types
-    if not isinstance(x, hijax.ShapedArray) or not isinstance(d, Diagonal.Type) or d.ndim != 2:
-        return None
-    is_matmul = operation.contracting == ((x.ndim - 1,), (0,)) and not operation.batch[0]
-    return matmul if is_matmul and x.dtype == d.dtype == operation.result_type(x, d).dtype else None
+    return [diagonal, legacy.Softplus]
 
 
 @hijax.hookimpl
@@ -50,9 +39,8 @@ def hijax_cases():
         first, second = jax.random.split(key)
         return jax.random.normal(first, (2, 4)), diagonal(*vector(second))
 
-    rows = jax.P("i"), jax.P()
     return [
         Case("diagonal", diagonal, vector, jnp.diag, primitive=diagonal),
-        Case("matmul", matmul, matrices, jnp.matmul, primitive=matmul, shardings=rows),
+        Case("matmul", hijax.lift(jnp.matmul, strict=True), matrices, jnp.matmul),
         Case("softplus", legacy.softplus, vector, jax.nn.softplus, primitive=legacy.Softplus),
     ]

@@ -21,8 +21,8 @@ class Explanation(list[Step]):
             return f"{total}: no hi value meets an operation here."
         rows = [["", "operation", "argument", "value", "dense bytes", "source", "why"]]
         for s in self:
-            status, why = ("fused", "") if s.fused else ("materialized", s.reason)
-            rows.append([status, s.operation, s.path, str(s.type), f"{s.nbytes:,}", s.source, why])
+            status, size = "fused" if s.fused else "materialized", f"{s.nbytes:,}"
+            rows.append([status, s.operation, s.path, str(s.type), size, s.source, s.reason])
         return "\n".join([*_tables.table(rows), total])
 
     def __repr__(self) -> str:

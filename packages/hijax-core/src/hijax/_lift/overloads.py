@@ -18,7 +18,7 @@ from hijax._primitives.inspection import can_transpose
 from hijax._protocol import lowering
 from hijax.operations import Operation
 
-BY_CORE = "it touches only batch axes"
+BY_CORE = "core"
 Target = type[Operation] | Callable[..., Tree]
 
 

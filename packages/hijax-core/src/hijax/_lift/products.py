@@ -1,6 +1,7 @@
 """Rewriting products, which absorb the transpositions, casts and scalings that wait."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax import lax
 
 from hijax import operations as ops
 from hijax._adapter import policies, tracing, values
-from hijax._adapter.values import Value
+from hijax._adapter.values import Type, Value
 from hijax._components.stand_ins import Marker
 from hijax._lift import deferred, entrywise, layout, overloads, report
 from hijax._lift.lazy import Lazy
@@ -43,7 +44,8 @@ def dot(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
     for side in sorted((0, 1), key=lambda n: (not operands[n].origin.is_rows, dense_types[n].size)):
         kept = operands[1 - side]
         folded, _ = _fold(op, [None if n == side else kept for n in (0, 1)], dense_types)
-        if overloads.accepts(folded, [dense_types[n] if n == side else kept.type for n in (0, 1)]):
+        types = [dense_types[n] if n == side else kept.type for n in (0, 1)]
+        if _matrix_side(folded, types) is not None or overloads.accepts(folded, types):
             operands[side] = site.force(operands[side])
             return _marked(op, _with_scalings(site, op, operands))
     return None
@@ -98,9 +100,39 @@ def _through_transpositions(site: Site, op: ops.Dot, operands: Sequence[Any]) ->
     if order != sorted(order) and op.out_sharding is not None:
         return site.attempt(op, *operands)
     bare = [Lazy(x.value, x.origin) if isinstance(x, Lazy) else x for x in operands]
-    if (result := site.attempt(folded, *bare)) is not None:
+    result = site.attempt(folded, *bare)
+    if result is None:
+        result = _as_matmul(site, folded, bare)
+    if result is not None:
         return layout.transpose(result, order)
     return None if folded == op else site.attempt(op, *operands)
+
+
+def _matrix_side(op: ops.Dot, types: Sequence[Type]) -> int | None:
+    """The side of a product that a `MatMul` rule might take as its matrix."""
+    sides = [side for side, ty in enumerate(types) if ty.is_high]
+    dense = list(map(lowering.dense_type, types))
+    if len(sides) != 1 or len(op.contracting[0]) != 1 or op.batch[0] or op.out_sharding:
+        return None
+    matrix = dense[sides[0]]
+    is_plain = not any(any(values.partitions(ty)) for ty in dense)
+    has_rule = any(rule.takes(ops.MatMul()) for rule in overloads.rules_for(types))
+    fits = matrix.ndim == 2 and {op.dtype, dense[1 - sides[0]].dtype} == {matrix.dtype}
+    return sides[0] if is_plain and has_rule and fits else None
+
+
+def _as_matmul(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
+    types = [x.type if isinstance(x, Lazy) else values.typeof(x) for x in operands]
+    if (side := _matrix_side(op, types)) is None:
+        return None
+    x = jnp.moveaxis(operands[1 - side], op.contracting[1 - side][0], 0)
+    matmul = ops.MatMul(op.contracting[side] == (0,), op.precision)
+    result = site.attempt(matmul, operands[side], x.reshape(len(x), math.prod(x.shape[1:])))
+    if result is None:
+        return None
+    result = site.force(result)
+    result = result.reshape(len(result), *x.shape[1:])
+    return jnp.moveaxis(result, 0, -1) if side else result
 
 
 def _fold(op: ops.Dot, operands: Sequence[Any], types: Sequence[Any]) -> tuple[ops.Dot, list[int]]:

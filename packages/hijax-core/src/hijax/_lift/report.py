@@ -26,7 +26,8 @@ class Step:
         nbytes: The size of the dense array that was built, or spared.
         source: The file and line of the operation.
         path: The argument that the value is or came from, such as "params['w']", if there is one.
-        reason: Why the array was built or, for a fused step, whose rule ran.
+        reason: Why the array was built, if it was.
+        rule: The rule that ran, if one did. It is "core" for an operation on batch axes alone.
     """
 
     operation: str
@@ -36,6 +37,7 @@ class Step:
     source: str
     path: str = ""
     reason: str = ""
+    rule: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,27 +90,27 @@ def tentatively() -> Iterator[None]:
         raise
 
 
-def _step(equation: Equation | None, ty: Type, path: Path | None, fused: bool, reason: str) -> Step:
+def _step(equation: Equation | None, ty: Type, path: Path | None, reason: str, rule: str) -> Step:
     dense = lowering.dense_type(ty)
     name, source = ("return", "the end of the function")
     if equation is not None:
         name, source = equation.name, equation.source
-        reason += f" (in {within})" if (within := equation.within) else ""
+        reason += f" (in {within})" if reason and (within := equation.within) else ""
     nbytes = dense.size * dense.dtype.itemsize
-    return Step(name, ty, fused, nbytes, source, "" if path is None else path(), reason)
+    return Step(name, ty, not reason, nbytes, source, "" if path is None else path(), reason, rule)
 
 
 def fused(equation: Equation, ty: Type, path: Path | None, rule: str) -> None:
     if (steps := settings().steps) is not None:
-        steps.append(_step(equation, ty, path, True, rule))
+        steps.append(_step(equation, ty, path, "", rule))
 
 
-def materialized(equation: Equation | None, ty: Type, path: Path | None, reason: str) -> None:
+def materialized(equation: Equation | None, ty: Type, path: Path | None, reason: str, rule: str = "") -> None:
     """Record that the array of a `ty` is built, or raise if that is not allowed."""
     now = settings()
     if ty.is_implicit and not now.strict and now.steps is None:
         return
-    step = _step(equation, ty, path, False, reason)
+    step = _step(equation, ty, path, reason, rule)
     value = f"{ty}, from {step.path}" if step.path else ty
     if not ty.is_implicit:
         raise MaterializationError(

@@ -17,7 +17,7 @@ from hijax._lift.lazy import Lazy, Origin, Returned
 from hijax._protocol import lowering
 from hijax.operations import Operation
 
-PRODUCTS = operations.Dot, operations.RaggedDot, operations.Convolution
+PRODUCTS = operations.Dot, operations.MatMul, operations.RaggedDot, operations.Convolution
 
 
 class Site:
@@ -55,7 +55,7 @@ class Site:
         is_copy = operation._keeps_entries and not is_rows and any(map(_holds_numbers, results))
         if is_copy and first.type.is_implicit and not all(x.origin.is_rows for x in lazies):
             reason = f"{answer.rule} gave an array"
-            report.materialized(self.equation, first.type, first.origin.path, reason)
+            report.materialized(self.equation, first.type, first.origin.path, reason, answer.rule)
         elif self._fused is None:
             self._fused = first, answer.rule
         origin = Origin(
@@ -78,7 +78,7 @@ class Site:
                 and tracing.current_trace() is trace
                 and any(ty == x.type for x in lazies)
             ):
-                report.materialized(self.equation, ty, path, "its rule asked for the array")
+                report.materialized(self.equation, ty, path, "its rule asked for the array", "a rule")
 
         try:
             with materialize.noticed_by(notice), report.changed(path=path):

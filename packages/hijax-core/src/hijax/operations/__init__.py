@@ -25,7 +25,7 @@ from hijax.operations._layout import (
     Stack,
     Transpose,
 )
-from hijax.operations._products import Convolution, Dot, RaggedDot
+from hijax.operations._products import Convolution, Dot, MatMul, RaggedDot
 from hijax.operations._reductions import Accumulate, Reduce
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "Elementwise",
     "Function",
     "Gather",
+    "MatMul",
     "Operation",
     "Pad",
     "RaggedDot",

@@ -15,10 +15,6 @@ def _some_indices(size: int) -> jax.Array:
     return jnp.array([size - 1, 0, size // 2])
 
 
-def _axes_first(x: Value, axes: Axes) -> jax.Array:
-    return jnp.moveaxis(x, axes, range(len(axes)))
-
-
 @dataclasses.dataclass(frozen=True)
 class Slice(Operation):
     """`x[start:stop:step]` on every axis, with `0 <= start <= stop <= size` and `step > 0`."""
@@ -66,7 +62,10 @@ class Gather(Operation):
     axes: Axes
 
     def __call__(self, x: Value, *indices: Value) -> jax.Array:
-        return _axes_first(x, self.axes).at[indices].get(mode="clip")
+        others = tuple(range(1, 1 + x.ndim - len(self.axes)))
+        numbers = lax.GatherDimensionNumbers(others, self.axes, self.axes)
+        sizes = [1 if axis in self.axes else size for axis, size in enumerate(x.shape)]
+        return lax.gather(x, jnp.stack(indices, axis=-1), numbers, sizes, mode="clip")
 
     @classmethod
     def examples(cls, on: Sample) -> Examples:

@@ -1,80 +1,113 @@
-"""Each array operation on a hi value, against the same operation on its array."""
+"""Each array operation that a type has a rule for, against the same operation on its array."""
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import hijax
 from hijax import operations
+from hijax.operations import Operation, Sample
 from hijax_testing import _trees
 from hijax_testing._checks.registry import Values, several, type_check
 from hijax_testing._platform import NotApplicable
-from hijax_testing._subject import Subject
+from hijax_testing._subject import Mismatch, Subject
+
+_RECORDS = [
+    cls
+    for cls in map(vars(operations).get, operations.__all__)
+    if isinstance(cls, type) and issubclass(cls, Operation)
+]
+# Core's own rules for these test a type's layout. Its other rules would test nothing new.
+_LAYOUT = operations.Take, operations.Slice, operations.Transpose, operations.Reshape
 
 
-def _applications(value: Any, other: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+def _examples(value: Any, other: Any) -> Iterator[tuple[Operation, tuple[Any, ...]]]:
     dense = jax.typeof(hijax.materialize(value))
-    shape, axes = dense.shape, tuple(range(dense.ndim))
     array = lambda *shape: _trees.random_like(hijax.ShapedArray(shape, dense.dtype), len(shape))
-    for axis, size in enumerate(shape):
-        yield operations.Dot(((1,), (axis,))), (array(3, size), value)
-        yield operations.Dot(((axis,), (0,))), (value, array(size))
-        yield operations.Take(axis), (value, jnp.array([size - 1, 0, size // 2]))
-    if len(shape) > 1:
-        yield (
-            operations.Dot(((0,), (axes[-1],)), ((2,), (0,))),
-            (array(shape[-1], 2, shape[0]), value),
-        )
-        yield operations.Dot(((axes[-1],), (axes[-1],)), (axes[:-2], axes[:-2])), (value, other)
-        yield operations.Transpose((*axes[:-2], axes[-1], axes[-2])), (value,)
-    yield operations.Dot((axes, axes)), (value, other)
-    yield (
-        operations.Slice((0,) * len(shape), tuple(n - n // 3 for n in shape), (1,) * len(shape)),
-        (value,),
-    )
-    yield operations.Slice(tuple(n // 3 for n in shape), shape, (2,) * len(shape)), (value,)
-    yield operations.Reshape((1, *shape)), (value,)
-    yield (
-        operations.Cast(jnp.dtype(jnp.float32 if dense.dtype != jnp.float32 else jnp.float16)),
-        (value,),
-    )
-    yield operations.Scale(), (value, jnp.asarray(-1.5, dense.dtype))
-    yield operations.Add(), (value, other)
+    sample = Sample(value, other, dense.shape, dense.dtype, array)
+    for record in _RECORDS:
+        yield from record.examples(sample)
+    *batch, rows, _ = (1, 1, *dense.shape) if dense.ndim < 2 else dense.shape
+    partners = [other, array(rows), array(*(batch if dense.ndim > 1 else ()), rows, 2)]
+    for target in hijax.overloads_of(jax.typeof(value)):
+        if not isinstance(target, type):
+            for operands in [(value,), *((value, x) for x in partners), (partners[1], value)]:
+                yield operations.Function(target), operands
 
 
-def _is_fused(operation: Any, operands: Any) -> bool:
-    with contextlib.redirect_stdout(io.StringIO()):
-        return all(step.fused for step in hijax.explain(operation, *operands))
+def _has_rule(operation: Operation, operands: Sequence[Any]) -> bool:
+    types = list(map(jax.typeof, operands))
+    try:
+        operation.result_type(*types)
+    except (TypeError, ValueError, NotImplementedError):
+        return False  # The operation does not take arrays of these types either.
+    is_implicit = all(getattr(ty, "is_implicit", True) for ty in types)
+    # A type that is not implicit refuses what it cannot do, and its rules may too.
+    refusals = () if is_implicit else (TypeError, ValueError)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(*refusals):
+        rules = {step.rule for step in hijax.explain(operation, *operands)}
+        if isinstance(operation, _LAYOUT):
+            return rules != {""}
+        return bool(rules - {"", "core"})
+    return False
 
 
-@type_check("hijax_overload, or the primitive that it applies")
+def _with_gradient(f: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    return f(*operands), _trees.grad(lambda *xs: _trees.weighted_sum(f(*xs)))(*operands)
+
+
+def _compare(s: Subject, operation: Operation, operands: Sequence[Any]) -> None:
+    def fused(*xs: Any) -> Any:
+        return hijax.materialize(hijax.lift(operation)(*xs))
+
+    def dense(*xs: Any, roughness: float = 0.0) -> Any:
+        return operation(*(_roughened(hijax.materialize(x), roughness) for x in xs))
+
+    def close(actual: Any, expected: Any) -> None:
+        dtype = min((x.dtype for x in _trees.floats(expected[0])), key=_precision, default=None)
+        s.close(f"The overload of {operation}", actual[0], expected[0], dtype)
+        s.close(f"The gradient of the overload of {operation}", actual[1], expected[1], dtype)
+
+    both = jax.jit(lambda *xs: [_with_gradient(f, xs) for f in (fused, dense)])
+    actual, expected = both(*operands)
+    try:
+        close(actual, expected)
+    except Mismatch:
+        if not isinstance(operation, operations.Function):
+            raise
+        # A solve with a singular matrix, say, has no right answer in floating point.
+        rough = _with_gradient(lambda *xs: dense(*xs, roughness=8), operands)
+        try:
+            close(rough, expected)
+        except Mismatch:
+            return
+        if all(np.isfinite(x).all() for x in _trees.floats(expected[0])):
+            raise
+
+
+def _precision(dtype: Any) -> int:
+    return jnp.finfo(dtype).nmant
+
+
+def _roughened(x: jax.Array, last_bits: float) -> jax.Array:
+    """`x` with each entry off by up to this many of its last bits."""
+    if not last_bits or not _trees.is_float(jax.typeof(x)):
+        return x
+    noise = np.cos(np.arange(x.size) * 2.3).reshape(x.shape) * last_bits * jnp.finfo(x.dtype).eps
+    return x * (1 + noise).astype(x.dtype)
+
+
+@type_check("the type's rule for that operation, or the primitive that it applies")
 def overloads(s: Subject, values: Values) -> None:
     """Products, lookups, slices and the rest under `lift`, with their gradients."""
     value, other = several(values, 2)
     if _trees.is_hi(hijax.materialize(value)):
         raise NotApplicable("the type does not stand for an array")
-    for operation, operands in _applications(value, other):
-        if not _is_fused(operation, operands):
-            continue
-
-        @jax.jit
-        def both(*operands: Any, operation: Any = operation) -> Any:
-            fused = lambda *xs: hijax.materialize(hijax.lift(operation)(*xs))
-            dense = lambda *xs: operation(*hijax.materialize(xs))
-            return [
-                (f(*operands), _trees.grad(lambda *xs, f=f: _trees.weighted_sum(f(*xs)))(*operands))
-                for f in (fused, dense)
-            ]
-
-        actual, expected = both(*operands)
-        s.close(f"The overload of {operation}", actual[0], expected[0], coarsest=expected[0].dtype)
-        s.close(
-            f"The gradient of the overload of {operation}",
-            actual[1],
-            expected[1],
-            coarsest=expected[0].dtype,
-        )
+    for operation, operands in _examples(value, other):
+        if _has_rule(operation, operands):
+            _compare(s, operation, operands)

@@ -1,0 +1,575 @@
+"""`@hijax.overload`, and what `lift` does for any type, on types that a stranger might write."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.scipy.sparse import linalg as iterative
+
+import hijax
+from hijax import operations as ops
+from hijax_qarray import matmul_q, quantize
+from hijax_testing import Case, ConformanceError, check
+
+P = jax.P
+
+
+def normal(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng((seed, *shape)).standard_normal(shape), jnp.float32)
+
+
+def close(actual, expected):
+    found, wanted = (jax.tree.leaves(hijax.materialize(x)) for x in (actual, expected))
+    for got, want in zip(found, wanted, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        size = np.nanmax(np.abs(np.asarray(want, float)), initial=0)
+        np.testing.assert_allclose(np.asarray(got, float), np.asarray(want, float), atol=3e-5 * size)
+
+
+def is_hi(x):
+    return isinstance(jax.typeof(x), hijax.HiType)
+
+
+def total(tree):
+    floats = [x for x in jax.tree.leaves(hijax.materialize(tree)) if x.dtype.kind == "f"]
+    return sum((jnp.cos(jnp.arange(x.size)).reshape(x.shape) * x).sum() for x in floats)
+
+
+def agrees(f, *args, gradient=True):
+    """Strict `lift` of `f` gives the dense function's values and gradients. Returns its result."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(g, *args):
+        slope = jax.grad(lambda args: total(g(*args)))(args) if gradient else ()
+        return g(*args), hijax.to_arrays(slope)
+
+    found = run(hijax.lift(f, strict=True), *args)
+    close(found, run(lambda *args: f(*hijax.materialize(args)), *args))
+    return found[0]
+
+
+@hijax.hitype("... n n", tangent="self")
+class Diagonal:
+    d: jax.Array = hijax.component("... n")
+
+    def materialize(self):
+        return self.d[..., None] * jnp.eye(self.shape[-1])[(None,) * (self.d.ndim - 1)]
+
+
+@hijax.overload(Diagonal, ops.MatMul)
+def diagonal_product(op, a, columns):
+    return a.d[:, None] * columns
+
+
+@hijax.overload(Diagonal, ops.Scale)
+def diagonal_scale(op, a, factor):
+    return Diagonal(a.d * factor)
+
+
+@hijax.overload(Diagonal, ops.AddDiagonal)
+def diagonal_shift(op, a, entries):
+    return Diagonal(a.d + jnp.broadcast_to(entries, a.d.shape))
+
+
+@hijax.overload(Diagonal, jnp.linalg.solve)
+def diagonal_solve(a, b):
+    return b / a.d if isinstance(a, Diagonal) and (a.ndim, b.ndim) == (2, 1) else NotImplemented
+
+
+@hijax.overload(Diagonal, jnp.linalg.slogdet)
+def diagonal_slogdet(a):
+    return jnp.sign(a.d).prod(-1), jnp.log(jnp.abs(a.d)).sum(-1)
+
+
+@hijax.overload(Diagonal, functools.partial(jnp.linalg.cholesky, upper=True))
+def diagonal_cholesky(a):
+    return Diagonal(jnp.sqrt(a.d))
+
+
+@hijax.hitype("... n")
+class Rows:
+    """Integers with a scale for each row. It has a dense tangent, and no rule of its own."""
+
+    codes: jax.Array = hijax.component("... n")
+    scale: jax.Array = hijax.component("...")
+
+    def materialize(self):
+        return self.codes.astype(jnp.float32) * self.scale[..., None]
+
+
+def rows(*shape, seed=0):
+    return Rows((normal(*shape, seed=seed) * 9).astype(jnp.int8), normal(*shape[:-1], seed=seed + 1))
+
+
+@hijax.hitype("...", tangent="self", implicit=False)
+class Length:
+    value: jax.Array = hijax.component("...")
+    unit: str
+
+    def materialize(self):
+        return self.value
+
+
+@hijax.overload(Length, (ops.Elementwise, ops.Reduce, ops.Accumulate))
+def length_rule(op, *xs):
+    units = {x.unit for x in xs if isinstance(x, Length)}
+    if len(units) > 1:
+        raise TypeError(f"Cannot mix {sorted(units)}.")
+    if op.name not in ("add", "sub", "mul", "max", "abs", "sum", "where", "lt"):
+        return NotImplemented
+    result = op(*(x.value if isinstance(x, Length) else x for x in xs))
+    return result if op.name == "lt" else Length(result, *units)
+
+
+def positive(n=4):
+    return Diagonal(1 + jnp.abs(normal(n)))
+
+
+I, J = jnp.array([3, 0, 3]), jnp.array([1, 2, 0])  # noqa: E741
+
+ON_BATCH_AXES = {
+    "split": lambda a, b: jnp.split(a, [1], axis=1),
+    "unstack": lambda a, b: jnp.unstack(a, axis=1),
+    "concatenate": lambda a, b: jnp.concatenate([a, b[:2]]),
+    "stack": lambda a, b: jnp.stack([a, b], axis=1),
+    "tile and repeat": lambda a, b: jnp.repeat(jnp.tile(a, (2, 1, 1)), 2, axis=1),
+    "broadcast": lambda a, b: jnp.broadcast_to(a[:, :1], (2, 4, 3, 5)),
+    "reverse": lambda a, b: a[::-1],
+    "roll": lambda a, b: jnp.roll(a, 1, axis=0),
+    "index array": lambda a, b: a[I.reshape(3, 1)],
+    "second axis": lambda a, b: a[:, jnp.stack([J, J])],
+    "mapped windows": lambda a, b: jax.vmap(lambda i: lax.dynamic_slice_in_dim(a, i, 2))(I),
+    "two windows": lambda a, b: lax.dynamic_slice(a, (I[0], J[0], 0), (2, 2, 5)),
+    "update slice": lambda a, b: lax.dynamic_update_slice(a, b[:2, :2], (I[0], J[0], 0)),
+    "set a slice": lambda a, b: a.at[1:3].set(b[:2]),
+    "set at an index": lambda a, b: a.at[:, J[0]].set(b[:, 0]),
+    "set out of bounds": lambda a, b: a.at[I[:2] + 1].set(b[:2]),
+    "set clipped": lambda a, b: a.at[I[:2] + 1].set(b[:2], mode="clip"),
+    "set at pairs": lambda a, b: a.at[I, J].set(b[:3, 0]),
+    "mapped update": lambda a, b: jax.vmap(
+        lambda row, new, i: lax.dynamic_update_slice_in_dim(row, new, i, 0)
+    )(a, b[:, :1], jnp.arange(4)),
+    "where": lambda a, b: jnp.where((jnp.arange(3) > 0)[None, :, None], a, b),
+    "labels": lambda a, b: lax.optimization_barrier((checkpoint_name(a, "a"), jax.device_put(b))),
+}
+
+
+@pytest.mark.parametrize("name", ON_BATCH_AXES)
+def test_any_type_moves_along_its_batch_axes(name):
+    f, a, b = ON_BATCH_AXES[name], rows(4, 3, 5), rows(4, 3, 5, seed=2)
+    assert all(map(is_hi, jax.tree.leaves(agrees(f, a, b))))
+
+
+@pytest.mark.parametrize("name", sorted(ON_BATCH_AXES.keys() - {"reverse"}))
+def test_plain_lift_still_returns_arrays_for_a_type_without_rules(name):
+    shapes = jax.eval_shape(hijax.lift(ON_BATCH_AXES[name]), rows(4, 3, 5), rows(4, 3, 5))
+    assert all(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(shapes))
+
+
+def test_repeated_writes_take_one_whole_value():
+    a, b = rows(4, 5), rows(3, 5, seed=2)
+    close(a.at[I].set(b)[3], hijax.materialize(b)[2])
+    assert isinstance(a.at[I].set(b), Rows)
+
+
+def test_values_that_differ_beyond_their_batch_axes_are_not_joined():
+    with pytest.raises(hijax.MaterializationError, match="no rule takes Concatenate"):
+        hijax.lift(jnp.concatenate)([Length(jnp.ones(2), "m"), Length(jnp.ones(2), "ft")])
+
+
+LINEAR_ALGEBRA = {
+    "products": lambda a, x: (a @ x, x @ a, jnp.einsum("ij,kjl->lik", a.T, normal(2, 4, 3))),
+    "scalings": lambda a, x: (-a * x[0] / 2, jnp.broadcast_to(x[1], (4, 4)) * a),
+    "waiting scalings": lambda a, x: (x @ (a * x), (x[:, None] * a / (3 + x**2)).T @ x),
+    "shifts": lambda a, x: (a + x[0] * jnp.eye(4), jnp.diag(x) - a, a - jnp.eye(4) * x / 3),
+    "solve": lambda a, x: jnp.linalg.solve(a + jnp.identity(4), x),
+    "one of two results": lambda a, x: jax.jit(lambda a: jnp.linalg.slogdet(a)[1])(a),
+    "in a loop": lambda a, x: lax.fori_loop(0, 2, lambda _, x: x * jnp.linalg.slogdet(a)[1], x),
+    "bound options": lambda a, x: jnp.linalg.cholesky(a, upper=True),
+    "cg": lambda a, x: iterative.cg(lambda v: a @ v, x, tol=1e-7)[0],
+    "gmres": lambda a, x: iterative.gmres(a, x, tol=1e-7)[0],
+    "bicgstab": lambda a, x: iterative.bicgstab(a, x, tol=1e-7)[0],
+}
+
+
+@pytest.mark.parametrize("name", LINEAR_ALGEBRA)
+def test_rules_for_records_and_functions(name):
+    agrees(LINEAR_ALGEBRA[name], positive(), normal(4))
+
+
+def test_a_shift_builds_no_identity_even_outside_jit():
+    n = 200_000  # The identity would take 160 GB.
+    shifted = hijax.lift(lambda a, s: a + s * jnp.eye(n), strict=True)(Diagonal(jnp.ones(n)), 2.0)
+    assert (shifted.d == 3).all()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        jnp.linalg.cholesky,
+        lambda a: a + jnp.eye(4, k=1),
+        lambda a: a + jnp.diag(jnp.ones(3), 1),
+        lambda a: a + (jnp.eye(4) + 1),
+        jax.jit(lambda a: jnp.linalg.solve(a, a)),
+    ],
+)
+def test_what_only_resembles_a_target_is_dense(f):
+    close(hijax.lift(f)(positive()), f(hijax.materialize(positive())))
+    with pytest.raises(hijax.MaterializationError):
+        hijax.lift(f, strict=True)(positive())
+
+
+def test_a_function_of_the_same_name_is_not_the_target():
+    @jax.jit
+    def solve(a, b):
+        return a @ b
+
+    agrees(solve, positive(), normal(4))
+
+
+def test_a_target_that_lift_cannot_see_warns():
+    @hijax.hitype("...", tangent="self")
+    class Box:
+        x: jax.Array = hijax.component("...")
+        materialize = lambda self: self.x
+
+    hijax.overload(Box, lambda x: jnp.sin(x) + 1)(lambda x: x)
+    with pytest.warns(UserWarning, match="cannot see calls"):
+        hijax.lift(jnp.sin)(Box(jnp.ones(2)))
+
+
+@pytest.mark.parametrize(
+    ("cls", "target", "message"),
+    [(int, ops.Dot, "@hitype class"), (Rows, ops.Add(), "the class Add"), (Rows, "sin", "record")],
+)
+def test_mistaken_overloads(cls, target, message):
+    with pytest.raises(TypeError, match=message):
+        hijax.overload(cls, target)
+
+
+@pytest.mark.parametrize("solver", [iterative.cg, iterative.gmres, iterative.bicgstab])
+@pytest.mark.parametrize("wrap", [lambda f: f, hijax.jit], ids=["eager", "jit"])
+def test_iterative_solvers_without_lift(solver, wrap):
+    q, b = quantize(3 * jnp.eye(4) + 0.25), normal(4)
+    f = lambda a, b: total(solver(lambda v: a @ v, b, tol=1e-7)[0])
+    exact = lambda a, b: total(jnp.linalg.solve(a, b))
+    close(
+        wrap(jax.value_and_grad(f, (0, 1)))(q, b),
+        jax.value_and_grad(exact, (0, 1))(hijax.materialize(q), b),
+    )
+
+
+def test_rules_apply_to_operators():
+    a, x = positive(), normal(4)
+    assert isinstance(2 * a, Diagonal)
+    close(a @ x, a.d * x)
+    assert "dot_general" not in str(jax.make_jaxpr(hijax.jit(lambda a, x: x @ a))(a, x))
+
+
+def test_a_rule_reads_the_fields_of_a_type_with_dense_tangents():
+    @hijax.hitype("... m n")
+    class Codes:
+        codes: jax.Array = hijax.component("... m n")
+        materialize = lambda self: self.codes / jnp.float32(4)
+
+    hijax.overload(Codes, ops.MatMul)(lambda op, a, x: op(a.codes.astype(x.dtype), x) / 4)
+    agrees(lambda a, x: jnp.sin(x @ a), Codes(rows(4, 3).codes), normal(2, 4))
+
+
+CONTROL = {
+    "scan": lambda a: lax.scan(lambda c, _: (2 * c, c / 2), a, length=2),
+    "nested loops": lambda a: lax.fori_loop(
+        0, 2, lambda _, a: lax.fori_loop(0, 2, lambda i, a: a * (i + 0.5), a), a
+    ),
+    "cond": lambda a: lax.cond(normal() > 0, lambda: a, lambda: a + jnp.eye(4)),
+    "switch": lambda a: lax.switch(1, [lambda a: a, lambda a: -a, lambda a: 2 * a], a),
+    "checkpoint": lambda a: jax.checkpoint(lambda a: (a, 3 * a))(a),
+    "shard_map": lambda a: jax.shard_map(
+        lambda a: 2 * a,
+        mesh=jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,)),
+        in_specs=P("i"),
+        out_specs=P("i"),
+    )(jnp.stack([a, a])),
+}
+
+
+@pytest.mark.parametrize("name", CONTROL)
+def test_a_value_keeps_its_type_through_control_flow(name):
+    assert all(isinstance(x, Diagonal) for x in jax.tree.leaves(agrees(CONTROL[name], positive())))
+
+
+def test_a_loop_hands_back_a_quantized_carry_under_plain_lift():
+    def fill(cache, new):
+        put = lambda c: (c[0] + 1, lax.dynamic_update_slice_in_dim(c[1], new, c[0], 0))
+        return lax.while_loop(lambda c: c[0] < 3, put, (1, cache))[1]
+
+    cache, new = quantize(normal(4, 8)), quantize(normal(1, 8))
+    found = hijax.lift(fill)(cache, new)
+    assert jax.typeof(found) == jax.typeof(cache)
+    close(found, fill(*hijax.materialize((cache, new))))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda a, b: lax.scan(lambda c, _: ((c[1], jnp.sin(c[0])), None), (a, b), length=3)[0],
+        lambda a, b: lax.cond(normal() > 0, lambda: (a, b), lambda: (b, b + 1)),
+    ],
+)
+def test_a_value_whose_type_changes_is_dense_and_reported_once(f, capsys):
+    a, b = positive(), quantize(normal(4, 4))
+    close(hijax.lift(f)(a, b), f(*hijax.materialize((a, b))))
+    steps = hijax.explain(f, a, b)
+    assert [s.path for s in steps if "not the same at every step" in s.reason].count("a") == 1
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_batched_predicate(inside):
+    def f(a, x):
+        y = lax.cond(x[0] > 0, lambda: x @ a, lambda: -x @ a)
+        step = lambda c: (c[0] + 1, jnp.concatenate([c[1][1:], c[1][:1]]))
+        return y, lax.while_loop(lambda c: c[0] < x[1], step, (0, jnp.stack([a, 2 * a])))[1]
+
+    q, xs = quantize(normal(4, 4)), jnp.array([[1.0, 1, 0, 2], [-1, 2, 3, 0]])
+    mapped = hijax.vmap(hijax.lift(f, strict=True), (None, 0))
+    mapped = hijax.lift(jax.vmap(f, (None, 0)), strict=True) if inside else mapped
+    close(hijax.jit(mapped)(q, xs), jax.vmap(f, (None, 0))(hijax.materialize(q), xs))
+
+
+def test_a_shard_that_would_cut_a_byte_is_dense():
+    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+    f = jax.shard_map(lambda w: w + 1, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+    q = quantize(normal(6, 4), "int4", axis=0)
+    close(hijax.jit(hijax.lift(f))(q), f(hijax.materialize(q)))
+
+
+def test_a_weight_is_fetched_from_host_memory_as_codes():
+    f = hijax.lift(lambda w, x: x @ jax.device_put(w, jax.memory.Space.Device), strict=True)
+    q, x = quantize(normal(8, 8), "int4", axis=0), normal(2, 8)
+    close(hijax.jit(f)(hijax.device_put(q, jax.memory.Space.Host), x), x @ hijax.materialize(q))
+
+
+def custom_functions():
+    forward, reverse = jax.custom_jvp(lambda x, w: x @ w), jax.custom_vjp(lambda x, w: x @ w)
+    forward.defjvp(lambda p, t: (forward(*p), 3 * t[0] @ p[1] + 5 * p[0] @ t[1]))
+    reverse.defvjp(lambda x, w: (x @ w, (x, w)), lambda r, g: (3 * g @ r[1].T, 5 * r[0].T @ g))
+    clipped = jax.custom_vjp(lambda w: w)
+    clipped.defvjp(lambda w: (w, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+    return forward, reverse, lambda x, w: x @ clipped(w)
+
+
+NEXT_DEFAULTS = ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"]
+
+
+@pytest.fixture(params=[False, True], ids=["today", "hi primitives"])
+def defaults(request):
+    names = [name for name in NEXT_DEFAULTS if name in jax.config.values]
+    before = {name: jax.config.values[name] for name in names}
+    for name in names:
+        jax.config.update(name, request.param or before[name])
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
+
+
+@pytest.mark.parametrize("which", range(3), ids=["jvp", "vjp", "hi result"])
+def test_custom_derivatives_are_fused_and_keep_their_rules(which, defaults):
+    f, x, q = custom_functions()[which], normal(2, 4), quantize(normal(4, 4))
+    agrees(f, x, q)
+    agrees(jax.vmap(f, (0, None)), normal(3, 2, 4), q)
+    close(
+        jax.grad(lambda x: total(hijax.lift(f, strict=True)(x, q)))(x),
+        jax.grad(lambda x: total(f(x, hijax.materialize(q))))(x),
+    )
+
+
+def test_a_custom_derivative_of_a_type_that_is_its_own_tangent():
+    for f in custom_functions()[:2]:
+        agrees(f, normal(2, 4), positive())
+
+
+def test_strict_holds_inside_a_derivative_rule():
+    f = jax.custom_vjp(lambda x, w: x @ w)
+    f.defvjp(lambda x, w: (x @ w, w), lambda w, g: (g @ jnp.sin(w), None))
+    with pytest.raises(hijax.MaterializationError, match="`sin`"):
+        jax.grad(lambda x: hijax.lift(f, strict=True)(x, positive()).sum())(normal(4))
+
+
+@pytest.mark.parametrize("weight", [positive, lambda: quantize(normal(4, 4))])
+@pytest.mark.parametrize("lift_inside", [False, True])
+def test_checkpoint_policies_save_any_product(weight, lift_inside, defaults):
+    policies, x = jax.checkpoint_policies, normal(2, 4)
+
+    def saved(policy, w):
+        block = lambda w, x: jnp.sin(jnp.sin(x @ w) @ w).sum()
+        f = hijax.lift(jax.checkpoint(block, policy=policy), strict=True)
+        f = jax.checkpoint(hijax.lift(block), policy=policy) if lift_inside else f
+        pull = jax.eval_shape(lambda w, x: jax.vjp(lambda x: f(w, x), x)[1], w, x)
+        close(jax.jit(jax.grad(f, 1))(w, x), jax.grad(block, 1)(hijax.materialize(w), x))
+        return sum(leaf.shape == x.shape for leaf in jax.tree.leaves(pull))
+
+    offload = policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+    for policy in policies.dots_saveable, policies.nothing_saveable, offload:
+        assert saved(policy, weight()) == saved(policy, normal(4, 4))
+
+
+logdet = hijax.primitive(lambda a: jnp.log(a.d).sum(), name="logdet")
+
+
+class Trace(hijax.HiPrim):
+    def __init__(self, ty):
+        self.in_avals, self.out_aval, self.params = (ty,), hijax.ShapedArray((), ty.dtype), {}
+        super().__init__()
+
+    def expand(self, a):
+        return a.d.sum()
+
+
+@pytest.mark.parametrize(
+    ("f", "of_entries"),
+    [
+        (lambda a: logdet(a[0]), lambda d: np.log(d[0]).sum()),
+        (lambda a: logdet(2 * a[1] + jnp.eye(4)), lambda d: np.log(2 * d[1] + 1).sum()),
+        (lambda a: hijax.unpack(a), lambda d: d),
+        (lambda a: hijax.to_arrays(a[::-1]).components, lambda d: d[::-1]),
+        (jax.vmap(logdet), lambda d: np.log(d).sum(1)),
+        (lambda a: lax.scan(lambda c, a: (c, logdet(a)), (), a)[1], lambda d: np.log(d).sum(1)),
+    ],
+)
+def test_a_types_own_functions_take_what_stands_in_for_it(f, of_entries):
+    entries = 1 + np.abs(normal(2, 4))
+    close(hijax.lift(f, strict=True)(Diagonal(entries)), of_entries(entries))
+
+
+def test_gradients_and_long_form_primitives_on_stand_ins():
+    a = positive()
+    close(jax.grad(hijax.lift(logdet))(a).d, 1 / a.d)
+    close(hijax.lift(lambda a: Trace(jax.typeof(a))(a), strict=True)(a), a.d.sum())
+    assert hijax.lift(hijax.nbytes)(a) == 16
+    q, x = quantize(normal(2, 4, 4)), normal(4)
+    close(hijax.lift(lambda q: matmul_q(x, q[0].T))(q), x @ hijax.materialize(q)[0].T)
+
+
+def test_an_array_that_stands_in_for_nothing_is_an_error():
+    with pytest.raises(TypeError, match="stands in for no such value"):
+        hijax.lift(lambda a: logdet(jnp.sin(a)))(positive())
+
+
+def test_a_type_that_is_not_implicit():
+    x, y = Length(normal(3), "m"), Length(normal(3, seed=1), "m")
+    found = agrees(lambda x, y: jnp.where(x < y, abs(x) - 2 * y, x).cumsum().sum(), x, y)
+    assert found.unit == (jnp.ones(3) * x).unit == x[I - 1].unit == x[0].unit == "m"
+    close(hijax.lift(lambda x: jnp.sin(hijax.materialize(x)))(x), jnp.sin(x.value))
+    close(hijax.jit(lambda x: hijax.materialize(x) + 1)(x), x.value + 1)
+    with pytest.raises(hijax.MaterializationError, match="implicit=False"):
+        np.asarray(x)
+
+
+def test_errors_of_a_type_that_is_not_implicit_name_the_line():
+    def f(metres, feet):
+        jnp.sin(feet)  # Nothing uses this.
+        return metres + feet
+
+    where, x = re.escape(f"{__file__}:{f.__code__.co_firstlineno + 2}"), Length(normal(3), "m")
+    with pytest.raises(TypeError, match=f"Cannot mix .*\n.*`add` at {where}"):
+        hijax.lift(f)(x, Length(normal(3), "ft"))
+    with pytest.raises(hijax.MaterializationError, match=r"`exp` at .*test_overloads.py:\d+ needs"):
+        hijax.lift(lambda x: lax.scan(lambda c, _: (jnp.exp(c), None), x, length=2))(x)
+
+
+def test_explain_names_the_argument_the_reason_and_the_users_line(capsys):
+    def model(params, x):
+        jnp.linalg.inv(x)
+        return jnp.linalg.inv(params["layers"][0]), params["layers"][1] * x[0] + 1
+
+    hijax.explain(lambda a: jnp.linalg.inv(a), positive())
+    steps = hijax.explain(model, {"layers": [positive(), positive()]}, normal(4, 4))
+    first, second = (s for s in steps if not s.fused)
+    line = f"{__file__}:{model.__code__.co_firstlineno + 2}"
+    assert (first.path, first.source) == ("params['layers'][0]", line)
+    assert (second.operation, second.path, second.source) == ("mul", "params['layers'][1]", line)
+    assert "(in inv)" in first.reason and "no rule takes this scaling" in second.reason
+    assert first.reason in capsys.readouterr().out
+    hijax.explain(jnp.sin, normal(2))
+    assert "no hi value" in capsys.readouterr().out
+
+
+def test_a_rule_that_builds_the_array_is_reported():
+    @hijax.hitype("... n", tangent="self")
+    class Constant:
+        value: jax.Array = hijax.component("...")
+        n: int
+        materialize = lambda self: jnp.broadcast_to(self.value[..., None], self.shape)
+
+    hijax.overload(Constant, ops.Elementwise)(lambda op, c: jnp.full(c.shape, op(c.value)))
+    hijax.overload(Constant, ops.Reduce)(lambda op, c: op(hijax.materialize(c)))
+    for f, reason in (jnp.exp, "gave an array"), (jnp.sum, "asked for the array"):
+        with pytest.raises(hijax.MaterializationError, match=reason):
+            hijax.lift(f, strict=True)(Constant(1.0, 3))
+
+
+def test_rows_of_a_table_are_legal_and_matrices_are_not():
+    table, stack = rows(6, 5), Diagonal(normal(4, 3))
+    found = agrees(lambda t: jnp.sin(t[jnp.arange(12).reshape(3, 4) % 6]) + t[2], table)
+    assert not is_hi(found) and not is_hi(hijax.lift(lambda t: t[I], strict=True)(table))
+    assert isinstance(hijax.lift(lambda s: s[I], strict=True)(stack), Diagonal)
+    with pytest.raises(hijax.MaterializationError, match="`sin`"):
+        hijax.lift(lambda s: jnp.sin(s[I]), strict=True)(stack)
+
+
+def test_experts_out_of_bounds_are_filled_without_a_dense_copy():
+    f = lambda w, x: jnp.einsum("d,kdf->kf", x, jnp.take(w, jnp.array([1, 7]), axis=0))
+    found = agrees(f, quantize(normal(3, 4, 2), axis=1), normal(4), gradient=False)
+    assert np.isnan(found).tolist() == [[False] * 2, [True] * 2]
+
+
+def test_a_hook_that_takes_any_record_is_asked_only_the_first_eight():
+    @hijax.hitype("... n", tangent="self")
+    class Half:
+        twice: jax.Array = hijax.component("... n")
+        materialize = lambda self: self.twice / 2
+
+    class Hooks:
+        @hijax.hookimpl
+        def hijax_overload(self, operation, operand_types):
+            if isinstance(operand_types[0], Half.Type) and not isinstance(operation, ops.Dot | ops.Add):
+                return lambda h, *rest: hijax.pack(Half, operation(*hijax.unpack(h), *rest))
+
+    hijax.register_plugin(Hooks(), "half")
+    try:
+        h = Half(normal(4))
+        assert isinstance(3 * h, Half)
+        close(hijax.lift(jnp.exp)(h), jnp.exp(h.twice / 2))
+    finally:
+        hijax.unregister_plugin("half")
+
+
+@pytest.mark.parametrize(
+    ("target", "rule", "message"),
+    [
+        (ops.Elementwise, lambda op, *xs: -xs[0] if op.name == "tanh" else None, "tanh"),
+        (jnp.trace, lambda a: 2 * a.d.sum(), "trace"),
+        (jnp.trace, lambda a: lax.stop_gradient(a.d).sum(), "gradient of the overload"),
+    ],
+)
+def test_conformance_checks_every_overload(target, rule, message):
+    @hijax.hitype("... n n", tangent="self")
+    class Wrong:
+        d: jax.Array = hijax.component("... n")
+        materialize = Diagonal.materialize
+
+    hijax.overload(Wrong, target)(rule)
+    case = Case("wrong", jnp.sum, lambda key: (Wrong(jax.random.normal(key, 3)),), jnp.sum)
+    with pytest.raises(ConformanceError, match=message):
+        check(case, ["type_overloads"])
+
+
+def test_conformance_passes_right_overloads():
+    for make in positive, lambda: Length(normal(2, 3), "m"):
+        case = Case("right", hijax.materialize, lambda key, make=make: (make(),), lambda x: x)
+        assert check(case, ["type_overloads"])[0].status == "passed"
