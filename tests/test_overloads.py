@@ -28,7 +28,9 @@ def close(actual, expected):
     for got, want in zip(found, wanted, strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         size = np.nanmax(np.abs(np.asarray(want, float)), initial=0)
-        np.testing.assert_allclose(np.asarray(got, float), np.asarray(want, float), atol=3e-5 * size)
+        np.testing.assert_allclose(
+            np.asarray(got, float), np.asarray(want, float), atol=3e-5 * size
+        )
 
 
 def is_hi(x):
@@ -103,7 +105,9 @@ class Rows:
 
 
 def rows(*shape, seed=0):
-    return Rows((normal(*shape, seed=seed) * 9).astype(jnp.int8), normal(*shape[:-1], seed=seed + 1))
+    return Rows(
+        (normal(*shape, seed=seed) * 9).astype(jnp.int8), normal(*shape[:-1], seed=seed + 1)
+    )
 
 
 @hijax.hitype("...", tangent="self", implicit=False)
@@ -537,7 +541,9 @@ def test_a_hook_that_takes_any_record_is_asked_only_the_first_eight():
     class Hooks:
         @hijax.hookimpl
         def hijax_overload(self, operation, operand_types):
-            if isinstance(operand_types[0], Half.Type) and not isinstance(operation, ops.Dot | ops.Add):
+            if isinstance(operand_types[0], Half.Type) and not isinstance(
+                operation, ops.Dot | ops.Add
+            ):
                 return lambda h, *rest: hijax.pack(Half, operation(*hijax.unpack(h), *rest))
 
     hijax.register_plugin(Hooks(), "half")

@@ -105,7 +105,9 @@ def fused(equation: Equation, ty: Type, path: Path | None, rule: str) -> None:
         steps.append(_step(equation, ty, path, "", rule))
 
 
-def materialized(equation: Equation | None, ty: Type, path: Path | None, reason: str, rule: str = "") -> None:
+def materialized(
+    equation: Equation | None, ty: Type, path: Path | None, reason: str, rule: str = ""
+) -> None:
     """Record that the array of a `ty` is built, or raise if that is not allowed."""
     now = settings()
     if ty.is_implicit and not now.strict and now.steps is None:

@@ -78,7 +78,9 @@ class Site:
                 and tracing.current_trace() is trace
                 and any(ty == x.type for x in lazies)
             ):
-                report.materialized(self.equation, ty, path, "its rule asked for the array", "a rule")
+                report.materialized(
+                    self.equation, ty, path, "its rule asked for the array", "a rule"
+                )
 
         try:
             with materialize.noticed_by(notice), report.changed(path=path):
