@@ -84,6 +84,15 @@ def define_jax_session(minor: str, requirement: str, oldest_python: int) -> None
 for minor, (requirement, oldest_python) in JAX.items():
     define_jax_session(minor, requirement, oldest_python)
 
+
+@nox.session
+def programs(session: nox.Session) -> None:
+    """Compare 2,000 random programs with their dense twins, or those with seeds `start:stop`."""
+    install(session, "pytest-xdist")
+    seeds = {"HIJAX_PROGRAMS": "".join(session.posargs) or "0:2000"}
+    session.run("pytest", "-q", "-n", "auto", "tests/test_random_programs.py", env=seeds)
+
+
 # These are the sessions that downstream noxfiles get, loaded before anything is installed.
 runpy.run_path(f"{source('hijax-testing')}/src/hijax_testing/_nox.py")["nox_sessions"](
     install=[*EDITABLE, *WITH_KERNELS],

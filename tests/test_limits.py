@@ -68,6 +68,10 @@ def eager_shard_map(m, q):
     )
 
 
+def solved(q):
+    return jax.scipy.sparse.linalg.cg(lambda v: v + v @ q[:4], jnp.ones(4))[0]
+
+
 FLAGS = np.arange(8) % 2 == 0
 ALWAYS = True
 
@@ -104,6 +108,7 @@ LIMITS = {
         lambda m, q: jax.jit(lambda q: dequantize(m.checkpoint(lambda q: q * 2)(q)))(q),
         JAX < (0, 12),
     ),
+    "cg": (lambda m, q: m.jit(solved)(q), ALWAYS),
     "checking_leaks": (leak_checked, JAX < (0, 11)),
 }
 

@@ -194,6 +194,11 @@ LINEAR_ALGEBRA = {
     "solve": lambda a, x: jnp.linalg.solve(a + jnp.identity(4), x),
     "one of two results": lambda a, x: jax.jit(lambda a: jnp.linalg.slogdet(a)[1])(a),
     "in a loop": lambda a, x: lax.fori_loop(0, 2, lambda _, x: x * jnp.linalg.slogdet(a)[1], x),
+    "in a while loop": lambda a, x: lax.stop_gradient(
+        lax.while_loop(
+            lambda s: s < 9, lambda s: s + jnp.linalg.slogdet(lax.stop_gradient(a))[1], 0.0
+        )
+    ),
     "bound options": lambda a, x: jnp.linalg.cholesky(a, upper=True),
     "cg": lambda a, x: iterative.cg(lambda v: a @ v, x, tol=1e-7)[0],
     "gmres": lambda a, x: iterative.gmres(a, x, tol=1e-7)[0],
@@ -392,6 +397,25 @@ def test_custom_derivatives_are_fused_and_keep_their_rules(which, defaults):
     )
 
 
+def test_a_scaling_inside_a_forward_rule_is_fused():
+    plain = lambda x, w: x @ (w * x[0])
+    f = jax.custom_jvp(plain)
+    f.defjvp(lambda p, t: (f(*p), t[0] @ (p[1] * p[0][0])))
+    agrees(f, normal(4), quantize(normal(4, 4)))
+
+
+def test_a_root_that_depends_on_a_product():
+    def f(a, b):
+        newton = lambda g, x: lax.fori_loop(0, 60, lambda _, x: x - g(x) / 3, x)
+        solve = lambda g, y: jnp.linalg.solve(jax.jacfwd(g)(y), y)
+        return lax.custom_root(lambda x: a @ x + jnp.tanh(x) / 4 - b, b, newton, solve)
+
+    a, b = positive(), normal(4)
+    agrees(f, a, b, gradient=False)
+    slope = lambda f, a: jax.jit(jax.grad(lambda b: total(f(a, b))))(b)
+    close(slope(hijax.lift(f), a), slope(f, hijax.materialize(a)))
+
+
 def test_a_custom_derivative_of_a_type_that_is_its_own_tangent():
     for f in custom_functions()[:2]:
         agrees(f, normal(2, 4), positive())
@@ -412,7 +436,9 @@ def test_checkpoint_policies_save_any_product(weight, lift_inside, defaults):
     def saved(policy, w):
         block = lambda w, x: jnp.sin(jnp.sin(x @ w) @ w).sum()
         f = hijax.lift(jax.checkpoint(block, policy=policy), strict=True)
-        f = jax.checkpoint(hijax.lift(block), policy=policy) if lift_inside else f
+        if lift_inside:
+            inner = lambda arrays, x: hijax.lift(block)(hijax.from_arrays(arrays), x)
+            f = lambda w, x: jax.checkpoint(inner, policy=policy)(hijax.to_arrays(w), x)
         pull = jax.eval_shape(lambda w, x: jax.vjp(lambda x: f(w, x), x)[1], w, x)
         close(jax.jit(jax.grad(f, 1))(w, x), jax.grad(block, 1)(hijax.materialize(w), x))
         return sum(leaf.shape == x.shape for leaf in jax.tree.leaves(pull))

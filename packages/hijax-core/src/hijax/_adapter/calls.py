@@ -35,11 +35,16 @@ class Scan(NamedTuple):
 
 
 class While(NamedTuple):
-    """The operands are `consts` constants and the carries. Both programs take all of them."""
+    """The operands are `consts` constants and the carries.
+
+    Each program takes its own range of the constants, and then the carries.
+    """
 
     test: Program
     body: Program
     consts: int
+    test_consts: slice
+    body_consts: slice
 
 
 class Cond(NamedTuple):
@@ -57,12 +62,14 @@ class Wrapper(NamedTuple):
             each of the equation's operands the values that take its place.
         fixed: The operands that must stay arrays.
         returns_arrays: Whether the results must stay as they are.
+        takes_hi: Whether an operand may be a hi value, and not just its components.
     """
 
     body: Program
     apply: Callable[[FlatFunction, Sequence[Values]], Values]
     fixed: Sequence[int] = ()
     returns_arrays: bool = False
+    takes_hi: bool = True
 
 
 class ShardMap(NamedTuple):
@@ -119,7 +126,8 @@ def read(e: Equation) -> Call | None:
         case "remat2":
             return Wrapper(as_program(p["jaxpr"]), functools.partial(_checkpoint, e))
         case "RematTraced":
-            return Wrapper(as_program(p["_prim"].jaxpr), functools.partial(_hi_checkpoint, e))
+            apply = functools.partial(_hi_checkpoint, e)
+            return Wrapper(as_program(p["_prim"].jaxpr), apply, takes_hi=JAX >= (0, 12))
         case "shard_map":
             specs = tuple(p["in_specs"]), tuple(p["out_specs"])
             manual = p["mesh"], p["newly_manual_axes"], p["check_vma"]
@@ -129,8 +137,11 @@ def read(e: Equation) -> Call | None:
             return LinearSolve(bodies, tuple(p["const_lengths"]), functools.partial(_solve, e))
         case "custom_jvp_call" | "custom_vjp_call":
             return CustomDerivative(as_program(p["call_jaxpr"]), e.kind == "custom_vjp_call")
-        case "CustomJVPTraced" | "CustomVJPTraced":
-            return CustomDerivative(_expansion(e), e.kind == "CustomVJPTraced")
+    inner = p.get("_prim")
+    while type(inner).__name__ == "VmapOf":
+        inner = inner.prim
+    if (name := type(inner).__name__) in ("CustomJVPTraced", "CustomVJPTraced", "CustomRoot"):
+        return CustomDerivative(_expansion(e), name == "CustomVJPTraced")
     return None
 
 
@@ -191,24 +202,20 @@ def _while(e: Equation) -> While:
     test, body = (as_program(e.params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
     middle = e.params["cond_nconsts"]
     end = middle + e.params["body_nconsts"]
+    if not test.out_avals[0].shape:
+        return While(test, body, end, slice(middle), slice(middle, end))
+
     # Under vmap the predicate has one entry per example, and finished examples stand still.
-    is_batched = bool(test.out_avals[0].shape)
-
-    def keep_going(*args: Value) -> Values:
-        (mask,) = test(*args[:middle], *args[end:])
-        return [mask.any() if is_batched else mask]
-
     def step(*args: Value) -> Values:
-        if not is_batched:
-            return body(*args[middle:])
         (mask,) = test(*args[:middle], *args[end:])
         return [
             lax.select(lax.broadcast_in_dim(mask, old.shape, range(mask.ndim)), new, old)
             for new, old in zip(body(*args[middle:]), args[end:])
         ]
 
-    types = [*test.in_avals[:middle], *body.in_avals]
-    return While(tracing.trace(keep_going, types), tracing.trace(step, types), end)
+    any_going = tracing.trace(lambda *args: [test(*args)[0].any()], test.in_avals)
+    masked = tracing.trace(step, [*test.in_avals[:middle], *body.in_avals])
+    return While(any_going, masked, end, slice(middle), slice(end))
 
 
 def _switch(platforms: Any, index: Value, branches: Sequence[Callable[[], Tree]]) -> Tree:

@@ -90,10 +90,10 @@ def _remat(policy_or_trace: Any, *args: Value, rules: binding.Rules) -> tuple[An
     policy = policy_or_trace if JAX < (0, 11) else policy_or_trace.policy
     is_asked = policy is not None and _as_product(rules) is not None
     verdict = _verdict(policy, rules, list(map(core.typeof, args))) if is_asked else pe.Recompute
-    if isinstance(verdict, pe.RecomputeType):
+    is_offloaded = isinstance(verdict, pe.Offloadable)
+    if isinstance(verdict, pe.RecomputeType) or (is_offloaded and JAX < (0, 11)):
         return binding.remat_by_rules(policy_or_trace, *args, rules=rules)
     results = binding.bind(rules, args)
-    is_offloaded = isinstance(verdict, pe.Offloadable)
     saved = _put(results, verdict.dst) if is_offloaded else results
 
     def again(saved: Sequence[Value], *args: Value) -> list[Value]:

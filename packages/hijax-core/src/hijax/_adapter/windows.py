@@ -84,7 +84,8 @@ class Windows(NamedTuple):
         grid, labels = tuple(self.grid.values()), list(self.grid)
         fit = self.clamps or self.known_starts(starts) is not None
         starts = widened(starts)
-        starts = starts.reshape(*starts.shape[:-1], *(1 for label in labels if label >= 0), -1)
+        *counts_shape, width = starts.shape
+        starts = starts.reshape(*counts_shape, *(1 for label in labels if label >= 0), width)
         found = {axis: jnp.zeros(grid, starts.dtype) for axis in self.cut}
         counts = None if fit else jnp.ones(grid, bool)
         for column, (axis, room) in enumerate(zip(self.columns, self._room())):

@@ -156,9 +156,14 @@ class Enter:
         return self._force(y, "its type has no batch axes to stack along")
 
     def _while(self, call: calls.While, operands: Sequence[Any]) -> list[Any]:
-        consts = operands[: call.consts]
-        test = lambda carry: self._force(self._run(call.test, *consts, *carry)[0], "it is a test")
-        step = lambda carry: self._next_carry(carry, self._run(call.body, *consts, *carry))
+        def test(carry: Sequence[Any]) -> Value:
+            (going,) = self._run(call.test, *operands[call.test_consts], *carry)
+            return self._force(going, "it is the loop's condition")
+
+        def step(carry: Sequence[Any]) -> list[Any]:
+            return self._next_carry(
+                carry, self._run(call.body, *operands[call.body_consts], *carry)
+            )
 
         def attempt(dense: Collection[int]) -> list[Any]:
             init = self._meeting(_fresh(operands[call.consts :]), dense)
@@ -192,7 +197,9 @@ class Enter:
         ]
         # Before JAX 0.12 no hi value can be a result of a checkpoint, nor a cotangent.
         carry = tracing.may_be_differentiated()
-        opened = open_tree(operands, carry, lowering.has_hi_tangent)
+        opened = open_tree(
+            operands, carry, lambda ty: not call.takes_hi or lowering.has_hi_tangent(ty)
+        )
         passed: dict[int, Lazy] = {}
 
         def run(*args: Any) -> list[Any]:

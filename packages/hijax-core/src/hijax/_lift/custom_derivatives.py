@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from hijax._adapter import calls, tracing, values
 from hijax._adapter.equations import Equation
+from hijax._adapter.tracing import Program
 from hijax._adapter.values import Tree, Type, Value
 from hijax._components import split_join
 from hijax._components.opened import close_tree, open_tree
@@ -29,13 +30,13 @@ Values = Sequence[Value]
 def apply(
     equation: Equation, call: calls.CustomDerivative, operands: Sequence[Any], evaluate: Evaluate
 ) -> list[Any]:
-    function = _Function(equation, call, operands, evaluate)
+    arrays, structure = jax.tree.flatten(open_tree(list(operands), carry=True))
+    function = _Function(equation, call.body, structure, list(map(values.typeof, arrays)), evaluate)
     wrapped: Any = (jax.custom_vjp if call.is_reverse else jax.custom_jvp)(function.primal)
     if call.is_reverse:
         wrapped.defvjp(function.forward, function.backward, symbolic_zeros=True)
     else:
         wrapped.defjvp(function.jvp, symbolic_zeros=True)
-    arrays = jax.tree.leaves(function.take_operands())
     results = wrapped(*arrays)
     if not any(function.is_hi):
         return results
@@ -52,22 +53,22 @@ class _Function:
     """The equation as a function of plain arrays. A hi result's place is taken by its carrier."""
 
     def __init__(
-        self, equation: Equation, call: calls.CustomDerivative, operands: Any, evaluate: Evaluate
+        self,
+        equation: Equation,
+        body: Program,
+        structure: Any,
+        types: Sequence[Type],
+        evaluate: Evaluate,
     ) -> None:
         self._equation, self._evaluate = equation, evaluate
         # The rules run later, when a derivative is taken, and `strict` must hold in them too.
         self._settings = report.Settings(strict=report.settings().strict)
-        self._opened = open_tree(list(operands), carry=True)
-        types, self._structure = jax.tree.flatten(jax.tree.map(values.typeof, self._opened))
+        self._structure = structure
         self.body = tracing.stage(
-            lambda *arrays: list(map(self._result, evaluate(call.body, self._closed(arrays)))),
+            lambda *arrays: list(map(self._result, evaluate(body, self._closed(arrays)))),
             *types,
         )
         self.is_hi = list(map(lazy.is_lazy, self.body.out_types))
-
-    def take_operands(self) -> Tree:
-        opened, self._opened = self._opened, None
-        return opened
 
     def _closed(self, arrays: Values) -> list[Any]:
         return close_tree(self._structure.unflatten(arrays))
@@ -109,26 +110,31 @@ class _Function:
         with report.under(self._settings):
             return [lazy.force(x, self._equation, "its derivative rule returns it") for x in xs]
 
+    def _first_half(
+        self, split: Callable[..., Any], moving: Sequence[bool], arrays: Values
+    ) -> tuple[Values, Tree]:
+        """The results, and the linear function that `split` gives, whose residuals may be lazy."""
+
+        def run(arrays: Values) -> tuple[Values, Tree]:
+            results, linear = split(self._original(moving, arrays), *_chosen(arrays, moving))
+            return self._with_carriers(results), linear
+
+        results, linear = self._fused(run, list(arrays))
+        return self._arrays(results), linear
+
     def jvp(self, primals: Values, tangents: Values) -> tuple[Values, Values]:
         moving = [_is_moving(t, not isinstance(t, SymbolicZero)) for t in tangents]
 
-        def both(primals: Values, dots: Values) -> tuple[Values, Values]:
-            original = self._original(moving, primals)
-            results, found = jax.jvp(original, _chosen(primals, moving), list(dots))
-            return self._with_carriers(results), found
-
-        results, found = self._fused(both, list(primals), _chosen(tangents, moving), is_linear=True)
-        return self._arrays(results), self._arrays(found)
+        results, linear = self._first_half(jax.linearize, moving, primals)
+        dots = _chosen(tangents, moving)
+        found = self._fused(lambda linear, dots: linear(*dots), linear, dots, is_linear=True)
+        return results, self._arrays(found)
 
     def forward(self, *args: Any) -> tuple[Values, Tree]:
         moving = [_is_moving(arg.value, arg.perturbed) for arg in args]
 
-        def both(primals: Values) -> tuple[Values, Tree]:
-            results, pullback = jax.vjp(self._original(moving, primals), *_chosen(primals, moving))
-            return self._with_carriers(results), pullback
-
-        results, pullback = self._fused(both, [arg.value for arg in args])
-        return self._arrays(results), (open_tree(pullback, carry=True), Static(moving))
+        results, pullback = self._first_half(jax.vjp, moving, [arg.value for arg in args])
+        return results, (open_tree(pullback, carry=True), Static(moving))
 
     def backward(self, residuals: Tree, cotangents: Values) -> tuple[Value, ...]:
         pullback, moving = close_tree(residuals[0]), residuals[1].value

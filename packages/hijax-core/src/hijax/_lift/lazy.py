@@ -36,7 +36,7 @@ class Origin:
     """
 
     returned: Returned = Returned.NEVER
-    path: report.Path | None = None
+    path: str = ""
     is_rows: bool = False
     scaled_by: Equation | None = None
 

@@ -41,7 +41,7 @@ def lift(f: Callable[..., T], *, strict: bool = False) -> Callable[..., T]:
         def call(owner: Any, args: Any, kwargs: Any) -> T:
             return owner(*args, **kwargs) if function is None else function(owner, *args, **kwargs)
 
-        run = functools.partial(_call_lazily, names.Paths(f, owner, args, kwargs))
+        run = functools.partial(_call_lazily, lambda: names.paths(f, owner, args, kwargs))
         if not strict:
             return stateful.call_with_state(run, call, (owner, args, kwargs))
         with report.changed(strict=True, keeps_types=True):
@@ -64,13 +64,24 @@ def _stands_for_array(leaf: object) -> bool:
     return lowering.is_hi(leaf) and lowering.stands_for_array(values.typeof(leaf))
 
 
-def _call_lazily(paths: names.Paths, function: Callable[[Tree], Tree], argument: Tree) -> Tree:
+def _lazies(given: Sequence[Value], find_paths: Callable[[], dict[int, str]]) -> list[Lazy]:
+    now = report.settings()
+    is_reported = now.strict or now.steps is not None
+    is_reported = is_reported or not all(values.typeof(x).is_implicit for x in given)
+    # Inside a rule, a value is a part of the one that the rule is for.
+    paths = find_paths() if is_reported and not now.path else {}
+    return [
+        Lazy(lowering.as_one_value(x), Origin(Returned.ALWAYS, paths.get(id(x), now.path)))
+        for x in given
+    ]
+
+
+def _call_lazily(
+    find_paths: Callable[[], dict[int, str]], function: Callable[[Tree], Tree], argument: Tree
+) -> Tree:
     leaves, tree = jax.tree.flatten(argument)
     places = [n for n, leaf in enumerate(leaves) if _stands_for_array(leaf)]
-    inputs = [
-        Lazy(lowering.as_one_value(leaves[n]), Origin(Returned.ALWAYS, paths.of(leaves[n])))
-        for n in places
-    ]
+    inputs = _lazies([leaves[n] for n in places], find_paths)
 
     def traced(*arrays: Value) -> _Results:
         given = dict(zip(places, arrays))

@@ -3,16 +3,13 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from hijax._adapter.equations import Equation
 from hijax._adapter.values import Type
 from hijax._errors import MaterializationError
 from hijax._protocol import lowering
-
-# Finding the path of a parameter walks the arguments, so it waits until something is reported.
-Path = Callable[[], str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +55,7 @@ class Settings:
     keeps_types: bool = False
     is_linear: bool = False
     in_checkpoint: bool = False
-    path: Path | None = None
+    path: str = ""
 
 
 _settings = contextvars.ContextVar("hijax_lift", default=Settings())  # noqa: B039
@@ -90,23 +87,23 @@ def tentatively() -> Iterator[None]:
         raise
 
 
-def _step(equation: Equation | None, ty: Type, path: Path | None, reason: str, rule: str) -> Step:
+def _step(equation: Equation | None, ty: Type, path: str, reason: str, rule: str) -> Step:
     dense = lowering.dense_type(ty)
     name, source = ("return", "the end of the function")
     if equation is not None:
         name, source = equation.name, equation.source
         reason += f" (in {within})" if reason and (within := equation.within) else ""
     nbytes = dense.size * dense.dtype.itemsize
-    return Step(name, ty, not reason, nbytes, source, "" if path is None else path(), reason, rule)
+    return Step(name, ty, not reason, nbytes, source, path, reason, rule)
 
 
-def fused(equation: Equation, ty: Type, path: Path | None, rule: str) -> None:
+def fused(equation: Equation, ty: Type, path: str, rule: str) -> None:
     if (steps := settings().steps) is not None:
         steps.append(_step(equation, ty, path, "", rule))
 
 
 def materialized(
-    equation: Equation | None, ty: Type, path: Path | None, reason: str, rule: str = ""
+    equation: Equation | None, ty: Type, path: str, reason: str, rule: str = ""
 ) -> None:
     """Record that the array of a `ty` is built, or raise if that is not allowed."""
     now = settings()

@@ -19,6 +19,11 @@ from hijax._protocol import lowering, scope
 Values = Sequence[Any]
 
 
+@tracing.cache
+def _has_kernel(application: "Application", plugins: int) -> bool:
+    return bool(kernels.find(application.primitive))
+
+
 @functools.lru_cache(maxsize=1024)
 def _compiled_choice(application: "Application", plugins: int) -> Any:
     """Layers of one shape then share one trace of each kernel and of `expand`."""
@@ -74,11 +79,12 @@ class Application(Resolved):
 
     def _compute(self, args: Values) -> Values:
         primitive = self.primitive
-        if not kernels.find(primitive):
+        is_staging = tracing.is_staging()
+        if not (_has_kernel(self, manager.generation()) if is_staging else kernels.find(primitive)):
             return self._run("expand", primitive.expand, args)
         components = lowering.lower_all(self.in_types, args)
         with scope.expanding():
-            if not tracing.is_staging():
+            if not is_staging:
                 return self._by_platform(*components)
             return _compiled_choice(self, manager.generation())(*components)
 
