@@ -80,6 +80,16 @@ def test_vectors_and_stacks_of_experts(rng, path, in_pieces, shape):
     assert_array_equal(hijax.materialize(w), gguf.dequantize(data, Type.Q4_K), strict=True)
 
 
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
+def test_a_tied_embedding_is_looked_up_and_multiplied_under_strict_lift(rng, path, name):
+    data = random_blocks(rng, name, (4, 256))
+    w, dense = hijax.load(write(path, {"w": (data, name)}))["w"], gguf.dequantize(data, Type[name])
+    model = lambda w, x: (w[np.array([2, 0])], x @ w.T)
+    rows, columns = hijax.jit(hijax.lift(model, strict=True))(w, np.eye(256, dtype="f4")[:3])
+    assert_array_equal(rows, dense[[2, 0]])
+    assert_array_equal(columns, dense.T[:3])
+
+
 def test_a_block_with_no_scale_is_its_offset(path):
     block = np.frombuffer(struct.pack("<ee", 0, 3) + bytes(range(16)), np.uint8)
     assert_array_equal(

@@ -109,7 +109,11 @@ def test_scattered_groups_shard_by_rows_only(rng, folder):
     }
     w = hijax.load(path, like=like(jax.P("x")))["fc.weight"]
     assert w.base.qvalue.addressable_shards[0].data.shape[0] == N // 2
-    assert_array_equal(hijax.materialize(hijax.device_get(w)), expected)
+    with jax.set_mesh(mesh):
+        column = hijax.jit(hijax.lift(lambda w, x: x @ w.T, strict=True))(
+            w, jnp.eye(K, dtype="f2")[5]
+        )
+    assert_array_equal(column, expected[:, 5])
     with pytest.raises(ValueError, match="'fc.weight' cannot be sharded.*Shard its rows"):
         hijax.load(path, like=like(jax.P(None, "x")))
 
@@ -279,10 +283,10 @@ def test_mlx(rng, folder, in_pieces, bits):
         ({"group_size": 64}, None, r"'fc.scales' is float16\[4, 72\].*\[2, 72\]"),
         ({"group_size": 0}, None, "must be positive"),
         ({"group_size": "32"}, None, "group_size as int"),
-        ({"bits": 5}, None, "bits=5.*only bits of 2, 3, 4, 8"),
+        ({"bits": 5}, None, "in the layer 'fc', .*bits=5.*only bits of 2, 3, 4, 8"),
         ({"checkpoint_format": "marlin"}, None, "checkpoint_format='marlin'"),
         ({"dynamic": {"(": {}}}, None, "bad pattern"),
-        ({"quant_method": "hqq"}, None, "quant_method 'hqq'.*reads awq"),
+        ({"quant_method": "hqq"}, None, "quant_method 'hqq', as in 'fc.q.*reads awq"),
         ({"quant_method": "awq"}, None, "'fc.scales' is float16"),
         ({"quant_method": "fp8"}, None, "'fc.qweight' holds codes and not weights"),
         ({}, "fc.scales", "'fc.scales' is missing"),
@@ -295,6 +299,12 @@ def test_a_config_that_disagrees_with_its_tensors(rng, folder, changes, without,
     tensors.pop(without, None)
     with pytest.raises(ValueError, match=f"Cannot load .*model: .*{message}"):
         hijax.load(folder(tensors, settings | changes))
+
+
+def test_codes_that_are_wider_than_their_config_says(folder):
+    tensors = layer(weight=np.full((2, 2), 99, "i1"), weight_scale=np.ones(1, "f4"))
+    with pytest.raises(ValueError, match="Cannot load .*model: in the layer 'fc', .*int4"):
+        hijax.load(folder(tensors, compressed("int-quantized", num_bits=4)))
 
 
 def test_groups_of_unequal_sizes_are_refused(rng, folder):

@@ -4,6 +4,8 @@ A scheme is a module with `MARKERS`, the suffixes of the tensors that mark a qua
 `read(layer, settings)`, which takes that layer's tensors and returns the entry of its weight.
 """
 
+import contextlib
+import dataclasses
 import re
 from collections.abc import Iterator
 
@@ -36,17 +38,21 @@ def combine(
     if settings is not None:
         method = str(settings["quant_method"]).lower()
         if method not in SCHEMES:
+            example = next((f", as in {name!r}" for name in _codes_among(rest, True)), "")
             raise ValueError(
-                f"its config has the quant_method {settings['quant_method']!r}, and hijax-hub reads "
-                f"{', '.join(SCHEMES)}. Use a copy of the model in one of those, or in GGUF."
+                f"its config has the quant_method {settings['quant_method']!r}{example}, and "
+                f"hijax-hub reads {', '.join(SCHEMES)}. Use a copy of the model in one of those."
             )
         scheme = SCHEMES[method]
         for tensor in tensors:
             for marker in scheme.MARKERS:
                 if tensor in rest and tensor.endswith(marker):
                     layer = Layer(tensor.removesuffix(marker), marker, rest, config)
-                    if (entry := scheme.read(layer, Settings(settings))) is not None:
-                        weights[f"{layer.name}.weight"] = entry
+                    with _naming(layer):
+                        entry = scheme.read(layer, Settings(settings))
+                    if entry is not None:
+                        read = _naming(layer)(entry.read)
+                        weights[f"{layer.name}.weight"] = dataclasses.replace(entry, read=read)
     for name in rest.keys() & weights.keys():
         raise ValueError(f"it holds {name!r} both quantized and plain. Download it again.")
     for name in _codes_among(rest, settings is not None):
@@ -58,6 +64,16 @@ def combine(
             "has the model's own config.json and every shard, or use a copy of it in GGUF."
         )
     return dict(sorted((rest | weights).items()))
+
+
+@contextlib.contextmanager
+def _naming(layer: Layer) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if str(error).startswith("Cannot load "):
+            raise
+        raise ValueError(f"in the layer {layer.name!r}, {error}") from None
 
 
 def _codes_among(tensors: dict[str, hijax.Entry], quantized: bool) -> Iterator[str]:

@@ -20,7 +20,7 @@ MARKERS = [".weight.quant_state.bitsandbytes__nf4", ".weight.quant_state.bitsand
 def read(layer: Layer, settings: Settings) -> hijax.Entry:
     if layer.marker == ".SCB":
         raise ValueError(
-            f"the layer {layer.name!r} is in bitsandbytes' 8-bit format, and hijax-hub reads its "
+            "the weight is in bitsandbytes' 8-bit format, and hijax-hub reads its "
             "nf4 and fp4. Use a 4-bit copy of the model, or quantize the original."
         )
     state = _state(layer)

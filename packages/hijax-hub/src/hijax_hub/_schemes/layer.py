@@ -111,8 +111,7 @@ class Layer:
 
     def refuse(self, reason: str) -> NoReturn:
         raise ValueError(
-            f"in the layer {self.name!r}, {reason}. Check that the config and every shard come "
-            "from the same download."
+            f"{reason}. Check that the config and every shard come from the same download."
         )
 
     @property

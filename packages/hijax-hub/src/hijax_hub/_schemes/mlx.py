@@ -21,7 +21,7 @@ def read(layer: Layer, settings: Settings) -> hijax.Entry:
     bits, group = settings.choice("bits", _MODES[mode]), settings.size("group_size")
     if ".global_scale" in layer:
         raise ValueError(
-            f"the layer {layer.name!r} has a global_scale, which hijax-hub does not read from MLX. "
+            "there is a global_scale, which hijax-hub does not read from MLX. "
             "Use a copy of the model in MLX's affine mode, or in compressed-tensors."
         )
     scales = layer.take(".scales", FLOATS if mode == "affine" else ["uint8"])
