@@ -101,6 +101,16 @@ def test_scattered_groups_multiply_and_save_without_a_dense_weight(
     assert_array_equal(hijax.materialize(hijax.load(tmp_path / "saved")), expected)
 
 
+def test_a_permuted_weight_is_cast_and_stepped_in_its_own_order(rng):
+    order, w = rng.permutation(8), rng.normal(size=(2, 8)).astype("f4")
+    permuted = Permuted(quantize(w[:, order], axis=-1), jnp.asarray(order))
+    cast = hijax.lift(lambda w: w.astype("bfloat16"), strict=True)(permuted)
+    assert isinstance(cast, Permuted)
+    assert_array_equal(hijax.materialize(cast), hijax.materialize(permuted).astype("bfloat16"))
+    moved = hijax.apply_tangent(permuted, jnp.asarray(w), -0.5)
+    assert_allclose(hijax.materialize(moved), w / 2, atol=np.abs(w).max() / 127)
+
+
 def test_scattered_groups_shard_by_rows_only(rng, folder):
     tensors, settings, expected = gptq(rng, scattered=True)
     path, mesh = folder(tensors, settings), jax.make_mesh((2,), ("x",))

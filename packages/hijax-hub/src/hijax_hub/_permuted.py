@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 import hijax
 from hijax import operations
@@ -47,6 +47,10 @@ class Permuted:
         sources = jnp.argsort(self.order)[..., None, :]
         return jnp.take_along_axis(hijax.materialize(self.base), sources, axis=-1)
 
+    def apply_tangent(self, tangent: jax.Array, step: ArrayLike) -> "Permuted":
+        ordered = jnp.take_along_axis(tangent, self.order[..., None, :], axis=-1)
+        return Permuted(hijax.apply_tangent(self.base, ordered, step), self.order)
+
 
 def _apply(dot: operations.Dot, side: int, w: Any, x: Any) -> jax.Array:
     return dot(x, w) if side else dot(w, x)
@@ -70,12 +74,20 @@ product.defjvps(
 )
 
 
-def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., jax.Array] | None:
-    permuted = [isinstance(ty, PermutedTy) for ty in types]
-    if not isinstance(operation, operations.Dot) or not any(permuted):
-        return None
-    side = permuted.index(True)
+@hijax.overload(Permuted, operations.Dot)
+def _dot(dot: operations.Dot, *operands: Any) -> jax.Array | None:
+    types = [jax.typeof(operand) for operand in operands]
+    side = 0 if isinstance(types[0], PermutedTy) else 1
     plain = isinstance(types[1 - side], hijax.ShapedArray)
-    if not plain or types[side].ndim != 2 or 1 in operation.batch[side]:
+    if not plain or types[side].ndim != 2 or 1 in dot.batch[side]:
         return None
-    return lambda *operands: product(operands[side], operands[1 - side], dot=operation, side=side)
+    return product(operands[side], operands[1 - side], dot=dot, side=side)
+
+
+@hijax.overload(Permuted, operations.Cast)
+def _cast(cast: operations.Cast, w: Permuted) -> Permuted | None:
+    # `lift` leaves a cast up to the next product.
+    if jnp.dtype(cast.dtype).itemsize > jax.typeof(w).dtype.itemsize:
+        return None
+    base = hijax.lift(cast)(w.base)
+    return Permuted(base, w.order) if isinstance(jax.typeof(base), hijax.HiType) else None

@@ -1,7 +1,6 @@
 """The hooks through which hijax finds this package."""
 
 import pathlib
-from collections.abc import Callable
 from typing import Any
 
 import hijax
@@ -25,11 +24,6 @@ def hijax_types() -> dict[str, type]:
 @hijax.hookimpl
 def hijax_primitives() -> list[Any]:
     return [_permuted.product]
-
-
-@hijax.hookimpl
-def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[..., Any] | None:
-    return _permuted.find(operation, operand_types)
 
 
 @hijax.hookimpl
