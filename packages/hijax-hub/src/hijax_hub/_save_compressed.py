@@ -34,7 +34,7 @@ def save_compressed_tensors(
     source: PathLike | None = None,
     config: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write a flat dict of arrays and `QArray`s as a folder for vLLM and Transformers.
+    """Write a flat dict of arrays and `QArray` values as a folder for vLLM and Transformers.
 
     Nothing is rounded. A failure leaves any earlier folder as it was.
 

@@ -26,7 +26,7 @@ def save_gguf(
     source: PathLike | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write a flat dict of arrays and `QArray`s as one GGUF file, for llama.cpp.
+    """Write a flat dict of arrays and `QArray` values as one GGUF file, for llama.cpp.
 
     Nothing is rounded: each `QArray` goes into the smallest GGML type that holds its codes and
     scales. The file is replaced in one step.
