@@ -19,11 +19,6 @@ from hijax._protocol import lowering, scope
 Values = Sequence[Any]
 
 
-@tracing.cache
-def _has_kernel(application: "Application", plugins: int) -> bool:
-    return bool(kernels.find(application.primitive))
-
-
 @functools.lru_cache(maxsize=1024)
 def _compiled_choice(application: "Application", plugins: int) -> Any:
     """Layers of one shape then share one trace of each kernel and of `expand`."""
@@ -77,14 +72,16 @@ class Application(Resolved):
         outputs = self._compute(args)
         return outputs if type(self.primitive).aliases is True else sharing.unshared(outputs, args)
 
+    def has_kernel(self) -> bool:
+        return bool(kernels.find(self.primitive))
+
     def _compute(self, args: Values) -> Values:
         primitive = self.primitive
-        is_staging = tracing.is_staging()
-        if not (_has_kernel(self, manager.generation()) if is_staging else kernels.find(primitive)):
+        if not self.has_kernel():
             return self._run("expand", primitive.expand, args)
         components = lowering.lower_all(self.in_types, args)
         with scope.expanding():
-            if not is_staging:
+            if not tracing.is_staging():
                 return self._by_platform(*components)
             return _compiled_choice(self, manager.generation())(*components)
 

@@ -10,6 +10,7 @@ import jax
 
 from hijax._adapter import tracing, values
 from hijax._components import stand_ins
+from hijax._plugins import manager
 from hijax._primitives import autodiff, checks, rule_helpers
 from hijax._primitives.builtin import Builtin, BuiltinApplication
 from hijax._protocol import lowering, scope
@@ -197,6 +198,12 @@ def _instance(owner: Primitive, tree: Any, avals: tuple[Any, ...], static: Any) 
     return owner._class(in_avals, found[0], program.effects, params)
 
 
+@tracing.cache
+def _has_kernel(applied: BuiltinApplication, plugins: int) -> bool:
+    """Layers of one shape share an application, and so ask the plugins once."""
+    return BuiltinApplication.has_kernel(applied)
+
+
 def _filled(tree: Any) -> Any:
     return jax.tree.map(values.instantiate_zeros, tree, is_leaf=autodiff.is_zero)
 
@@ -207,6 +214,11 @@ class _FunctionApplication(BuiltinApplication):
     def __init__(self, primitive: "_Applied") -> None:
         super().__init__(primitive)
         self.owner, self.name = primitive._owner, type(primitive).__name__
+
+    def has_kernel(self) -> bool:
+        if not tracing.is_staging():
+            return super().has_kernel()
+        return _has_kernel(self, manager.generation())
 
     def own_rule(self, transformation: str) -> Any:
         owner = self.owner
