@@ -96,6 +96,52 @@ def test_attention_runs_without_dense_weights():
     same_loss_and_gradient(lambda params: layer.apply(params, x), params, adapters)
 
 
+@pytest.mark.parametrize(
+    ("axis", "groups"),
+    [((0, 1, 2), 1), ((0, 1, 2), 2), (-2, 1)],
+    ids=["plain", "grouped", "each tap"],
+)
+def test_a_convolution_runs_without_dense_weights(axis, groups):
+    nn = pytest.importorskip("flax.linen")
+    layer, x = nn.Conv(6, (3, 2), (2, 1), feature_group_count=groups), normal(2, 5, 4, 4)
+    params = jax.jit(layer.init)(KEY, x)
+    adapters = trained(init_adapters(KEY, params, select="kernel", rank=2, axis=axis))
+    same_loss_and_gradient(lambda params: layer.apply(params, x), params, adapters)
+
+
+SIZES, PICKED = jnp.array([2, 0, 3]), jnp.array([[2, 0], [1, 1]])
+USES = {
+    "outputs first": (0, lambda w: jax.lax.conv(normal(2, 8, 9), w, (1,), "SAME")),
+    "split": (1, lambda w: sum(normal(3, 8) @ part for part in jnp.split(w, 2, axis=-1))),
+    "experts": (1, lambda w: jnp.einsum("ti,tkio->tko", normal(2, 8), w[PICKED])),
+    "ragged": (1, lambda w: jax.lax.ragged_dot(normal(6, 8), w, SIZES)),
+    "ragged, transposed": (1, lambda w: jax.lax.ragged_dot(normal(6, 4), w.mT, SIZES)),
+    "rows": (1, lambda w: w[1][PICKED]),
+    "scaled": (1, lambda w: normal(8) @ (w[0] * normal(8)[:, None] * normal(4))),
+    "heads merged": (0, lambda w: normal(3) @ w.reshape(3, 32)),
+    "one head": (0, lambda w: w[:, 1:3].transpose(2, 1, 0)[PICKED[0]][..., ::2] @ normal(2)),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_other_uses_of_an_adapted_weight(name):
+    (axis, use), params = USES[name], {"w": normal(3, 8, 4)}
+    adapters = trained(init_adapters(KEY, params, select="w", rank=2, axis=axis))
+    same_loss_and_gradient(lambda params: use(params["w"]), params, adapters)
+
+
+def test_a_gradient_is_no_matrix():
+    w = lora(normal(4, 3), normal(4, 2), normal(2, 3), 0.5)
+    g = jax.grad(hijax.lift(lambda w: jnp.sum(jnp.ones(4) @ w)))(w)
+    with pytest.raises(TypeError, match="apply_tangent"):
+        w - 0.1 * g
+    moved, ones = hijax.apply_tangent(w, g, -0.1), np.ones((4, 3))
+    assert jax.typeof(moved) == jax.typeof(w)
+    close(moved.base, w.base - 0.1)
+    close(moved.left, w.left - 0.05 * ones @ w.right.T)
+    close(moved.right, w.right - 0.05 * w.left.T @ ones)
+
+
 def test_stacked_adapters_merge_into_the_base_format():
     qarray = pytest.importorskip("hijax_qarray")
     base = {"w": qarray.quantize(normal(32, 8), "int4", axis=0)}

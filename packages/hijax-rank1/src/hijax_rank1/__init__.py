@@ -1,5 +1,6 @@
 """Rank-1 and low-rank matrices, and LoRA, for JAX."""
 
+from hijax_rank1 import _lora_rules, _overloads  # noqa: F401  (They register the rules.)
 from hijax_rank1._adapters import attach_adapters, init_adapters, merge_adapters
 from hijax_rank1._linalg import norm, trace
 from hijax_rank1._lora import LoRA, lora

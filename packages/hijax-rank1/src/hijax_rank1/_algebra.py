@@ -1,8 +1,5 @@
 """Operations whose result is as structured as their operand."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +7,9 @@ from jax import lax
 
 import hijax
 from hijax import operations
-from hijax_rank1._parts import Parts, Structured
+from hijax_rank1._parts import Parts, Shifted, Structured
 from hijax_rank1._ranges import Factors, fitted
-from hijax_rank1._tangents import tangent_take, total
+from hijax_rank1._tangents import tangent_take
 from hijax_rank1._types import Factored, as_matrices, of_same_class
 
 
@@ -48,18 +45,17 @@ def scale(a: Structured, factor: jax.Array) -> Structured:
     return Parts(left, right, diagonal, picks).value(like=a)
 
 
-def _scale_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    (a, factor), (a_dot, factor_dot) = primals, tangents
-    # The second term is a product so that its transpose is one, which needs neither matrix dense.
+def _by_matrix(a_dot: jax.Array, _: Structured, a: Structured, factor: jax.Array) -> jax.Array:
+    return a_dot * (factor[..., None] if factor.ndim else factor)
+
+
+def _by_factor(factor_dot: jax.Array, _: Structured, a: Structured, factor: jax.Array) -> jax.Array:
+    # It is written as a product so that its transpose is one, which needs neither matrix dense.
     rows = tuple(range(factor.ndim))
-    by_rows = operations.Dot(((), ()), (rows, rows))
-    return scale(a, factor), total(
-        (a_dot, lambda t: t * (factor[..., None] if rows else factor)),
-        (factor_dot, lambda t: by_rows(t, hijax.materialize(a))),
-    )
+    return operations.Dot(((), ()), (rows, rows))(factor_dot, hijax.materialize(a))
 
 
-scale.defjvp(_scale_jvp, symbolic_zeros=True)
+scale.defjvps(_by_matrix, _by_factor)
 
 
 @hijax.primitive(like=lax.add, name="add_lr")
@@ -74,11 +70,21 @@ def add(a: Structured, b: Structured) -> Structured:
     return Parts(left, right, diagonal, first.picks + second.picks).value()
 
 
+def add_diagonal(a: Structured, entries: jax.Array) -> Structured:
+    """`a + diag(entries)`, with the diagonal as a scaled identity, whose derivative stays small."""
+    ones = jnp.ones(a.shape[:-1], a.dtype)
+    empty = ones[..., None][..., :0]
+    identity = hijax.pack(Shifted, ones, empty, empty.mT)
+    return add(a, scale(identity, jnp.broadcast_to(entries, ones.shape)))
+
+
 @hijax.primitive(like=lambda a, *, cut: cut(a), name="slice_lr")
-def slice_(a: Factored, *, cut: operations.Slice) -> Factored:
-    left, right = as_matrices(a)
+def slice_(a: Factored | Shifted, *, cut: operations.Slice) -> Structured:
+    """A `Shifted` must lose the same rows as columns."""
+    parts = Parts.of(a)
     *batch, rows, columns = map(slice, cut.start, cut.stop, cut.step)
-    return of_same_class(a, left[*batch, rows, :], right[*batch, :, columns])
+    diagonal = None if parts.diagonal is None else parts.diagonal[*batch, rows]
+    return Parts(parts.left[*batch, rows, :], parts.right[*batch, :, columns], diagonal).value(a)
 
 
 @hijax.primitive(name="take_lr")
@@ -90,7 +96,4 @@ def take(a: Factored, indices: jax.Array, *, axis: int) -> Factored:
     return of_same_class(a, left, pick(right, indices))
 
 
-@take.defjvp
-def _take_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, axis: int) -> Any:
-    (a, indices), (a_dot, _) = primals, tangents
-    return take(a, indices, axis=axis), tangent_take(a_dot, indices, axis=axis)
+take.defjvps(lambda a_dot, _, a, indices, axis: tangent_take(a_dot, indices, axis=axis), None)

@@ -202,6 +202,13 @@ CASES = [
         primitive=_systems.slogdet_p,
     ),
     Case(
+        "inverse",
+        _systems.inverse_p,
+        lambda key: (_diagonal(key), _rank1(key) / 8),
+        lambda d, a: jnp.linalg.inv(jnp.diag(d) + a),
+        primitive=_systems.inverse_p,
+    ),
+    Case(
         "approximate",
         lambda x: hijax.materialize(_truncation.approximate(x, 2)),
         lambda key: (_graded(key),),

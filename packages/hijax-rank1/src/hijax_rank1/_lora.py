@@ -12,9 +12,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import hijax
-from hijax.operations import Dot
+from hijax.operations import Dot, Operation
 from hijax_rank1._ranges import widest, working_dtype
-from hijax_rank1._types import Matrix, explicit_sharding
+from hijax_rank1._types import Matrix, explicit_sharding, is_returned_dense
 
 
 class LoRATy(hijax.DerivedType):
@@ -27,6 +27,9 @@ class LoRATy(hijax.DerivedType):
         batch, split = left.ndim + right.ndim - 2 - base.ndim, left.ndim - 1
         return range(batch), range(batch, split), range(split, base.ndim)
 
+    def returns_array(self, operation: Operation) -> bool:
+        return is_returned_dense(operation)
+
     def describe(self) -> hijax.Layout:
         base, left, right = self.components
         if not all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in self.components):
@@ -34,7 +37,8 @@ class LoRATy(hijax.DerivedType):
                 f"A LoRA needs floating-point parts, but got {base} and {[left, right]}."
             )
         if base.ndim == left.ndim == right.ndim:
-            return dataclasses.replace(super().describe(), dtype=base.dtype)
+            with jax.numpy_dtype_promotion("standard"):  # The parts need no common dtype.
+                return dataclasses.replace(super().describe(), dtype=base.dtype)
         batch, rows, columns = self.axis_groups
         sizes = lambda axes: tuple(base.shape[axis] for axis in axes)
         if not (

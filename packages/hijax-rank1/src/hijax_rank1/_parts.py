@@ -11,10 +11,10 @@ from jax import lax
 import hijax
 from hijax_rank1._contract import Labels, Term, exact_matmul, factor_terms
 from hijax_rank1._ranges import Factors, widened
-from hijax_rank1._types import LowRank, Matrix, Rank1, as_matrices, is_factored, of_same_class
+from hijax_rank1._types import LowRank, Matrix, MatrixTy, Rank1, as_matrices, of_same_class
 
 
-class ShiftedTy(hijax.DerivedType):
+class ShiftedTy(MatrixTy):
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
         rank = self.components[1].shape[-1]
         return f"{super().str_short(short_dtypes, mesh_axis_types)}{{rank={rank}}}"
@@ -33,8 +33,8 @@ class Shifted(Matrix):
         return (diagonal_matrix(widened(self.diagonal)) + product).astype(self.diagonal.dtype)
 
 
-class PickedTy(hijax.DerivedType):
-    pass
+class PickedTy(MatrixTy):
+    """The type of a `Picked`."""
 
 
 @hijax.hitype("... m n", name="picked", type=PickedTy)
@@ -58,13 +58,22 @@ Structured: TypeAlias = Rank1 | LowRank | Shifted | Picked
 
 def is_structured(x: object) -> TypeGuard[Structured]:
     """Whether `x` is a `Structured` value, a tracer of one, or the type of one."""
-    own = Shifted | ShiftedTy | Picked | PickedTy
-    return is_factored(x) or isinstance(getattr(x, "aval", x), own)
+    return isinstance(getattr(x, "aval", x), Structured | MatrixTy)
+
+
+def is_shifted(x: object) -> TypeGuard[Shifted]:
+    return isinstance(getattr(x, "aval", x), Shifted | ShiftedTy)
 
 
 def diagonal_matrix(entries: jax.Array) -> jax.Array:
     on_diagonal = lax.expand_dims(jnp.eye(entries.shape[-1], dtype=bool), range(entries.ndim - 1))
     return jnp.where(on_diagonal, entries[..., None], 0)
+
+
+def least(entries: jax.Array, count: int) -> jax.Array:
+    """A boolean `[..., k, n]` matrix whose rows pick the `count` least of n entries, or all."""
+    indices = jnp.argsort(entries)[..., :count]
+    return jax.nn.one_hot(indices, entries.shape[-1], dtype=bool)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The hooks through which hijax finds this package."""
 
-from collections.abc import Callable
 from typing import Any
 
 import hijax
@@ -8,8 +7,7 @@ from hijax_rank1 import (
     _algebra,
     _linalg,
     _lora,
-    _lora_rules,
-    _overloads,
+    _parts,
     _products,
     _systems,
     _tangents,
@@ -24,6 +22,7 @@ def hijax_types() -> dict[str, type]:
         "hijax-rank1/Rank1": _types.Rank1Ty,
         "hijax-rank1/LowRank": _types.LowRankTy,
         "hijax-rank1/LoRA": _lora.LoRATy,
+        "hijax-rank1/Shifted": _parts.ShiftedTy,
     }
 
 
@@ -34,13 +33,8 @@ def hijax_primitives() -> list[Any]:
         *(_algebra.transpose, _algebra.cast, _algebra.scale, _algebra.add),
         *(_algebra.slice_, _algebra.take, _truncation.truncate_p),
         *(_linalg.diagonal_p, _linalg.norm_p, _systems.solve_p, _systems.slogdet_p),
+        _systems.inverse_p,
     ]
-
-
-@hijax.hookimpl
-def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[..., Any] | None:
-    found = (module.find(operation, operand_types) for module in (_overloads, _lora_rules))
-    return next(filter(None, found), None)
 
 
 @hijax.hookimpl

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from hijax_rank1._bases import uncancelled
 from hijax_rank1._contract import Labels, Term, contract, labels_of
 from hijax_rank1._parts import Parts, Structured, is_structured
 from hijax_rank1._ranges import balanced, fitted, is_per_device
-from hijax_rank1._tangents import tangent_product, total
+from hijax_rank1._tangents import tangent_product
 from hijax_rank1._types import Factored, LowRank, is_factored, require_factored
 
 Operand = Structured | jax.Array
@@ -109,27 +108,39 @@ def _arranged(term: Term, labels: Labels, like: hijax.ShapedArray) -> jax.Array:
     return jax.reshard(array, like.sharding) if like.sharding.mesh.explicit_axes else array
 
 
-def _product_jvp(primals: Sequence[Operand], tangents: Sequence[Any], *, dot: Dot) -> Any:
-    # d(left right) = d(left) right + left d(right). A structured operand's tangent is dense.
-    (left, right), (left_dot, right_dot) = primals, tangents
-    result = product_p(left, right, dot=dot)
-    dot = dataclasses.replace(dot, dtype=result.dtype)
-
-    def term(x: Operand, y: Operand, moved: Operand, tangent_side: int) -> jax.Array:
-        if not is_structured(moved):
-            return product_p(x, y, dot=dot)
-        if is_structured(x) or is_structured(y):
-            # This term is dense, like the tangent. Its transpose is a product that can be fused.
-            return dot(*hijax.materialize((x, y)))
-        return tangent_product(x, y, dot=dot, tangent_side=tangent_side)
-
-    return result, total(
-        (left_dot, lambda t: term(t, right, moved=left, tangent_side=0)),
-        (right_dot, lambda t: term(left, t, moved=right, tangent_side=1)),
-    )
+def _tangent_term(left: Operand, right: Operand, dot: Dot, tangent_side: int) -> jax.Array:
+    """A product in which one operand is the dense tangent of a structured matrix."""
+    if is_structured(left) or is_structured(right):
+        # This term is dense, like the tangent. Its transpose is a product that can be fused.
+        return dot(*hijax.materialize((left, right)))
+    return tangent_product(left, right, dot=dot, tangent_side=tangent_side)
 
 
-product_p.defjvp(_product_jvp, symbolic_zeros=True)
+# d(left right) = d(left) right + left d(right).
+def _by_left(
+    left_dot: jax.Array, out: Operand, left: Operand, right: Operand, dot: Dot
+) -> jax.Array:
+    dot = dataclasses.replace(dot, dtype=out.dtype)
+    if is_structured(left):
+        return _tangent_term(left_dot, right, dot, tangent_side=0)
+    return product_p(left_dot, right, dot=dot)
+
+
+def _by_right(
+    right_dot: jax.Array, out: Operand, left: Operand, right: Operand, dot: Dot
+) -> jax.Array:
+    dot = dataclasses.replace(dot, dtype=out.dtype)
+    if is_structured(right):
+        return _tangent_term(left, right_dot, dot, tangent_side=1)
+    return product_p(left, right_dot, dot=dot)
+
+
+product_p.defjvps(_by_left, _by_right)
+
+
+def _with_one_factored(function: str, first: Any, second: Any) -> tuple[Any, Any]:
+    first, second = hijax.unlift(first), hijax.unlift(second)
+    return first, second if is_factored(first) else require_factored(function, second)
 
 
 def matmul_r1(
@@ -149,8 +160,7 @@ def matmul_r1(
         out_sharding: How to shard the result. It is required if the contracted axis is sharded.
         precision: As for `jnp.matmul`.
     """
-    if not is_factored(x):
-        require_factored("matmul_r1", a)
+    x, a = _with_one_factored("matmul_r1", x, a)
     left, right = (y if is_factored(y) else jnp.asarray(y) for y in (x, a))
     types = jax.typeof(left), jax.typeof(right)
     dot = Dot.for_matmul(*types, precision=precision, out_sharding=out_sharding)
@@ -163,8 +173,7 @@ def matmul_r1(
 
 def inner(a: Factored | jax.Array, b: Factored | jax.Array) -> jax.Array:
     """The sum of `a * b` over the last two axes. One of them may be an array."""
-    if not is_factored(a):
-        require_factored("inner", b)
+    a, b = _with_one_factored("inner", a, b)
     if a.shape != b.shape:
         raise TypeError(f"inner needs matrices of one shape, but got {a.shape} and {b.shape}.")
     return product_p(a, b, dot=entrywise(a))

@@ -35,6 +35,13 @@ def widest(*dtypes: DTypeLike) -> np.dtype:
     return distinct.pop() if len(distinct) == 1 else working_dtype(*distinct)
 
 
+def keeps_range(source: DTypeLike, target: DTypeLike) -> bool:
+    """Whether a cast may go to a matrix's parts. In a narrower range, they could overflow alone."""
+    if not jnp.issubdtype(target, jnp.floating):
+        return False
+    return jnp.finfo(target).bits > 8 and jnp.finfo(target).maxexp >= jnp.finfo(source).maxexp
+
+
 def widened(x: jax.Array) -> jax.Array:
     return x.astype(working_dtype(x.dtype))
 

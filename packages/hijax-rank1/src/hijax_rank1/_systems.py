@@ -1,19 +1,17 @@
 """Solves and determinants of a diagonal plus a low-rank matrix."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import hijax
+from hijax.operations import Dot
 from hijax_rank1._algebra import transpose
 from hijax_rank1._linalg import diagonal_p
 from hijax_rank1._parts import Parts, Shifted, diagonal_matrix
 from hijax_rank1._products import entrywise
 from hijax_rank1._ranges import fitted, widened
-from hijax_rank1._tangents import times_tangent, total
+from hijax_rank1._tangents import times_tangent
 from hijax_rank1._types import Factored, require_factored
 from hijax_rank1._woodbury import Woodbury
 
@@ -32,19 +30,12 @@ def solve_p(d: jax.Array, a: Square, b: jax.Array) -> jax.Array:
     return _factorize(d, a).solve(widened(b)).astype(b.dtype)
 
 
-def _solve_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-    # M x = b, so M dx = db - dM x.
-    (d, a, b), (d_dot, a_dot, b_dot) = primals, tangents
-    x = solve_p(d, a, b)
-    change = total(
-        (b_dot, lambda t: t),
-        (d_dot, lambda t: -t[..., None] * x),
-        (a_dot, lambda t: -times_tangent(t, x)),
-    )
-    return x, solve_p(d, a, change)
-
-
-solve_p.defjvp(_solve_jvp, symbolic_zeros=True)
+# M x = b, so dx = M^-1 (db - dM x).
+solve_p.defjvps(
+    lambda d_dot, x, d, a, b: solve_p(d, a, -d_dot[..., None] * x),
+    lambda a_dot, x, d, a, b: solve_p(d, a, -times_tangent(a_dot, x)),
+    lambda b_dot, x, d, a, b: solve_p(d, a, b_dot),
+)
 
 
 @solve_p.deftranspose
@@ -52,14 +43,22 @@ def _solve_transpose(cotangent: jax.Array, d: jax.Array, a: Square, b: hijax.Gra
     b.accum(solve_p(d, transpose(a), cotangent))
 
 
-def _dense_inverse(d: jax.Array, a: jax.Array) -> jax.Array:
-    return jnp.linalg.inv(diagonal_matrix(widened(d)) + widened(a)).astype(a.dtype)
-
-
-@hijax.primitive(like=_dense_inverse, name="inverse_lr")
+@hijax.primitive(name="inverse_lr")
 def inverse_p(d: jax.Array, a: Square) -> Shifted:
     diagonal, left, right = _factorize(d, a).inverse()
     return Shifted(diagonal.astype(a.dtype), *fitted(left, right, a.dtype))
+
+
+def _inverse_tangent(m_dot: jax.Array, inverse: Shifted, *_: object) -> jax.Array:
+    # d(M^-1) = -M^-1 dM M^-1.
+    dense, batch = hijax.materialize(inverse), tuple(range(m_dot.ndim - 2))
+    times = Dot(((m_dot.ndim - 1,), (m_dot.ndim - 2,)), (batch, batch))
+    return -times(times(dense, m_dot), dense)
+
+
+inverse_p.defjvps(
+    lambda d_dot, inverse, d, a: _inverse_tangent(diagonal_matrix(d_dot), inverse), _inverse_tangent
+)
 
 
 @hijax.primitive(name="slogdet_lr")
@@ -68,24 +67,19 @@ def slogdet_p(d: jax.Array, a: Square) -> tuple[jax.Array, jax.Array]:
     return sign.astype(a.dtype), size.astype(a.dtype)
 
 
-def _slogdet_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    # d log|det M| = trace(M^-1 dM) = <dM, M^-T>.
-    (d, a), (d_dot, a_dot) = primals, tangents
-    inverse = inverse_p(d, a)
-    size_dot = total(
-        (d_dot, lambda t: (t * diagonal_p(inverse)).sum(-1)),
-        (a_dot, lambda t: entrywise(a)(t, hijax.materialize(transpose(inverse)))),
-    )
-    return slogdet_p(d, a), (None, size_dot)
-
-
-slogdet_p.defjvp(_slogdet_jvp, symbolic_zeros=True)
+# The sign is constant, and d log|det M| = trace(M^-1 dM) = <dM, M^-T>.
+slogdet_p.defjvps(
+    lambda d_dot, _, d, a: (None, (d_dot * diagonal_p(inverse_p(d, a))).sum(-1)),
+    lambda a_dot, _, d, a: (
+        None,
+        entrywise(a)(a_dot, hijax.materialize(transpose(inverse_p(d, a)))),
+    ),
+)
 
 
 def _system(
-    function: str, diagonal: ArrayLike, a: Factored, *others: jax.Array
-) -> tuple[jax.Array, Factored]:
-    require_factored(function, a)
+    function: str, diagonal: ArrayLike, a: Square, *others: jax.Array
+) -> tuple[jax.Array, Square]:
     if a.shape[-1] != a.shape[-2]:
         raise TypeError(f"{function} needs a square matrix, but got {jax.typeof(a)}.")
     dtype = jnp.result_type(
@@ -96,7 +90,7 @@ def _system(
 
 
 def _broadcast(
-    function: str, name: str, x: jax.Array, shape: tuple[int, ...], a: Factored
+    function: str, name: str, x: jax.Array, shape: tuple[int, ...], a: Square
 ) -> jax.Array:
     try:
         return jnp.broadcast_to(x, shape)
@@ -116,7 +110,10 @@ def solve(diagonal: ArrayLike, a: Factored, b: ArrayLike) -> jax.Array:
         a: A square factored matrix.
         b: A vector, or a matrix with one system in each column, as for `jnp.linalg.solve`.
     """
-    b = jnp.asarray(b)
+    return solve_any(diagonal, require_factored("solve", a), jnp.asarray(b))
+
+
+def solve_any(diagonal: ArrayLike, a: Square, b: jax.Array) -> jax.Array:
     diagonal, a = _system("solve", diagonal, a, b)
     columns = b[:, None] if b.ndim == 1 else b
     if b.ndim == 0 or columns.shape[-2] != a.shape[-1]:
@@ -130,7 +127,7 @@ def solve(diagonal: ArrayLike, a: Factored, b: ArrayLike) -> jax.Array:
 
 def slogdet(diagonal: ArrayLike, a: Factored) -> tuple[jax.Array, jax.Array]:
     """The sign and the log of the absolute determinant of `diag(diagonal) + a`. See `solve`."""
-    return slogdet_p(*_system("slogdet", diagonal, a))
+    return slogdet_p(*_system("slogdet", diagonal, require_factored("slogdet", a)))
 
 
 def logdet(diagonal: ArrayLike, a: Factored) -> jax.Array:

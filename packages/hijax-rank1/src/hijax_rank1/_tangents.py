@@ -26,22 +26,10 @@ def tangent_product(left: jax.Array, right: jax.Array, *, dot: Dot, tangent_side
     return dot(left, right)
 
 
-def _tangent_product_jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
-) -> tuple[jax.Array, jax.Array]:
-    (left, right), (left_dot, right_dot) = primals, tangents
-    return tangent_product(left, right, **params), total(
-        (left_dot, lambda t: tangent_product(t, right, **params)),
-        (right_dot, lambda t: tangent_product(left, t, **params)),
-    )
-
-
-def total(*terms: Any) -> jax.Array:
-    found = [term(tangent) for tangent, term in terms if not isinstance(tangent, hijax.Zero)]
-    return sum(found[1:], found[0])
-
-
-tangent_product.defjvp(_tangent_product_jvp, symbolic_zeros=True)
+tangent_product.defjvps(
+    lambda left_dot, _, left, right, **params: tangent_product(left_dot, right, **params),
+    lambda right_dot, _, left, right, **params: tangent_product(left, right_dot, **params),
+)
 
 
 @tangent_product.deftranspose
@@ -114,9 +102,7 @@ def tangent_diagonal(tangent: jax.Array) -> jax.Array:
     return jnp.diagonal(tangent, axis1=-2, axis2=-1)
 
 
-tangent_diagonal.defjvp(
-    lambda primals, tangents: (tangent_diagonal(*primals), tangent_diagonal(*tangents))
-)
+tangent_diagonal.defjvps(lambda dot, _, tangent: tangent_diagonal(dot))
 
 
 @tangent_diagonal.deftranspose
@@ -131,11 +117,9 @@ def tangent_take(tangent: jax.Array, indices: jax.Array, *, axis: int) -> jax.Ar
     return Take(tangent.ndim + axis)(tangent, indices)
 
 
-@tangent_take.defjvp
-def _tangent_take_jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, axis: int
-) -> tuple[jax.Array, jax.Array]:
-    return tangent_take(*primals, axis=axis), tangent_take(tangents[0], primals[1], axis=axis)
+tangent_take.defjvps(
+    lambda dot, _, tangent, indices, axis: tangent_take(dot, indices, axis=axis), None
+)
 
 
 @tangent_take.deftranspose

@@ -129,8 +129,8 @@ def approximate(x: Factored | ArrayLike, rank: int) -> LowRank:
     Its gradient is finite where singular values repeat. If the last value kept equals the first one
     dropped, the result is not unique, and the gradient ignores how the two would mix.
     """
-    if is_factored(x):
-        return recompress(x, rank)
+    if is_factored(factored := hijax.unlift(x)):
+        return recompress(factored, rank)
     x = jnp.asarray(x)
     if x.ndim < 2 or not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"approximate takes a floating-point matrix, but got {jax.typeof(x)}.")
@@ -139,5 +139,6 @@ def approximate(x: Factored | ArrayLike, rank: int) -> LowRank:
 
 def recompress(a: Factored, rank: int) -> LowRank:
     """The best approximation of a factored matrix at a rank no higher than its own."""
-    limit = min(*require_factored("recompress", a).shape[-2:], a.rank)
+    a = require_factored("recompress", a)
+    limit = min(*a.shape[-2:], a.rank)
     return truncate_p(a, rank=_checked_rank(rank, limit, a))

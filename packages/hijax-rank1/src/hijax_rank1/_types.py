@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import hijax
+from hijax import operations
 
 
 class Matrix:
@@ -25,7 +26,20 @@ class Matrix:
         def astype(self, dtype: DTypeLike) -> Self: ...
 
 
-class Rank1Ty(hijax.DerivedType):
+def is_returned_dense(operation: operations.Operation) -> bool:
+    """Whether the result of an operation leaves plain `lift` and the operators as an array."""
+    kept = operations.Dot, operations.Transpose, operations.Cast, operations.Slice, operations.Take
+    return not isinstance(operation, (*kept, operations.Scale, operations.Add))
+
+
+class MatrixTy(hijax.DerivedType):
+    """What the types with dense tangents share, which includes their rules for `lift`."""
+
+    def returns_array(self, operation: operations.Operation) -> bool:
+        return is_returned_dense(operation)
+
+
+class Rank1Ty(MatrixTy):
     """The type of a `Rank1`, such as `r1[6,5]`. `Rank1Ty(shape, sharding)` has float32 factors."""
 
     def __new__(cls, shape: Sequence[int], sharding: Any = None) -> "Rank1Ty":
@@ -45,7 +59,7 @@ class Rank1Ty(hijax.DerivedType):
         return super().describe()
 
 
-class LowRankTy(hijax.DerivedType):
+class LowRankTy(MatrixTy):
     """The type of a `LowRank`, such as `lr[6,5]{rank=2}`."""
 
     @property
@@ -103,10 +117,10 @@ class LowRank(Matrix):
 Factored: TypeAlias = Rank1 | LowRank
 
 
-def matrix_product(result: Any) -> hijax.operations.Dot:
+def matrix_product(result: Any) -> operations.Dot:
     """The product of a left and a right factor, sharded like the matrix `result`."""
     batch = tuple(range(result.ndim - 2))
-    return hijax.operations.Dot(
+    return operations.Dot(
         ((result.ndim - 1,), (result.ndim - 2,)),
         (batch, batch),
         out_sharding=explicit_sharding(result),
@@ -129,7 +143,9 @@ def is_factored(x: object) -> TypeGuard[Factored]:
     return isinstance(getattr(x, "aval", x), Rank1 | LowRank | Rank1Ty | LowRankTy)
 
 
-def require_factored(function: str, x: Any) -> Any:
+def require_factored(function: str, x: Any) -> Factored:
+    """`x`, or inside `lift` the factored matrix that it stands in for."""
+    x = x if is_factored(x) else hijax.unlift(x, MatrixTy)
     if not is_factored(x):
         raise TypeError(
             f"{function} takes a Rank1 or a LowRank, but got a {type(x).__name__}. Make one with "
@@ -164,31 +180,15 @@ def low_rank_p(left: jax.Array, right: jax.Array) -> LowRank:
     return LowRank(left, right)
 
 
-def _outer_jvp(primals: Any, tangents: Any) -> Any:
-    # Written as products, the transpose is products with the cotangent, which may then stay lazy.
-    col, row = primals
-    dots = [
-        t if isinstance(t, hijax.Zero) else jnp.expand_dims(t, n)
-        for t, n in zip(tangents, (-1, -2))
-    ]
-    result = outer_p(col, row)
-    return result, _product_tangent(result, (col[..., None], row[..., None, :]), dots)
-
-
-def _low_rank_jvp(primals: Any, tangents: Any) -> Any:
-    result = low_rank_p(*primals)
-    return result, _product_tangent(result, primals, tangents)
-
-
-def _product_tangent(result: Any, factors: Any, dots: Any) -> jax.Array:
-    product = matrix_product(result)
-    pairs = (dots[0], factors[1]), (factors[0], dots[1])
-    terms = [product(*pair) for pair in pairs if not any(isinstance(x, hijax.Zero) for x in pair)]
-    return sum(terms[1:], terms[0])
-
-
-outer_p.defjvp(_outer_jvp, symbolic_zeros=True)
-low_rank_p.defjvp(_low_rank_jvp, symbolic_zeros=True)
+# d(L R) = dL R + L dR. The transposes are products with the cotangent, which may then stay lazy.
+low_rank_p.defjvps(
+    lambda left_dot, a, left, right: matrix_product(a)(left_dot, right),
+    lambda right_dot, a, left, right: matrix_product(a)(left, right_dot),
+)
+outer_p.defjvps(
+    lambda col_dot, a, col, row: matrix_product(a)(col_dot[..., None], row[..., None, :]),
+    lambda row_dot, a, col, row: matrix_product(a)(col[..., None], row_dot[..., None, :]),
+)
 
 
 def outer(col: Any, row: Any) -> Rank1:

@@ -19,7 +19,7 @@ from jax import lax
 
 from hijax_rank1._bases import uncancelled
 from hijax_rank1._contract import exact_matmul
-from hijax_rank1._parts import diagonal_matrix
+from hijax_rank1._parts import diagonal_matrix, least
 from hijax_rank1._ranges import balanced, exponent, power_of_two
 
 
@@ -51,11 +51,8 @@ class Woodbury:
     @jax.jit
     def of(diagonal: jax.Array, left: jax.Array, right: jax.Array) -> "Woodbury":
         left, right = uncancelled(*balanced(left, right))
-        diagonal, (n, rank) = diagonal.astype(left.dtype), left.shape[-2:]
-        pivots = jnp.argsort(jnp.abs(diagonal))[..., : min(n, rank)]
-        chosen = pivots[..., None] == lax.broadcasted_iota(
-            pivots.dtype, (*pivots.shape, n), pivots.ndim
-        )
+        diagonal = diagonal.astype(left.dtype)
+        chosen = least(jnp.abs(diagonal), left.shape[-1])
         is_pivot = chosen.any(-2)
         d_p, left_p, right_p = (_rows(x, chosen) for x in (diagonal[..., None], left, right.mT))
 
