@@ -1,9 +1,11 @@
 """Rewriting the equations that rearrange, cut, join or place a lazy array."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from hijax import operations as ops
@@ -55,7 +57,21 @@ def _selected(op: ops.Operation, factor: Value, shape: Sequence[int], indices: A
         case ops.Reshape(new) if [n for n in shape if n != 1] == [n for n in new if n != 1]:
             sizes = iter(own for own, size in zip(factor.shape, shape) if size != 1)
             return lax.reshape(factor, [1 if size == 1 else next(sizes) for size in new])
+        case ops.Reshape(new) if all(isinstance(size, int) and size for size in shape):
+            return _reshaped_factor(factor, shape, new)
     return None
+
+
+def _reshaped_factor(factor: Value, old: Sequence[int], new: Sequence[int]) -> Value:
+    """Spread a factor over the least run of axes that both shapes have, unless that is all of them."""
+    before, after = ([math.prod(s[:n]) for n in range(len(s) + 1)] for s in (old, new))
+    varying = [axis for axis, size in enumerate(factor.shape) if size != 1] or [len(old)]
+    low = max(n for n in before[: varying[0] + 1] if n in after)
+    high = min((n for n in before[varying[-1] + 1 :] if n in after), default=low)
+    if high // low == before[-1]:
+        return None
+    own = lambda shape, ends: [n if low < end <= high else 1 for n, end in zip(shape, ends[1:])]
+    return lax.reshape(jnp.broadcast_to(factor, own(old, before)), own(new, after))
 
 
 def reshape(site: Site, x: Any, shape: Sequence[int]) -> Any:

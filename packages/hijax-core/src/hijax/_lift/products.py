@@ -31,7 +31,34 @@ def _marked(op: ops.Operation, result: Any) -> Any:
 
 def other_product(site: Site, op: ops.Operation, operands: Sequence[Any]) -> Any:
     stored = [x.but(wider=None) if isinstance(x, Lazy) else x for x in operands]
-    return _marked(op, site.attempt(op, *stored))
+    (x, weight), late, (out,) = stored[:2], [], site.equation.out_types
+    if isinstance(weight, Lazy) and weight.factors and not isinstance(x, Lazy):
+        x, (in_x, in_result) = deferred.whole(x), _places(op, len(weight.shape), out.ndim)
+        for factor in weight.factors:
+            varying = {axis for axis, size in enumerate(factor.shape) if size != 1}
+            if varying <= set(in_result) and lowering.is_inexact(out):
+                late.append(_moved(factor, in_result, out.ndim).astype(out.dtype))
+            elif varying <= set(in_x) and x.dtype == factor.dtype:
+                factor = _moved(factor, in_x, x.ndim)
+                # Each group of a convolution's features meets the same input axis of the kernel.
+                times = [1 if own == 1 else size // own for own, size in zip(factor.shape, x.shape)]
+                x = lax.mul(x, jnp.tile(factor, times))
+            else:
+                return None
+        stored[:2] = x, weight.but(factors=())
+    result = site.attempt(op, *stored)
+    for factor in late if result is not None else ():
+        result = lax.mul(site.force(result), factor)
+    return _marked(op, result)
+
+
+def _places(op: ops.Operation, ndim: int, out_ndim: int) -> tuple[dict[int, int], dict[int, int]]:
+    """Where axes of the second operand are in the first, and in the result."""
+    if isinstance(op, ops.Convolution):
+        return {op.kernel_axes[1]: op.input_axes[1]}, {op.kernel_axes[0]: op.output_axes[1]}
+    assert isinstance(op, ops.RaggedDot)
+    free = [a for a in range(ndim) if a not in (op.group, *op.contracting[1], *op.batch[1])]
+    return dict(zip(*op.contracting[::-1])), dict(zip(free, range(out_ndim - len(free), out_ndim)))
 
 
 def dot(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
