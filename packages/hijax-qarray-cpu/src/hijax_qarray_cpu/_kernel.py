@@ -15,7 +15,10 @@ from hijax_qarray_cpu import _matmul
 
 # A QArray with any other field comes from a later hijax-qarray, and may mean something else.
 _KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table"}
-_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded"}
+_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes"}
+
+# A quantized activation with more entries is left to hijax-qarray, which decodes it in pieces.
+_MOST_DECODED = 2**12
 
 # The least magnitude that rounds to infinity.
 _FLOAT16_OVERFLOWS = 65520.0
@@ -75,6 +78,8 @@ def for_product(dot: Dot, types: Sequence[Any], result: Any) -> Callable[..., An
     x_block = _activation_block(x, x_order, len(pairs))
     if x_block and not _matmul.supports(x_dtype=jnp.int8, x_block=x_block, **options):
         x_block = None
+    if not x_block and all(quantized) and x.size > _MOST_DECODED:
+        return None
     if not x_block and not _matmul.supports(x_dtype=jnp.float32, **options):
         return None
     overflow = _FLOAT16_OVERFLOWS if q.dtype == jnp.float16 else math.inf
@@ -143,7 +148,9 @@ def _merged_block(sizes: list[int], blocks: list[int | None]) -> int | None:
 def _run(plan: _Plan, *operands: Any) -> jax.Array:
     q: QArray = operands[plan.side]
     x = operands[1 - plan.side]
-    arrays = (x.qvalue, x.scale) if plan.x_block else (hijax.materialize(x), None)
+    if isinstance(x, QArray) and not plan.x_block:
+        x = x.materialize()
+    arrays = (x.qvalue, x.scale) if plan.x_block else (x, None)
     return _product(*arrays, q.qvalue, q.affine, plan, q.format_name, q.symmetric, q.levels)
 
 

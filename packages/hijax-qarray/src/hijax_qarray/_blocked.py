@@ -16,11 +16,13 @@ from hijax_qarray._axes import in_groups, ungrouped
 from hijax_qarray._coded import Coded, Coding, per_element
 
 Decode = Callable[[Coded], jax.Array]
+Multiply = Callable[[jax.Array, Coded, Dot, int], jax.Array]
 
-# A weight of up to _SMALLEST entries is decoded whole, and a larger one in this many pieces. With
+# A weight of up to SMALLEST entries is decoded whole, and a larger one in this many pieces. With
 # many rows the pieces are fewer, since each one adds to the whole result.
-_SMALLEST, _LARGEST = 2**12, 2**17
+SMALLEST, _LARGEST = 2**12, 2**17
 _PIECES, _PIECES_FOR_MANY_ROWS, _MANY_ROWS = 32, 16, 64
+_PIECES_OF_BOTH = 8
 
 # The least magnitude that rounds to infinity.
 _FLOAT16_OVERFLOWS = 65520
@@ -41,7 +43,8 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
         # An accelerator's compiler fuses the decoding into the product.
         dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else dot.dtype
         # JAX does not promote 8-bit floats.
-        dtype = jnp.promote_types(dtype, coding.dtype) if dtype.itemsize > 1 else coding.dtype
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = jnp.promote_types(dtype, coding.dtype) if dtype.itemsize > 1 else coding.dtype
         wide = dataclasses.replace(dot, dtype=max(dot.dtype, dtype, key=_width))
         return _apply(wide, side, x.astype(dtype), decode(q, False).astype(dtype)).astype(dot.dtype)
 
@@ -54,6 +57,43 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
         total = loop(x.astype(wide), q, exact, side, lambda q: decode(q, True).astype(wide))
         return total.astype(dot.dtype)
 
+    return _by_platform(in_pieces, whole, x, q)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def with_decoded(x: Coded, q: Coded, dot: Dot, side: int, multiply: Multiply) -> jax.Array:
+    """A product with an `x` that is quantized too. `multiply` gets a decoded piece of it at a time."""
+
+    def whole(x: Coded, q: Coded, dot: Dot = dot) -> jax.Array:
+        return multiply(x.dense(), q, dot, side)
+
+    def in_pieces(*operands: Coded) -> jax.Array:
+        x, q = (own.with_plain_scales() if own.is_flat else own for own in operands)
+        shape, wide = x.coding.shape, max(x.coding.wide, q.coding.wide, dot.dtype, key=_width)
+        exact, axes = dataclasses.replace(dot, dtype=wide), range(len(shape))
+        places = [_follow(dot, 1 - side, len(q.coding.shape), len(shape), n) for n in axes]
+        units = [
+            math.lcm(_indexing.unit(x, n), 1 if theirs is None else _indexing.unit(q, theirs))
+            for n, (theirs, _) in enumerate(places)
+        ]
+        counts = [-(-size // unit) for size, unit in zip(shape, units)]
+        # Along an axis that q lacks, every piece would decode the whole of q again.
+        axis = max(axes, key=lambda n: (min(counts[n], _PIECES_OF_BOTH), places[n][0] is not None))
+        q_axis, out_axis = places[axis]
+
+        def add_piece(start: int | jax.Array, size: int, total: jax.Array) -> jax.Array:
+            part = q if q_axis is None else _indexing.cut(q, q_axis, start, size)
+            product = whole(_indexing.cut(x, axis, start, size), part, exact)
+            if out_axis is None:
+                return total + product
+            return lax.dynamic_update_slice_in_dim(total, product, start, out_axis)
+
+        step = -(-counts[axis] // _PIECES_OF_BOTH) * units[axis]
+        total = _indexing.fold(add_piece, shape[axis], step, jnp.zeros_like(whole(x, q, exact)))
+        return total.astype(dot.dtype)
+
+    if math.prod(x.coding.shape) <= SMALLEST:
+        return whole(x, q)
     return _by_platform(in_pieces, whole, x, q)
 
 
@@ -114,7 +154,7 @@ def _plan(q: Coded, rows: int) -> tuple[int, int]:
     """The axis to walk, and the size of a piece along it."""
     size = math.prod(q.coding.shape)
     share = size // (_PIECES if rows < _MANY_ROWS else _PIECES_FOR_MANY_ROWS)
-    target = min(max(share, _SMALLEST), _LARGEST if rows < _MANY_ROWS else 8 * _LARGEST)
+    target = min(max(share, SMALLEST), _LARGEST if rows < _MANY_ROWS else 8 * _LARGEST)
     return _indexing.pieces(q, target)
 
 
@@ -163,7 +203,7 @@ def _by_lanes(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> ja
 def _loop(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> jax.Array:
     """The product, with the weight on the side where XLA's CPU dot need not transpose it."""
     ndim = q.stored.ndim
-    if math.prod(q.coding.shape) <= _SMALLEST or not x.size:
+    if math.prod(q.coding.shape) <= SMALLEST or not x.size:
         return _apply(dot, side, x, decode(q))
     if side == int(ndim - 1 not in dot.contracting[side]):
         return _by_pieces(x, q, dot, side, decode)
@@ -181,19 +221,16 @@ def _by_pieces(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> j
     axis, step = _plan(q, math.prod(x.shape[n] for n in dot.free(1 - side, x.ndim)))
     x_axis, out_axis = _follow(dot, side, x.ndim, q.stored.ndim, axis)
 
-    def add_piece(index: Any, total: jax.Array, size: int = step) -> jax.Array:
-        weight = decode(_indexing.cut(q, axis, index * step, size))
-        part = x if x_axis is None else lax.dynamic_slice_in_dim(x, index * step, size, x_axis)
+    def add_piece(start: int | jax.Array, size: int, total: jax.Array) -> jax.Array:
+        weight = decode(_indexing.cut(q, axis, start, size))
+        part = x if x_axis is None else lax.dynamic_slice_in_dim(x, start, size, x_axis)
         product = _apply(dot, side, part, weight)
         if out_axis is None:
             return total + product
-        return lax.dynamic_update_slice_in_dim(total, product, index * step, out_axis)
+        return lax.dynamic_update_slice_in_dim(total, product, start, out_axis)
 
     # Zeros that depended on nothing would be allocated for every layer at the program's start. A
     # loop's carry must also keep its varying axes, which `zeros_like` gives.
     x, zero = lax.optimization_barrier((x, jnp.zeros_like(x, dot.dtype, shape=())))
     total = jnp.zeros_like(_apply(dot, side, x, decode(q))) + zero
-    count, rest = divmod(q.coding.shape[axis], step)
-    if count:
-        total = lax.fori_loop(0, count, add_piece, total)
-    return add_piece(count, total, rest) if rest else total
+    return _indexing.fold(add_piece, q.coding.shape[axis], step, total)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from hijax import operations
-from hijax_qarray import _overloads, _quantize, _rescale
+from hijax_qarray import _convolution, _moves, _quantize, _ragged, _rescale, _writes
 from hijax_qarray._codes import from_codes
 from hijax_qarray._dot import dot_q, dot_q_general, matmul_q
 from hijax_qarray._formats import NF4_LEVELS
@@ -128,6 +128,8 @@ _GENERAL = [
 ]
 
 _CUT, _TAKE = operations.Slice((4, 1), (8, 4), (1, 1)), operations.Take(0)
+_RAGGED = operations.RaggedDot()
+_CONV = operations.Convolution((0, 1, 2), (0, 1, 2), (0, 1, 2), (1,), ((0, 0),), (1,), (1,))
 
 CASES = [
     Case(
@@ -175,22 +177,50 @@ CASES = [
     ),
     Case(
         "slice",
-        lambda q: dequantize(_overloads.slice_(q, cut=_CUT)),
+        lambda q: dequantize(_moves.slice_(q, cut=_CUT)),
         lambda key: (_grouped(_normal(key, SHAPE)),),
         lambda x: x[4:, 1:4],
     ),
     Case(
         "slice_through_groups",
-        functools.partial(_overloads.slice_, cut=operations.Slice((1, 0), (7, 6), (2, 1))),
+        functools.partial(_moves.slice_, cut=operations.Slice((1, 0), (7, 6), (2, 1))),
         lambda key: (_uneven(key),),
         lambda x: x[1::2],
-        primitive=_overloads.slice_,
+        primitive=_moves.slice_,
     ),
     Case(
         "take",
-        functools.partial(_overloads.take, take=_TAKE),
+        functools.partial(_moves.take, take=_TAKE),
         lambda key: (_uneven(key), jax.random.randint(key, (5,), 0, 7)),
         lambda x, rows: x[rows],
-        primitive=_overloads.take,
+        primitive=_moves.take,
+    ),
+    Case(
+        "concatenate",
+        functools.partial(_moves.move, op=operations.Concatenate(0)),
+        lambda key: (_grouped(_normal(key, SHAPE)), _grouped(_normal(key, (3, 6), 1))),
+        lambda *pieces: jnp.concatenate(pieces),
+        primitive=_moves.move,
+    ),
+    Case(
+        "round_writes",
+        functools.partial(_writes.marked, round_writes=True),
+        lambda key: (quantize(_normal(key, SHAPE)),),
+        _identity,
+        primitive=_writes.marked,
+    ),
+    Case(
+        "ragged_dot",
+        lambda x, q: _ragged.ragged_dot(x, q, jnp.array([3, 1]), ragged=_RAGGED),
+        lambda key: (_normal(key, (4, 8), 1), quantize(_normal(key, (2, *SHAPE)), axis=1)),
+        lambda x, w: jnp.concatenate([x[:3] @ w[0], x[3:] @ w[1]]),
+        primitive=_ragged.ragged_dot,
+    ),
+    Case(
+        "convolution",
+        functools.partial(_convolution.convolve, conv=_CONV),
+        lambda key: (_normal(key, (2, 6, 4), 1), quantize(_normal(key, (*SHAPE, 2)), axis=1)),
+        lambda x, w: jnp.einsum("nitk,oik->not", jnp.stack([x[..., :-1], x[..., 1:]], -1), w),
+        primitive=_convolution.convolve,
     ),
 ]

@@ -30,6 +30,7 @@ class Coding(NamedTuple):
     dtype: np.dtype
     additive: bool = False
     table: tuple[float, ...] | None = None
+    round_writes: bool = False
 
     @property
     def definition(self) -> _formats.Format:

@@ -19,6 +19,7 @@ from hijax_qarray._type import (
     HALVES,
     WHOLE_NUMBERS,
     QArray,
+    checked,
     coding_of,
     is_quantized,
     static_fields,
@@ -37,6 +38,7 @@ class Codes(NamedTuple):
     dtype: np.dtype
     levels: tuple[float, ...] | None
     packed_axis: int | None
+    round_writes: bool = False
 
 
 def from_codes(
@@ -50,6 +52,7 @@ def from_codes(
     dtype: DTypeLike = jnp.float32,
     levels: Sequence[float] | np.ndarray | None = None,
     packed_axis: int | None = None,
+    round_writes: bool = False,
 ) -> QArray:
     """The array `(level - zero_point) * scale`, or `level * scale + offset`, from its codes.
 
@@ -70,6 +73,7 @@ def from_codes(
         levels: For "table", the 4, 8, ... or 256 numbers that the codes index.
         packed_axis: The axis along which codes under 8 bits are packed. The default is the last
             one whose block is not 1.
+        round_writes: As for `quantize`.
     """
     table = None if levels is None else tuple(np.asarray(levels, np.float64).ravel().tolist())
     grid = _formats.lookup(format, table).grid
@@ -88,6 +92,7 @@ def from_codes(
         jnp.dtype(dtype),
         offset is not None,
         table,
+        bool(round_writes),
     )
     e8m0 = (jnp.dtype(jnp.uint8),) if coding.definition.scales == "e8m0" else None
     affine = _part("scale", scale, coding, e8m0 or HALVES)
@@ -176,8 +181,7 @@ def _on_device(x: Any) -> Any:
 
 def to_codes(q: QArray) -> Codes:
     """The unpacked codes of `q`, and its scales as they are stored. `from_codes` is the inverse."""
-    if not is_quantized(q):
-        raise TypeError(f"to_codes takes a QArray, but got a {type(q).__name__}. Use `quantize`.")
+    q = checked("to_codes", q)
     coding, (codes, affine) = coding_of(q), hijax.unpack(q)
     if coding.symmetric:
         scale, shift = affine, None
@@ -186,7 +190,8 @@ def to_codes(q: QArray) -> Codes:
     else:
         scale, shift = affine[..., 0], affine[..., 1]
     zero_point, offset = (None, shift) if coding.additive else (shift, None)
-    codes, rest = _unpacked(codes, coding), (coding.dtype, coding.table, coding.packed_axis)
+    codes = _unpacked(codes, coding)
+    rest = coding.dtype, coding.table, coding.packed_axis, coding.round_writes
     return Codes(codes, scale, coding.format, coding.blocks, zero_point, offset, *rest)
 
 

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 import hijax
 from hijax.operations import Dot
 from hijax_qarray import _blocked
+from hijax_qarray._coded import Coded
 from hijax_qarray._rescale import with_plain_scales
-from hijax_qarray._type import QArrayTy, coding_of, is_quantized, opened
+from hijax_qarray._type import QArray, QArrayTy, closed, coding_of, is_quantized, opened
 
 _BASIC_FORMATS = ("int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2")
 
@@ -69,10 +71,15 @@ def _multiply(left: Any, right: Any, dot: Dot) -> jax.Array:
         if _blocked.fits_int32((coding_of(left), coding_of(right)), dot):
             return _blocked.with_integers((opened(left), opened(right)), dot)
         side = int(right.size >= left.size)
-    else:
-        side = int(is_quantized(right))
+        smaller, larger = opened(operands[1 - side]), opened(operands[side])
+        return _blocked.with_decoded(smaller, larger, dot, side, _with_piece)
+    side = int(is_quantized(right))
     x = hijax.materialize(operands[1 - side])
     return _blocked.with_floats(x, opened(operands[side]), dot, side)
+
+
+def _with_piece(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
+    return product(x, closed(q), dot=dot) if side else product(closed(q), x, dot=dot)
 
 
 def _spec(x: Any) -> list[Any]:
@@ -110,23 +117,12 @@ def _per_shard(left: Any, right: Any, dot: Dot, result: Any) -> jax.Array:
         return jax.reshard(sharded(*operands), result.spec)
 
 
-def _term(left: Any, right: Any, dot: Dot) -> jax.Array:
+def _term(left: Any, right: Any, dot: Dot, dtype: DTypeLike) -> jax.Array:
+    dot = dataclasses.replace(dot, dtype=dtype)
     if is_quantized(left) or is_quantized(right):
         return product(left, right, dot=dot)
     dtype = jnp.promote_types(left.dtype, right.dtype)
     return dot(left.astype(dtype), right.astype(dtype))
-
-
-def _dot_jvp(primals: Any, tangents: Any, *, dot: Dot) -> Any:
-    (left, right), (left_dot, right_dot) = primals, tangents
-    result = product(left, right, dot=dot)
-    typed = dataclasses.replace(dot, dtype=result.dtype)
-    terms = [
-        _term(*pair, typed)
-        for pair in ((left_dot, right), (left, right_dot))
-        if not any(isinstance(x, hijax.Zero) for x in pair)
-    ]
-    return result, sum(terms[1:], terms[0])
 
 
 def _dot_transpose(cotangent: jax.Array, left: Any, right: Any, *, dot: Dot) -> None:
@@ -162,7 +158,10 @@ def _dot_batch(axis_data: Any, args: Any, dims: Any, *, dot: Dot) -> Any:
 
 
 for _primitive in dot_q, dot_q_general:
-    _primitive.defjvp(_dot_jvp, symbolic_zeros=True)
+    _primitive.defjvps(
+        lambda left_dot, result, left, right, *, dot: _term(left_dot, right, dot, result.dtype),
+        lambda right_dot, result, left, right, *, dot: _term(left, right_dot, dot, result.dtype),
+    )
     _primitive.deftranspose(_dot_transpose)
     _primitive.defbatch(_dot_batch)
 
@@ -179,6 +178,10 @@ def matmul_q(x: Any, q: Any, *, out_sharding: Any = None, precision: Any = None)
         out_sharding: How to shard the result. It is required if the contracted axis is sharded.
         precision: As for `jnp.matmul`.
     """
+    x, q = hijax.unlift(x), hijax.unlift(q)
+    # In a loop inside `lift` only their types tell, so one that must be quantized is looked for.
+    q = q if is_quantized(x) else hijax.unlift(q, QArray)
+    x = x if is_quantized(q) else hijax.unlift(x, QArray)
     if not is_quantized(x) and not is_quantized(q):
         raise TypeError("matmul_q needs a QArray operand. For two arrays, use `x @ w`.")
     x, q = (operand if is_quantized(operand) else jnp.asarray(operand) for operand in (x, q))

@@ -39,6 +39,26 @@ class Recipe(NamedTuple):
         scale, shift = (p.stacked(size) if isinstance(p, Recipe) else p for p in self[1:])
         return Recipe(new, scale, shift)  # type: ignore[arg-type]
 
+    def resized(self, axis: int, size: int) -> "Recipe":
+        """The recipe for `size` entries along an axis that the scales have too."""
+        new = self.coding.resized(axis, size)
+        own = new.scale_axes.index(axis)
+        count = new.scale_shape[own]
+        scale, shift = (p.resized(own, count) if isinstance(p, Recipe) else p for p in self[1:])
+        return Recipe(new, scale, shift)  # type: ignore[arg-type]
+
+    def unit(self, axis: int) -> int | None:
+        """Runs of this many entries along `axis` share nothing. It is None if they all do."""
+        coding, unit = self.coding, self.coding.unit(axis)
+        if (block := coding.blocks[axis]) is None:
+            return None
+        for part in self[1:]:
+            if isinstance(part, Recipe):
+                if (inner := part.unit(coding.scale_axes.index(axis))) is None:
+                    return None
+                unit = math.lcm(unit, block * inner)
+        return unit
+
 
 class _Kept(NamedTuple):
     """Earlier scales or shifts, and the groups that keep theirs.

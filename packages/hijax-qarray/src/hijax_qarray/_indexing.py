@@ -1,6 +1,7 @@
 """Parts of a quantized array, without decoding the rest."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,19 @@ def pieces(q: Coded, entries: int) -> tuple[int, int]:
     limit = max(min(per_unit), entries)
     axis = next(axis for axis, own in enumerate(per_unit) if own <= limit)
     return axis, max(1, entries // per_unit[axis]) * unit(q, axis)
+
+
+def fold(
+    add: Callable[[int | jax.Array, int, jax.Array], jax.Array],
+    size: int,
+    step: int,
+    total: jax.Array,
+) -> jax.Array:
+    """Call `add(start, length, total)` on each piece of an axis of `size`, in a loop."""
+    count, rest = divmod(size, step)
+    if count:
+        total = lax.fori_loop(0, count, lambda n, total: add(n * step, step, total), total)
+    return add(count * step, rest, total) if rest else total
 
 
 def is_on_automatic_mesh(tree: object) -> bool:

@@ -1,69 +1,233 @@
 """Array operations on quantized arrays, for `hijax.lift`.
 
-Core already transposes them, and slices or reshapes axes along which each entry has its own scale.
+Core already transposes them, and moves their entries along axes where each has its own scale.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from types import NotImplementedType
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 import hijax
-from hijax import operations
-from hijax_qarray import _dot, _indexing
-from hijax_qarray._coded import Coded
-from hijax_qarray._rescale import cast, scale, with_plain_scales
-from hijax_qarray._type import QArray, QArrayTy, closed, opened
+from hijax import operations as ops
+from hijax_qarray import _convolution, _dot, _layout, _moves, _ragged, _rescale, _writes
+from hijax_qarray._type import QArray, QArrayTy, is_quantized, recipe_of
+
+Value: TypeAlias = QArray | jax.Array
+Answer: TypeAlias = Value | list[QArray] | NotImplementedType
 
 
-@hijax.primitive(like=lambda q, *, cut: cut(q), name="slice_q")
-def slice_(q: QArray, *, cut: operations.Slice) -> Any:
-    """Quantized if the cut splits no group and no byte. Otherwise dense, from the groups it meets."""
-    part, rest = opened(q), []
-    for axis, (start, stop) in enumerate(zip(cut.start, cut.stop)):
-        rest.append(offset := start % part.coding.unit(axis))
-        if (start, stop) != (0, q.shape[axis]):
-            part = _indexing.cut(part, axis, start - offset, stop - start + offset)
-    result = closed(part)
-    if any(rest) or set(cut.step) != {1}:
-        return lax.slice(result.materialize(), rest, result.shape, cut.step)
-    return result
+def _is_array(x: Value) -> bool:
+    return isinstance(jax.typeof(x), hijax.ShapedArray)
 
 
-@hijax.primitive(like=lambda q, indices, *, take: take(q, indices), name="take_q")
-def take(q: QArray, indices: jax.Array, *, take: operations.Take) -> jax.Array:
-    return _taken(opened(q), indices, take.axis)
+def _is_sharded(*xs: Value) -> bool:
+    return any(any(jax.typeof(x).sharding.spec.partitions) for x in xs)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _taken(q: Coded, indices: jax.Array, axis: int) -> jax.Array:
-    return _indexing.take(q, indices, axis).dense()
+def _is_fixed(*xs: Value) -> bool:
+    """Whether these lie whole on each device, and have no symbolic size."""
+    return not _is_sharded(*xs) and all(isinstance(n, int) for x in xs for n in x.shape)
 
 
-def find(operation: Any, types: tuple[Any, ...]) -> Callable[..., Any] | None:
-    quantized = [isinstance(ty, QArrayTy) for ty in types]
-    if isinstance(operation, operations.Dot) and any(quantized):
-        plain = all(q or isinstance(ty, hijax.ShapedArray) for q, ty in zip(quantized, types))
-        inexact = operation.dtype is None or jnp.issubdtype(operation.dtype, jnp.inexact)
-        return functools.partial(_dot.product, dot=operation) if plain and inexact else None
-    if not quantized[0]:
+def _is_real(*dtypes: jax.typing.DTypeLike | None) -> bool:
+    return all(dtype is None or jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+
+
+def _if_fit(primitive: Callable[..., Answer], *operands: Value, **params: object) -> Answer:
+    try:
+        return primitive(*operands, **params)
+    except _layout.Unfit:
+        return NotImplemented
+
+
+# Products
+
+
+@hijax.overload(QArray, ops.Dot)
+def dot(op: ops.Dot, left: Value, right: Value) -> Answer:
+    is_known = all(is_quantized(x) or _is_array(x) for x in (left, right))
+    if not is_known or not (op.dtype is None or jnp.issubdtype(op.dtype, jnp.inexact)):
+        return NotImplemented
+    return _dot.product(left, right, dot=op)
+
+
+@hijax.overload(QArray, ops.RaggedDot)
+def ragged_dot(op: ops.RaggedDot, x: Value, q: Value, sizes: jax.Array) -> Answer:
+    batch = len(op.batch[0])
+    free = [axis for axis in range(x.ndim) if axis not in (*op.contracting[0], *op.batch[0])]
+    if not is_quantized(q) or op.group is None or free != [op.ragged] or 0 in (x.size, q.size):
+        return NotImplemented
+    if not _is_fixed(x, q, sizes) or not _is_real(x.dtype, op.dtype):
+        return NotImplemented
+    if op.batch != (tuple(range(batch)),) * 2 or not all(
+        map(jax.typeof(q).is_batch_axis, op.batch[1])
+    ):
+        return NotImplemented
+    left, right = (tuple(axis - batch for axis in axes) for axes in op.contracting)
+    dtype = op.result_type(*map(jax.typeof, (x, q, sizes))).dtype
+    one = ops.RaggedDot(
+        (left, right), ((), ()), op.ragged - batch, op.group - batch, dtype, op.precision
+    )
+    product: Callable[..., jax.Array] = functools.partial(_ragged.ragged_dot, ragged=one)
+    for _ in range(batch):
+        product = hijax.vmap(product, in_axes=(0, 0, 0 if sizes.ndim > 1 else None))
+    return _if_fit(product, hijax.materialize(x), q, sizes)
+
+
+@hijax.overload(QArray, ops.Convolution)
+def convolution(op: ops.Convolution, x: Value, q: Value) -> Answer:
+    if not is_quantized(q) or not _is_fixed(q) or not _is_real(x.dtype, op.dtype) or not q.size:
+        return NotImplemented
+    spec = jax.typeof(x).sharding.spec.partitions
+    if spec[op.input_axes[1]] or (op.batch_groups > 1 and any(spec)):
+        return NotImplemented
+    op = dataclasses.replace(op, dtype=op.result_type(jax.typeof(x), jax.typeof(q)).dtype)
+    return _if_fit(_convolution.convolve, hijax.materialize(x), q, conv=op)
+
+
+# Casts and scalings
+
+
+def find_cast(op: ops.Operation, ty: object) -> Callable[[QArray], QArray] | None:
+    """This rule is given by the hook, since hijax-rank1 asks the hook about it."""
+    if not isinstance(op, ops.Cast) or not isinstance(ty, QArrayTy) or not _is_real(op.dtype):
         return None
-    sharded = any(types[0].sharding.spec.partitions)
-    match operation:
-        case operations.Cast(dtype) if jnp.issubdtype(dtype, jnp.floating):
-            # A cast only relabels, so widening from 16 bits would undo the rounding to them.
-            source, target = jnp.finfo(types[0].dtype).bits, jnp.finfo(dtype).bits
-            fused = target == 16 if source == 16 else target >= 16
-            return functools.partial(cast, dtype=jnp.dtype(dtype)) if fused else None
-        case operations.Transpose(order):  # Core does this unless the scales were flattened.
-            return lambda q: with_plain_scales(q).transpose(order)
-        case operations.Scale():
-            return scale
-        case operations.Slice() if not sharded:
-            return functools.partial(slice_, cut=operation)
-        case operations.Take() if not sharded:
-            return functools.partial(take, take=operation)
-    return None
+    # A cast only relabels, so widening from 16 bits would undo the rounding to them.
+    source, target = jnp.finfo(ty.dtype).bits, jnp.finfo(op.dtype).bits
+    is_exact = target == 16 if source == 16 else target >= 16
+    return functools.partial(_rescale.cast, dtype=jnp.dtype(op.dtype)) if is_exact else None
+
+
+@hijax.overload(QArray, ops.Scale)
+def scale(op: ops.Scale, q: Value, factor: jax.Array) -> Answer:
+    return _rescale.scale(q, factor) if is_quantized(q) else NotImplemented
+
+
+@hijax.overload(QArray, ops.ScaleAxis)
+def scale_axis(op: ops.ScaleAxis, q: Value, vector: jax.Array) -> Answer:
+    if not is_quantized(q) or jax.typeof(q).blocks[op.axis] != 1:
+        return NotImplemented
+    # A matrix can only meet a dot, onto whose other operand or result core moves the vector. That
+    # is cheaper, also for its gradient, but core does not do it in float16 or across devices.
+    if q.ndim <= 2 and q.dtype != jnp.float16 and not _is_sharded(q, vector):
+        return NotImplemented
+    others = [axis for axis in range(q.ndim) if axis != op.axis]
+    return _rescale.scale(q, jnp.expand_dims(vector, others))
+
+
+# Picking and rearranging entries
+
+
+@hijax.overload(QArray, ops.Transpose)
+def transpose(op: ops.Transpose, q: QArray) -> Answer:
+    """Core does this itself, unless the scales were flattened."""
+    return _rescale.with_plain_scales(q).transpose(op.permutation)
+
+
+@hijax.overload(QArray, ops.Slice)
+def slice_(op: ops.Slice, q: QArray) -> Answer:
+    return NotImplemented if _is_sharded(q) else _moves.slice_(q, cut=op)
+
+
+@hijax.overload(QArray, ops.Take)
+def take(op: ops.Take, q: Value, indices: jax.Array) -> Answer:
+    if not is_quantized(q) or _is_sharded(q):
+        return NotImplemented
+    is_rows = sum(size != 1 for axis, size in enumerate(q.shape) if axis != op.axis) <= 1
+    may_stay = _is_fixed(q, indices) and (jax.typeof(q).round_writes or not is_rows)
+    result = _if_fit(_moves.move, q, indices, op=op) if may_stay else NotImplemented
+    return _moves.take(q, indices, take=op) if result is NotImplemented else result
+
+
+@hijax.overload(QArray, (ops.Reshape, ops.Reverse, ops.Split))
+def rearrange(op: ops.Operation, q: QArray) -> Answer:
+    return _if_fit(_moves.move, q, op=op) if _is_fixed(q) else NotImplemented
+
+
+# Appending and writing
+
+
+@hijax.overload(QArray, ops.Concatenate)
+def concatenate(op: ops.Concatenate, *pieces: Value) -> Answer:
+    types = list(map(jax.typeof, pieces))
+    if not all(isinstance(ty, QArrayTy | hijax.ShapedArray) for ty in types):
+        return NotImplemented
+    if not all(map(is_quantized, pieces)):
+        cache = next((ty for ty in types if isinstance(ty, QArrayTy) and ty.round_writes), None)
+        if cache is None or cache.blocks[op.axis] is None or cache._is_flat:
+            return NotImplemented
+        recipe = lambda x: cache._recipe.resized(op.axis, x.shape[op.axis])
+        pieces = tuple(x if is_quantized(x) else _writes.rounded(x, recipe(x)) for x in pieces)
+        if cache.is_batch_axis(op.axis) and all(ty.round_writes for ty in types if ty.is_high):
+            return hijax.lift(op)(*pieces)
+    return _if_fit(_moves.move, *pieces, op=op) if _is_fixed(*pieces) else NotImplemented
+
+
+@hijax.overload(QArray, ops.Pad)
+def pad(op: ops.Pad, q: Value, fill: jax.Array) -> Answer:
+    """Makes room in a cache. Every format holds zeros exactly."""
+    if not is_quantized(q) or isinstance(fill, jax.core.Tracer) or float(fill) or any(op.interior):
+        return NotImplemented
+    grown = {axis: ends for axis, ends in enumerate(zip(op.low, op.high)) if any(ends)}
+    if (
+        not _is_fixed(q)
+        or min(*op.low, *op.high) < 0
+        or not all(map(jax.typeof(q).is_batch_axis, grown))
+    ):
+        return NotImplemented
+    for axis, ends in grown.items():
+        recipes = [recipe_of(q).resized(axis, size) for size in ends]
+        low, high = (_writes.rounded(jnp.zeros(own.coding.shape), own) for own in recipes)
+        q = hijax.lift(ops.Concatenate(axis))(low, q, high)
+    return q
+
+
+@hijax.overload(QArray, ops.UpdateSlice)
+def update_slice(op: ops.UpdateSlice, q: Value, update: Value, *starts: jax.Array) -> Answer:
+    if not is_quantized(q):
+        return NotImplemented
+    ty, recipe, corner = jax.typeof(q), recipe_of(q), []
+    for axis, (start, size, whole) in enumerate(zip(starts, update.shape, q.shape)):
+        if size == whole:
+            corner.append(jnp.zeros((), jnp.int32))
+            continue
+        if _is_sharded_along(ty, axis) or not _covers_groups(ty, axis, start, size):
+            return NotImplemented
+        recipe = recipe.resized(axis, size)
+        corner.append(jnp.clip(start, 0, whole - size).astype(jnp.int32))
+    if (block := _writes.fitted(update, recipe)) is None:
+        return NotImplemented
+    return _moves.move(q, block, *corner, op=op)
+
+
+def _is_sharded_along(ty: QArrayTy, axis: int) -> bool:
+    return ty.sharding.spec.partitions[axis] is not None
+
+
+def _covers_groups(ty: QArrayTy, axis: int, start: jax.Array, size: int) -> bool:
+    """Whether a block along `axis` is sure to share no scale and no byte with the other entries."""
+    if ty.is_batch_axis(axis):
+        return True
+    if ty._is_flat or isinstance(start, jax.core.Tracer) or (unit := ty._recipe.unit(axis)) is None:
+        return False
+    first = min(max(int(start), 0), ty.shape[axis] - size)
+    return first % unit == 0 and (size % unit == 0 or first + size == ty.shape[axis])
+
+
+@hijax.overload(QArray, ops.Scatter)
+def scatter(op: ops.Scatter, q: Value, updates: Value, *indices: jax.Array) -> Answer:
+    ty = jax.typeof(q)
+    if not is_quantized(q) or op.combine != "set" or not all(map(ty.is_batch_axis, op.axes)):
+        return NotImplemented
+    others = (axis for axis in range(q.ndim) if axis not in op.axes)
+    wanted = ty.restructured((None, *others), {0: updates.shape[0]})
+    block = _writes.fitted(updates, wanted._recipe)
+    # Core writes a block that has the right type, and comes here only with another.
+    return (
+        NotImplemented if block is None or block is updates else hijax.lift(op)(q, block, *indices)
+    )

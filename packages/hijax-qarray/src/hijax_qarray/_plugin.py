@@ -4,7 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import hijax
-from hijax_qarray import _dot, _overloads, _pair, _quantize, _rescale, _type
+from hijax_qarray import (
+    _convolution,
+    _dot,
+    _moves,
+    _overloads,
+    _pair,
+    _quantize,
+    _ragged,
+    _rescale,
+    _type,
+    _writes,
+)
 
 
 @hijax.hookimpl
@@ -15,13 +26,14 @@ def hijax_types() -> dict[str, type]:
 @hijax.hookimpl
 def hijax_primitives() -> list[Any]:
     rescalings = [_rescale.cast, _rescale.scale, _rescale.with_plain_scales]
-    products, parts = [_dot.dot_q, _dot.dot_q_general], [_overloads.slice_, _overloads.take]
+    products = [_dot.dot_q, _dot.dot_q_general, _ragged.ragged_dot, _convolution.convolve]
+    parts = [_moves.slice_, _moves.take, _moves.move, _writes.marked]
     return [_quantize.quantize_p, *rescalings, *products, *parts]
 
 
 @hijax.hookimpl
 def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[..., Any] | None:
-    return _overloads.find(operation, operand_types)
+    return _overloads.find_cast(operation, operand_types[0])
 
 
 @hijax.hookimpl

@@ -15,7 +15,16 @@ import hijax
 from hijax_qarray import _encode, _formats
 from hijax_qarray._coded import Coded, Coding, wide_dtype
 from hijax_qarray._encode import Recipe, Storage
-from hijax_qarray._type import HALVES, QArray, check_piece, closed, is_quantized, opened, recipe_of
+from hijax_qarray._type import (
+    HALVES,
+    QArray,
+    check_piece,
+    checked,
+    closed,
+    is_quantized,
+    opened,
+    recipe_of,
+)
 
 Axis = int | Sequence[int] | None
 CALIBRATIONS = ("absmax", "mse", "signed")
@@ -65,6 +74,7 @@ def quantize(
     calibration: str = "absmax",
     key: jax.Array | None = None,
     scale_dtype: DTypeLike | None = None,
+    round_writes: bool = False,
 ) -> QArray:
     """Quantize a floating-point array. Derivatives pass straight through.
 
@@ -83,6 +93,8 @@ def quantize(
             with the least squared error, which may clip the largest values.
         key: A PRNG key, to round stochastically and without bias.
         scale_dtype: "float16" or "bfloat16", to store scales, zero points and offsets in 16 bits.
+        round_writes: Quantize the dense values that are later written into the result or appended
+            to it, as for a KV cache. Otherwise such a write is exact, and gives a dense array.
     """
     x, definition = _as_floats(x), _formats.lookup(format)
     grid, axes = definition.grid, _shared_axes(axis, x.ndim)
@@ -97,7 +109,9 @@ def quantize(
         sizes = dict(zip(axes, _group_sizes(group_size, axis, len(axes))))  # type: ignore[arg-type]
     blocks, additive = tuple(sizes.get(n, 1) for n in range(x.ndim)), grid.low >= 0
     packed, symmetric = max(axes) if grid.bits < 8 else None, bool(symmetric) and not additive
-    coding = Coding(format, x.shape, blocks, packed, symmetric, x.dtype, additive)
+    coding = Coding(
+        format, x.shape, blocks, packed, symmetric, x.dtype, additive, None, bool(round_writes)
+    )
     storage = _scale_storage(coding, scale_dtype)
     recipe = Recipe(coding, storage, None if symmetric else storage)
     return _quantize(x, None, recipe, calibration, key)
@@ -109,7 +123,8 @@ def _scale_storage(coding: Coding, scale_dtype: DTypeLike | None) -> Storage:
     if fixed:
         # One scale for all the scales of each matrix, so that a stack of layers can be scanned.
         ndim, grouped = len(coding.shape), coding.packed_axis or 0
-        stack = max(min(grouped, ndim - 2), 0)
+        # Where rows are written, each has its own.
+        stack = grouped if coding.round_writes else max(min(grouped, ndim - 2), 0)
         blocks = (1,) * stack + (None,) * (ndim - stack)
         inner = Coding(fixed, coding.scale_shape, blocks, None, True, coding.wide)
         return Recipe(inner, coding.wide, None)
@@ -129,11 +144,11 @@ def quantize_like(
     A group that already lies on the grid that it has in `like` keeps its scale and its values.
     Every other group gets a new scale, as from `quantize`.
     """
-    x, recipe = _as_floats(x), recipe_of(_checked("quantize_like", like))
+    x, like = _as_floats(x), checked("quantize_like", like)
     if x.shape != like.shape:
         raise ValueError(f"Cannot quantize an array of shape {x.shape} like {jax.typeof(like)}.")
     # `x` is not cast first, so that the rounding sees the low bits of a float32 master weight.
-    return _quantize(x, _placed_as(x, like), recipe, calibration, key)
+    return _quantize(x, _placed_as(x, like), recipe_of(like), calibration, key)
 
 
 def _placed_as(x: jax.Array, like: QArray) -> QArray | None:
@@ -242,15 +257,9 @@ def _group_sizes(group_size: Any, axis: Axis, count: int) -> list[int | None]:
     return [int(size) for size in sizes]
 
 
-def _checked(function: str, q: Any) -> Any:
-    if not is_quantized(q):
-        raise TypeError(f"{function} takes a QArray, but got a {type(q).__name__}. Use `quantize`.")
-    return q
-
-
 def dequantize(q: QArray) -> jax.Array:
     """The array that `q` stands for, in the dtype that it was quantized from."""
-    return hijax.materialize(_checked("dequantize", q))
+    return hijax.materialize(checked("dequantize", q))
 
 
 def quantize_tree(

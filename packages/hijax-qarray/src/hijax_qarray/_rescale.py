@@ -27,6 +27,7 @@ def cast(q: QArray, *, dtype: np.dtype) -> QArray:
 
 @hijax.primitive(like=lax.mul, name="scale_q")
 def scale(q: QArray, factor: jax.Array) -> QArray:
+    """`factor` is a scalar, or has the rank of `q` and varies only along axes whose block is 1."""
     return closed(_scaled(opened(q), factor))
 
 
@@ -53,6 +54,8 @@ def _scaled(q: Coded, factor: jax.Array) -> Coded:
     # Narrow or quantized scales could not hold the product.
     q = _with_lasting_overflow(q.with_plain_scales())
     (scale, shift), factor = q.numbers(), factor.astype(q.coding.wide)
+    if factor.ndim:
+        factor = factor.reshape([factor.shape[axis] for axis in q.coding.scale_axes])
     if shift is not None and q.coding.additive:
         shift = shift * factor
     return Coded.of(q.stored, scale * factor, shift, q.coding)

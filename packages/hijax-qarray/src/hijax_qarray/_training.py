@@ -44,6 +44,7 @@ class QuantizedOptimizer:
 
     def init(self, params: Any) -> OptimizerState:
         """The state for these parameters. It shares no array with them, so each can be donated."""
+        params = jax.tree.map(hijax.unlift, params)
         dense = jax.tree.map(_dense, params)
         inner = _copied(self.inner.init(dense))
         if self.key is not None:
@@ -56,7 +57,7 @@ class QuantizedOptimizer:
         self, grads: Any, state: OptimizerState, params: Any, **extra: Any
     ) -> tuple[Any, OptimizerState]:
         """Return the new parameters and state. `extra` goes to the optimizer's `update`."""
-        leaves, tree = jax.tree.flatten(params)
+        leaves, tree = jax.tree.flatten(jax.tree.map(hijax.unlift, params))
         master = state.master or [None] * len(leaves)
         dense = [_dense(leaf) if kept is None else kept for leaf, kept in zip(leaves, master)]
         grads = [g.astype(jnp.result_type(w)) for g, w in zip(tree.flatten_up_to(grads), dense)]

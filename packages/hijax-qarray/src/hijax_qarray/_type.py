@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import hijax
+from hijax import operations as ops
 from hijax_qarray import _formats, _packing
 from hijax_qarray._coded import Coded, Coding, Part
 from hijax_qarray._encode import Recipe, Storage
@@ -22,7 +23,7 @@ HALVES = jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)
 WHOLE_NUMBERS = jnp.dtype(jnp.int8), jnp.dtype(jnp.uint8), jnp.dtype(jnp.int16)
 
 # The static fields that version 0.1.0 lacks. A file names them only if it needs them.
-_OPTIONAL = {"additive": False, "table": None}
+_OPTIONAL = {"additive": False, "table": None, "round_writes": False}
 
 
 def static_fields(coding: Coding) -> dict[str, Any]:
@@ -38,6 +39,7 @@ def static_fields(coding: Coding) -> dict[str, Any]:
         "padded": bool(unused) if unused < 2 else unused,
         "additive": coding.additive,
         "table": coding.table,
+        "round_writes": coding.round_writes,
     }
 
 
@@ -82,7 +84,7 @@ class QArrayTy(hijax.DerivedType):
         if packed is not None:
             shape[packed] = shape[packed] * 8 // self.bits - self.padded
             packed += len(shape)
-        fields = self.symmetric, self.static["dtype"], self.additive, self.table
+        fields = self.symmetric, self.static["dtype"], self.additive, self.table, self.round_writes
         return Coding(self.format_name, tuple(shape), blocks, packed, *fields)
 
     @functools.cached_property
@@ -191,6 +193,29 @@ class QArrayTy(hijax.DerivedType):
     def check_piece(self, axis: int, size: int) -> None:
         check_piece(self._recipe, axis, size)
 
+    def returns_array(self, operation: ops.Operation) -> bool:
+        """Plain `lift` gives a `QArray` only where version 0.1.0 did, or if writes are rounded."""
+        if self.round_writes:
+            return False
+        if isinstance(operation, ops.Slice):
+            units = map(self._coding.unit, range(self.ndim))
+            is_cut = any(start % unit for start, unit in zip(operation.start, units))
+            return is_cut or set(operation.step) != {1}
+        return not isinstance(operation, ops.Cast | ops.Scale | ops.Transpose)
+
+    def written(self, update: Any) -> "QArray":
+        # Quantizing is built on this class, so it cannot be imported before it.
+        from hijax_qarray._writes import fitted
+
+        if (block := fitted(update, self._recipe)) is not None:
+            return block
+        if is_quantized(update):
+            return super().written(update)
+        raise TypeError(
+            f"Cannot write a {jax.typeof(update).str_short()} in place of a {self}, which would "
+            "round it. Quantize it first, or make the array with quantize(..., round_writes=True)."
+        )
+
     def type_name(self) -> str:
         if self.table is not None:
             return f"qtable{self.bits}"
@@ -206,6 +231,8 @@ class QArrayTy(hijax.DerivedType):
         if shift is not None:
             own = "" if shift == scale else f"={_name(shift)}"
             notes.append(("offsets" if self.additive else "asymmetric") + own)
+        if self.round_writes:
+            notes.append("round_writes")
         suffix = "{" + ",".join(notes) + "}" if notes else ""
         return super().str_short(short_dtypes, mesh_axis_types) + suffix
 
@@ -268,6 +295,7 @@ class QArray:
         padded: How many unused codes end that axis, so that it has whole bytes.
         additive: Whether there are offsets.
         table: The levels of the format "table".
+        round_writes: Whether dense values that are written into it are quantized.
     """
 
     qvalue: jax.Array = hijax.component()
@@ -280,6 +308,7 @@ class QArray:
     padded: int
     additive: bool = False
     table: tuple[float, ...] | None = None
+    round_writes: bool = False
 
     if TYPE_CHECKING:  # `hitype` adds an array's attributes and methods.
 
@@ -403,6 +432,13 @@ def closed(q: Coded) -> QArray:
 def is_quantized(x: Any) -> bool:
     """Whether `x` is a `QArray`, or a tracer of one."""
     return isinstance(x, QArray) or isinstance(getattr(x, "aval", None), QArrayTy)
+
+
+def checked(function: str, q: Any) -> Any:
+    """The `QArray` that `q` is, or that it stands in for inside `hijax.lift`."""
+    if not is_quantized(q := hijax.unlift(q, QArray)):
+        raise TypeError(f"{function} takes a QArray, but got a {type(q).__name__}. Use `quantize`.")
+    return q
 
 
 class QArraySpec(int, hijax.MappingSpec):

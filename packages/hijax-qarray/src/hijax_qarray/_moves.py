@@ -1,0 +1,74 @@
+"""The primitives that pick or rearrange the entries of quantized arrays."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import hijax
+from hijax import operations as ops
+from hijax_qarray import _indexing, _layout
+from hijax_qarray._coded import Coded
+from hijax_qarray._type import QArray, closed, opened
+
+
+@hijax.primitive(like=lambda q, *, cut: cut(q), name="slice_q")
+def slice_(q: QArray, *, cut: ops.Slice) -> QArray | jax.Array:
+    """Quantized if the cut splits no group. Otherwise dense, from the groups that it meets."""
+    part, bounds = opened(q), list(zip(cut.start, cut.stop, cut.step))
+    keeps_groups = all(
+        block in (1, None) or (start % (block or 1) == 0 and step == 1)
+        for block, (start, _, step) in zip(part.coding.blocks, bounds)
+    )
+    offsets = [0 if keeps_groups else n % part.coding.unit(a) for a, n in enumerate(cut.start)]
+    for axis, ((start, stop, step), offset) in enumerate(zip(bounds, offsets)):
+        if keeps_groups and step > 1:
+            part = _layout.taken(part, jnp.arange(start, stop, step), axis)
+        elif (start, stop) != (0, q.shape[axis]):
+            part = _layout.sliced(part, axis, start - offset, stop - start + offset)
+    result = closed(part)
+    if keeps_groups:
+        return result
+    return lax.slice(result.materialize(), offsets, result.shape, cut.step)
+
+
+@hijax.primitive(like=lambda q, indices, *, take: take(q, indices), name="take_q")
+def take(q: QArray, indices: jax.Array, *, take: ops.Take) -> jax.Array:
+    """The chosen entries, decoded."""
+    return _taken(opened(q), indices, take.axis)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _taken(q: Coded, indices: jax.Array, axis: int) -> jax.Array:
+    return _indexing.take(q, indices, axis).dense()
+
+
+@hijax.primitive(like=lambda *operands, op: op(*operands), name="move_q")
+def move(*operands: QArray | jax.Array, op: ops.Operation) -> QArray | list[QArray]:
+    """`op`, with quantized results. It raises `Unfit` if the groups do not allow that."""
+    result = _moved(op, [opened(x) if isinstance(x, QArray) else x for x in operands])
+    return closed(result) if isinstance(result, Coded) else list(map(closed, result))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _moved(op: ops.Operation, operands: Sequence[Any]) -> Coded | list[Coded]:
+    q = operands[0]
+    match op:
+        case ops.Reshape(shape):
+            return _layout.reshaped(q, shape)
+        case ops.Concatenate(axis):
+            return _layout.concatenated(operands, axis)
+        case ops.Split(axis, sizes):
+            return [_layout.sliced(q, axis, sum(sizes[:n]), size) for n, size in enumerate(sizes)]
+        case ops.Take(axis):
+            return _layout.taken(q, operands[1], axis)
+        case ops.Reverse(axes):
+            for axis in axes:
+                q = _layout.taken(q, jnp.arange(q.coding.shape[axis])[::-1], axis)
+            return q
+        case ops.UpdateSlice():
+            return _layout.updated(q, operands[1], operands[2:])
+    raise NotImplementedError(op)

@@ -1,0 +1,97 @@
+"""`ragged_dot` with a quantized stack of experts, of which it decodes only those that get rows."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import hijax
+from hijax.operations import Dot, RaggedDot
+from hijax_qarray import _dot, _layout
+from hijax_qarray._axes import replaced
+from hijax_qarray._coded import Coded
+from hijax_qarray._type import QArray, closed, opened
+
+_MOST_ROWS = 512
+
+
+@hijax.primitive(name="ragged_dot_q")
+def ragged_dot(x: jax.Array, q: QArray, sizes: jax.Array, *, ragged: RaggedDot) -> jax.Array:
+    """`ragged(x, q, sizes)`, where there are no batch axes and `x` has only its ragged axis free."""
+    return _by_tiles(x, opened(q), sizes, ragged)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _by_tiles(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> jax.Array:
+    """Cut each expert's run of rows into tiles of one size, and multiply a tile at a time."""
+    group, rows = ragged.group or 0, x.shape[ragged.ragged]
+    q = q.with_plain_scales() if q.is_flat else q
+    shape = q.coding.shape
+    contracted = tuple(axis - (axis > group) for axis in ragged.contracting[1])
+    dot = Dot((ragged.contracting[0], contracted), dtype=ragged.dtype, precision=ragged.precision)
+    tile = min(rows, _MOST_ROWS, 2 ** math.ceil(math.log2(max(rows / shape[group], 1))))
+
+    ends = jnp.minimum(jnp.cumsum(sizes.astype(jnp.int32), dtype=jnp.int32), rows)
+
+    def product(start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A tile that holds row `start`: its first row, its product, and where that expert ends."""
+        expert = jnp.sum(ends <= start, dtype=jnp.int32)
+        weight = _layout.reshaped(_layout.taken(q, expert[None], group), replaced(shape, group))
+        first = jnp.minimum(start, rows - tile)
+        part = lax.dynamic_slice_in_dim(x, first, tile, ragged.ragged)
+        return first, _dot.product(part, closed(weight), dot=dot), ends[expert]
+
+    def add_tile(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        start, total = carry
+        first, new, end = product(start)
+        row = first + lax.broadcasted_iota(jnp.int32, new.shape, 0)
+        new = jnp.where(
+            (start <= row) & (row < end), new, lax.dynamic_slice_in_dim(total, first, tile)
+        )
+        return jnp.minimum(first + tile, end), lax.dynamic_update_slice_in_dim(total, new, first, 0)
+
+    start = jnp.zeros_like(ends[0])
+    one = product(start)[1]
+    total = jnp.zeros_like(one, shape=(rows, *one.shape[1:]))
+    return lax.while_loop(lambda carry: carry[0] < ends[-1], add_tile, (start, total))[1]
+
+
+def _masked(x: jax.Array, experts: jax.Array, sizes: jax.Array, ragged: RaggedDot) -> jax.Array:
+    """`ragged` on arrays as one dot, since JAX cannot map or twice differentiate its own in general."""
+    ends = jnp.cumsum(sizes.astype(jnp.int32), dtype=jnp.int32)[:, None]
+    row = jnp.arange(x.shape[ragged.ragged], dtype=jnp.int32)[None]
+    is_own = (ends - sizes.astype(jnp.int32)[:, None] <= row) & (row < ends)
+    others = [1 + axis for axis in ragged.contracting[0]]
+    dtype = max(x.dtype, experts.dtype, key=lambda dtype: dtype.itemsize)
+    spread = jnp.where(jnp.expand_dims(is_own, others), x[None], 0).astype(dtype)
+    contracting = (0, *others), (ragged.group or 0, *ragged.contracting[1])
+    dot = Dot(contracting, dtype=ragged.dtype, precision=ragged.precision)
+    return dot(spread, experts.astype(dtype))
+
+
+ragged_dot.defjvps(
+    lambda x_dot, _, x, q, sizes, *, ragged: ragged_dot(x_dot, q, sizes, ragged=ragged),
+    lambda q_dot, _, x, q, sizes, *, ragged: _masked(x, q_dot, sizes, ragged),
+    None,
+)
+
+
+@ragged_dot.deftranspose
+def _transpose(
+    cotangent: jax.Array, x: Any, q: QArray, sizes: jax.Array, *, ragged: RaggedDot
+) -> None:
+    free = tuple(a for a in range(q.ndim) if a not in (ragged.group, *ragged.contracting[1]))
+    backward = dataclasses.replace(
+        ragged,
+        contracting=(tuple(range(1, cotangent.ndim)), free),
+        ragged=0,
+        dtype=max(cotangent.dtype, x.aval.dtype, key=lambda dtype: dtype.itemsize),
+    )
+    # The product's axes are the rows, and then the contracted ones in the order that q has them.
+    axes = [ragged.ragged, *(own for _, own in sorted(zip(*ragged.contracting[::-1])))]
+    result = ragged_dot(cotangent, q, sizes, ragged=backward).astype(x.aval.dtype)
+    x.accum(lax.transpose(result, [axes.index(n) for n in sorted(axes)]))

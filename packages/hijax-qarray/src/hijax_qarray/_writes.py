@@ -1,0 +1,32 @@
+"""Making what is written into a quantized array fit its type."""
+
+import jax
+import jax.numpy as jnp
+
+import hijax
+from hijax_qarray._encode import Recipe
+from hijax_qarray._quantize import quantize_p
+from hijax_qarray._type import QArray, is_quantized, recipe_of
+
+
+def fitted(update: QArray | jax.Array, recipe: Recipe) -> QArray | None:
+    """`update` as an array that follows `recipe`, or None if that would round it unasked."""
+    rounds = recipe.coding.round_writes
+    if is_quantized(update):
+        own = recipe_of(update)
+        if own == recipe:
+            return update  # type: ignore[return-value]
+        if own._replace(coding=own.coding._replace(round_writes=rounds)) == recipe:
+            return marked(update, round_writes=rounds)
+    return rounded(update, recipe) if rounds else None
+
+
+def rounded(update: QArray | jax.Array, recipe: Recipe) -> QArray:
+    dense = jnp.asarray(hijax.materialize(update), recipe.coding.dtype)
+    return quantize_p(dense, None, None, recipe=recipe, calibration="absmax")
+
+
+@hijax.primitive(like=lambda q, *, round_writes: q, name="mark_q")
+def marked(q: QArray, *, round_writes: bool) -> QArray:
+    static = jax.typeof(q).static | {"round_writes": round_writes}
+    return hijax.pack(QArray, q.qvalue, q.affine, **static)
