@@ -46,7 +46,7 @@ def vmap_rule(
     *,
     sum_match: bool = False,
 ) -> Callable[..., Tree]:
-    """`f`, mapped along the axis of a batch rule. Its arguments and results may hold `Zero`s.
+    """`f`, mapped along the axis of a batch rule. An argument or a result may be a `Zero`.
 
     With `sum_match`, a result that is batched although its entry of `out_axes` is None is summed.
     """
