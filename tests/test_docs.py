@@ -29,6 +29,8 @@ def words(output):
 def test_the_examples_run(page, tmp_path):
     if page.parent.name == "hijax-qarray-cpu" and not importlib.util.find_spec("hijax_qarray_cpu"):
         pytest.skip("the optional kernels are not installed")
+    if any("nnx" in block for block in blocks(page, "python")):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag behind the newest JAX.
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page, "python")))
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)

@@ -222,6 +222,8 @@ def test_a_shift_builds_no_identity_even_outside_jit():
     [
         jnp.linalg.cholesky,
         lambda a: a + jnp.eye(4, k=1),
+        lambda a: a + jnp.eye(1),
+        lambda a: a + jnp.eye(1) * jnp.eye(4) + jnp.eye(1) * jnp.ones((4, 1)),
         lambda a: a + jnp.diag(jnp.ones(3), 1),
         lambda a: a + (jnp.eye(4) + 1),
         jax.jit(lambda a: jnp.linalg.solve(a, a)),
@@ -231,6 +233,16 @@ def test_what_only_resembles_a_target_is_dense(f):
     close(hijax.lift(f)(positive()), f(hijax.materialize(positive())))
     with pytest.raises(hijax.MaterializationError):
         hijax.lift(f, strict=True)(positive())
+
+
+@hijax.overload(Diagonal, jnp.trace)
+def diagonal_trace(a):
+    return a.d.sum() if a.ndim == 2 else NotImplemented
+
+
+def test_a_call_with_more_arguments_than_the_rule_is_dense():
+    assert hijax.lift(lambda a: jnp.trace(a, 1))(positive()) == 0
+    agrees(jnp.trace, positive())
 
 
 def test_a_function_of_the_same_name_is_not_the_target():
@@ -288,6 +300,64 @@ def test_a_rule_reads_the_fields_of_a_type_with_dense_tangents():
 
     hijax.overload(Codes, ops.MatMul)(lambda op, a, x: op(a.codes.astype(x.dtype), x) / 4)
     agrees(lambda a, x: jnp.sin(x @ a), Codes(rows(4, 3).codes), normal(2, 4))
+
+
+@hijax.hitype("... m n")
+class Whole:
+    codes: jax.Array = hijax.component("... m n")
+
+    def materialize(self):
+        return self.codes.astype(jnp.float32)
+
+
+@hijax.overload(Whole, ops.MatMul)
+def rounding_product(op, a, columns):
+    return op(a.codes.astype(jnp.float32), jnp.round(columns)) if isinstance(a, Whole) else None
+
+
+@hijax.overload(Whole, ops.Elementwise)
+def whole_maximum(op, a, *others):
+    if op.name == "max" and others[0] == 0:
+        return Whole(jnp.maximum(a.codes, 0))
+    return jnp.sum(a.materialize()) > a.codes if op.name == "lt" else NotImplemented
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["concrete", "traced"])
+def test_a_rule_means_the_same_for_a_concrete_value_and_a_tracer(wrap):
+    a, x = Whole(rows(3, 4).codes), jnp.arange(4.0)
+    slope = jax.grad(lambda x, a: hijax.lift(jnp.matmul, strict=True)(a, x).sum())
+    close(wrap(slope)(x, a), a.codes.sum(0).astype(jnp.float32))
+    assert isinstance(wrap(hijax.lift(lambda a: jnp.maximum(a, 0.0)))(a), Whole)
+    with pytest.raises(hijax.MaterializationError, match="asked for the array"):
+        wrap(hijax.lift(lambda a: a < 1, strict=True))(a)
+
+
+def test_a_narrower_array_meets_a_matmul_rule():
+    agrees(jnp.matmul, positive(), normal(4).astype(jnp.bfloat16))
+
+
+def test_indexing_on_an_explicit_mesh(hijax_mesh):
+    table, tokens = rows(16, 4), jax.device_put(jnp.arange(8) * 2, P("i"))
+    look = lambda table: table.at[tokens].get(out_sharding=P("i", None))
+    assert jax.typeof(agrees(look, table, gradient=False)).sharding.spec[0] == "i"
+    cache, block = hijax.device_put((rows(8, 3, 4), rows(8, 4, seed=2)), P("i"))
+    write = lambda cache, block: cache.at[:, J[0]].set(block, out_sharding=P("i"))
+    assert is_hi(agrees(write, cache, block, gradient=False))
+
+
+def test_a_window_is_no_lookup_of_rows():
+    q, window = (
+        quantize(normal(8, 8), "int4", axis=0),
+        lambda w: lax.dynamic_slice(w, (J[0], J[0]), (6, 6)),
+    )
+    with pytest.raises(hijax.MaterializationError):
+        hijax.lift(lambda w: jnp.sin(window(w)), strict=True)(q)
+
+
+def test_plain_lift_returns_an_array_from_a_shard_map_of_a_type_without_rules():
+    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+    f = jax.shard_map(lambda a: a[::-1], mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+    assert not is_hi(hijax.lift(f)(rows(4, 3))) and is_hi(agrees(f, rows(4, 3)))
 
 
 CONTROL = {
@@ -556,6 +626,15 @@ def test_experts_out_of_bounds_are_filled_without_a_dense_copy():
     f = lambda w, x: jnp.einsum("d,kdf->kf", x, jnp.take(w, jnp.array([1, 7]), axis=0))
     found = agrees(f, quantize(normal(3, 4, 2), axis=1), normal(4), gradient=False)
     assert np.isnan(found).tolist() == [[False] * 2, [True] * 2]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: quantize(normal(3, 4, 4), axis=1), lambda: Diagonal(normal(3, 4))]
+)
+def test_an_expert_out_of_bounds_gives_no_other_a_derivative(make):
+    i = jnp.array([0, 3])
+    products = lambda w: jnp.einsum("d,kdf->kf", normal(4), jnp.take(w, i, axis=0))
+    agrees(lambda w: jnp.where((i < 3)[:, None], products(w), 0), make())
 
 
 def test_a_hook_that_takes_any_record_is_asked_only_the_first_eight():

@@ -38,9 +38,9 @@ def traced(function: Callable[..., Tree], types: tuple[Type, ...]) -> Traced | N
     return Traced(Equation(raws[0]), [made.index(id(var)) for var in program.jaxpr.outvars])
 
 
-def signature(e: Equation) -> tuple[str, object, int]:
+def signature(e: Equation) -> tuple[str, object]:
     """What all calls of one function share, at any types."""
-    return e.kind, e.params.get("name"), len(e.raw.invars)
+    return e.kind, e.params.get("name")
 
 
 def results_of_call(e: Equation, call: Traced) -> list[int] | None:

@@ -14,7 +14,7 @@ from jax import lax
 from jax._src import ad_checkpoint
 
 from hijax import operations as ops
-from hijax._adapter import values, windows
+from hijax._adapter import windows
 from hijax._adapter.equations import Equation
 
 
@@ -283,13 +283,9 @@ def _update_slice(e: Equation) -> ops.UpdateSlice:
     return ops.UpdateSlice()
 
 
-def _is_sharded(e: Equation) -> bool:
-    return any(any(values.partitions(ty)) for ty in (*e.in_types, *e.out_types))
-
-
 @_row("gather")
 def _gather(e: Equation) -> windows.Lookup | None:
-    return None if _is_sharded(e) or 0 in e.out_types[0].shape else windows.Lookup.of(e)
+    return None if 0 in e.out_types[0].shape else windows.Lookup.of(e)
 
 
 _COMBINE = {"": "set", "-sub": "subtract", "-mul": "multiply"}
@@ -298,7 +294,7 @@ _COMBINE = {"": "set", "-sub": "subtract", "-mul": "multiply"}
 @_row("scatter", *(f"scatter-{name}" for name in ("add", "sub", "mul", "min", "max")))
 def _scatter(e: Equation) -> windows.Write | None:
     suffix = e.kind.removeprefix("scatter")
-    if _is_sharded(e) or 0 in e.in_types[2].shape or (not suffix and e.params["update_jaxpr"]):
+    if 0 in e.in_types[2].shape or (not suffix and e.params["update_jaxpr"]):
         return None
     return windows.Write.of(e, _COMBINE.get(suffix, suffix[1:]))
 

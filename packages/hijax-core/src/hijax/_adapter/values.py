@@ -17,6 +17,7 @@ Tree: TypeAlias = Any
 
 AbstractValue = core.AbstractValue
 ShapedArray = core.ShapedArray
+ShardingTypeError = core.ShardingTypeError
 Tracer = core.Tracer
 aval_method = core.aval_method
 aval_property = core.aval_property

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from hijax._components import pack_unpack, retraction, split_join, transposition
 from hijax._primitives import autodiff, checks
 from hijax._primitives.base import application_of
 from hijax._primitives.builtin import Builtin
-from hijax._protocol import batch_dims, lowering
+from hijax._protocol import batch_dims, lowering, scope
 
 
 class Materialize(Builtin):
@@ -75,10 +76,25 @@ def noticed_by(notice: Callable[[Type], None]) -> Iterator[None]:
         _notice.reset(token)
 
 
+def notice(ty: Type) -> None:
+    if (tell := _notice.get()) is not None:
+        tell(ty)
+
+
+def noticing(method: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """A value class's `materialize`, which a rule may call in place of `hijax.materialize`."""
+
+    @functools.wraps(method)
+    def materialize(value: Value) -> Value:
+        if _notice.get() is not None and scope.is_expanding():
+            notice(values.typeof(value))
+        return method(value)
+
+    return materialize
+
+
 def materialize_value(value: Value) -> Value:
-    ty = values.typeof(value)
-    if (notice := _notice.get()) is not None:
-        notice(ty)
+    notice(ty := values.typeof(value))
     return Materialize(ty)(value)
 
 

@@ -18,11 +18,13 @@ from hijax._components import split_join
 from hijax._components.opened import close_tree, open_tree
 from hijax._lift import lazy, report
 from hijax._lift.lazy import Lazy, Returned
+from hijax._lift.site import made_by
 from hijax._protocol import lowering
 from hijax._transforms import control, placement
 from hijax._transforms.closures import Boundary
 from hijax._transforms.shard_map import shard_map
 from hijax._types.derived import DerivedType
+from hijax.operations import Function
 
 T = TypeVar("T")
 Evaluate = Callable[[Program, Sequence[Any]], list[Any]]
@@ -239,7 +241,7 @@ class Enter:
 
         args = [self._shardable(x, spec, entering) for x, spec in zip(operands, call.in_specs)]
         options = {name: value for name, value in call._asdict().items() if name != "body"}
-        return _left(shard_map(body, **options)(*args))
+        return made_by(Function(jax.shard_map), shard_map(body, **options)(*args))
 
     def _shardable(self, x: Any, spec: jax.P, check: Callable[[Type, jax.P], None]) -> Any:
         if not isinstance(x, Lazy):

@@ -21,7 +21,7 @@ from hijax._protocol.lowering import is_hi
 
 Thunk = Callable[[], Value]
 # Index arrays are constants of at most one entry for each axis.
-_MOST_CONSTANT_ENTRIES = 32
+MOST_CONSTANT_ENTRIES = 32
 
 
 @dataclasses.dataclass(eq=False)
@@ -133,7 +133,7 @@ def _broadcast(equation: Equation, operand: Any, axes: tuple[int, ...]) -> dict[
             else array
         )
 
-    is_small = type(out.size) is int and out.size <= _MOST_CONSTANT_ENTRIES
+    is_small = type(out.size) is int and out.size <= MOST_CONSTANT_ENTRIES
     keeps_matrix = shape == out.shape and axes == (out.ndim - 2, out.ndim - 1)
     grows = shape != out.shape or not source.shape or getattr(operand, "compact", None)
     return {
@@ -165,7 +165,8 @@ def _square(name: str, operands: Sequence[Any], equation: Equation) -> dict[str,
         or (name == "mul" and any(diagonals) and all(scales))
         or (name == "div" and diagonals[0] and is_thin[1])
     )
-    if not keeps_zeros:
+    is_grown = any(d and ty.shape != (size, size) for d, ty in zip(diagonals, equation.in_types))
+    if not keeps_zeros or is_grown:
         return {}
 
     def entries() -> Value:

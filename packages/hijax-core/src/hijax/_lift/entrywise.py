@@ -57,9 +57,14 @@ def _sum(site: Site, op: ops.Elementwise, left: Any, right: Any) -> Any:
     (out,) = site.equation.out_types
     if op.name == "sub" and not lowering.is_inexact(out):
         return None
+    is_square = all(shape_of(x)[-2:] == out.shape[-2:] for x in (left, right))
     negated = lambda x: site.attempt(ops.Scale(), x, jnp.asarray(-1, out.dtype))
     for x, other in (left, right), (right, left):
-        if (diagonal := deferred.diagonal_of(other)) is not None and x.shape == out.shape:
+        if (
+            (diagonal := deferred.diagonal_of(other)) is not None
+            and is_square
+            and x.shape == out.shape
+        ):
             entries = lax.neg(diagonal()) if op.name == "sub" and other is right else diagonal()
             x = negated(x) if op.name == "sub" and x is right else x
             if (

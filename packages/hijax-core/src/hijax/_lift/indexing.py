@@ -1,18 +1,20 @@
 """Rewriting the equations that read or write chosen entries of a lazy array."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from hijax import operations as ops
-from hijax._adapter import windows
+from hijax._adapter import tracing, values, windows
 from hijax._adapter.values import Type, Value
 from hijax._lift import deferred, entrywise, layout
 from hijax._lift.lazy import Lazy
 from hijax._lift.site import Site, made_by
+from hijax._transforms import control
 from hijax._types.derived import DerivedType
 
 _LOOKUP = ops.Gather(())
@@ -44,7 +46,9 @@ def slice_(site: Site, op: ops.Slice, x: Lazy) -> Any:
 
 def dynamic_slice(site: Site, sizes: Sequence[int], x: Lazy, starts: Sequence[Any]) -> Any:
     cut = [axis for axis, size in enumerate(sizes) if size != x.shape[axis]]
-    is_rows = _is_vector(size for axis, size in enumerate(sizes) if axis not in cut)
+    is_rows = _is_vector(sizes) or (
+        len(cut) == 1 and _is_vector(x.shape[: cut[0]] + x.shape[cut[0] + 1 :])
+    )
     result: Any = None if 0 in sizes else x
     for axis in cut:
         if result is not None:
@@ -56,10 +60,33 @@ def dynamic_slice(site: Site, sizes: Sequence[int], x: Lazy, starts: Sequence[An
     return _as_rows(x, result) if _is_vector(sizes) else result
 
 
+def on_any_mesh(
+    rewrite: Callable[..., Any], site: Site, reading: Any, x: Any, starts: Any, *updates: Any
+) -> Any:
+    """A gather or scatter. On an explicit mesh every device gets every index, since no rule is told
+    how its result should be sharded."""
+    types, (out,) = site.equation.in_types, site.equation.out_types
+    if not any(any(values.partitions(ty)) for ty in (*types, out)):
+        return rewrite(site, reading, x, starts, *updates)
+    site.obstacle = "it indexes along a sharded axis, or the type cannot with this sharding"
+    if any(values.partitions(types[0])[axis] for axis in reading.windows.cut):
+        return None
+    if any(values.partitions(types[1])):
+        starts = jax.reshard(deferred.whole(starts), types[1].sharding.update(spec=jax.P()))
+    try:
+        result = rewrite(site, reading, x, starts, *updates)
+    except values.ShardingTypeError:
+        return None
+    if isinstance(result, Lazy):
+        result = result.in_order()
+    return layout.sharded_as_declared(site, result)
+
+
 def gather(site: Site, lookup: windows.Lookup, x: Lazy, starts: Any) -> Any:
     grid, cut, whole = lookup.windows.grid, lookup.windows.cut, lookup.windows.whole
     indices, counts = lookup.windows.indices(deferred.plain(starts))
-    is_rows = _is_vector(x.shape[axis] for axis in whole)
+    spans = [size for label, size in grid.items() if label >= 0]
+    is_rows = _is_vector(x.shape[axis] for axis in whole) and _is_vector(spans)
     rows, place = None, cut[0]
     if len(cut) == 1:
         rows = layout.select(site, ops.Take(place), x, *indices, is_rows=is_rows)
@@ -83,10 +110,23 @@ def _filled(site: Site, rows: Any, mask: Value, fill: Any) -> Any:
     dtype = site.equation.out_types[0].dtype
     if isinstance(rows, Lazy) and fill != fill:
         factor = jnp.where(mask, jnp.ones((), dtype), jnp.asarray(fill, dtype))
-        if (result := entrywise.multiply(site, rows, factor)) is not None:
+        cut_off = _without_derivative(site, rows, mask)
+        if (
+            cut_off is not None
+            and (result := entrywise.multiply(site, cut_off, factor)) is not None
+        ):
             return result
     site.obstacle = 'an index out of bounds would be filled in. Pass mode="clip"'
     return jnp.where(mask, site.force(rows), jnp.asarray(fill, dtype))
+
+
+def _without_derivative(site: Site, rows: Lazy, kept: Value) -> Lazy | None:
+    """The same rows, with no derivative outside `kept`, which would be NaN times something."""
+    if not tracing.may_be_differentiated():
+        return rows
+    bare = rows.but(wider=None, factors=())
+    found = site.attempt(ops.Where(), kept, bare, control.stop_gradient(bare))
+    return rows.but(value=found.value, order=None) if isinstance(found, Lazy) else None
 
 
 def scatter(site: Site, write: windows.Write, x: Any, starts: Any, updates: Any) -> Any:

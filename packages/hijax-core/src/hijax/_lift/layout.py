@@ -99,7 +99,7 @@ def tile(site: Site, x: Any, counts: Sequence[int]) -> Any:
     for axis, count in enumerate(counts):
         if count != 1 and x is not None:
             x = site.attempt(ops.Concatenate(axis), *[x] * count) if count else None
-    return x
+    return made_by(ops.Concatenate(0), x)
 
 
 def split(site: Site, op: ops.Split, x: Lazy) -> Sequence[Any] | None:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -144,7 +145,9 @@ def _matrix_side(op: ops.Dot, types: Sequence[Type]) -> int | None:
     matrix = dense[sides[0]]
     is_plain = not any(any(values.partitions(ty)) for ty in dense)
     has_rule = any(rule.takes(ops.MatMul()) for rule in overloads.rules_for(types))
-    fits = matrix.ndim == 2 and {op.dtype, dense[1 - sides[0]].dtype} == {matrix.dtype}
+    with jax.numpy_dtype_promotion("standard"):
+        common = jnp.promote_types(*(ty.dtype for ty in dense))
+    fits = matrix.ndim == 2 and op.dtype == common == matrix.dtype
     return sides[0] if is_plain and has_rule and fits else None
 
 
@@ -152,7 +155,7 @@ def _as_matmul(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
     types = [x.type if isinstance(x, Lazy) else values.typeof(x) for x in operands]
     if (side := _matrix_side(op, types)) is None:
         return None
-    x = jnp.moveaxis(operands[1 - side], op.contracting[1 - side][0], 0)
+    x = jnp.moveaxis(operands[1 - side], op.contracting[1 - side][0], 0).astype(op.dtype)
     matmul = ops.MatMul(op.contracting[side] == (0,), op.precision)
     result = site.attempt(matmul, operands[side], x.reshape(len(x), math.prod(x.shape[1:])))
     if result is None:

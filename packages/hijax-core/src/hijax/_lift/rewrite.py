@@ -68,9 +68,9 @@ def _one_result(site: Site, reading: object, operands: Sequence[Any]) -> Any:
         case windows.DynamicSlice(sizes) if has_plain_indices:
             return indexing.dynamic_slice(site, sizes, first, operands[1:])
         case windows.Lookup() if has_plain_indices:
-            return indexing.gather(site, reading, *operands)
+            return indexing.on_any_mesh(indexing.gather, site, reading, *operands)
         case windows.Write() if not isinstance(operands[1], Lazy):
-            return indexing.scatter(site, reading, *operands)
+            return indexing.on_any_mesh(indexing.scatter, site, reading, *operands)
         case ops.Operation():
             return site.attempt(reading, *operands)
     return None

@@ -72,12 +72,11 @@ class Site:
         """Report a rule that materializes an operand, and tell the line of one that raises."""
         trace, path = tracing.current_trace(), lazies[0].origin.path
 
+        unseen = {x.type for x in lazies if x.type.is_implicit}
+
         def notice(ty: Type) -> None:
-            if (
-                ty.is_implicit
-                and tracing.current_trace() is trace
-                and any(ty == x.type for x in lazies)
-            ):
+            if ty in unseen and tracing.current_trace() is trace:
+                unseen.remove(ty)
                 report.materialized(
                     self.equation, ty, path, "its rule asked for the array", "a rule"
                 )

@@ -11,6 +11,7 @@ import numpy as np
 
 from hijax._adapter import values
 from hijax._components import pack_unpack, tangents
+from hijax._components.materialize import noticing
 from hijax._primitives import checks
 from hijax._protocol import lowering, scope
 from hijax._short import surface
@@ -156,6 +157,7 @@ def _complete_value_class(declared: Declaration, is_implicit: bool) -> None:
         cls.materialize = _refusing_gradients(cls.materialize)
     extras = {"__getstate__": __getstate__, **surface.EVERY_VALUE}
     if hasattr(cls, "materialize"):
+        cls.materialize = noticing(cls.materialize)
         extras |= surface.ARRAY_LIKE | (surface.IMPLICIT if is_implicit else surface.EXPLICIT)
     taken = {name for ancestor in cls.__mro__[:-1] for name in vars(ancestor)}
     for name, attribute in extras.items():

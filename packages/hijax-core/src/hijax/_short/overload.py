@@ -1,21 +1,14 @@
 """`@overload`: a rule for `lift`, from a function."""
 
-import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
-
 from hijax import operations
-from hijax._adapter import values
 from hijax._adapter.values import Tree, Type, Value
-from hijax._errors import UnreadableComponentError
-from hijax._lift import overloads, report
+from hijax._lift import overloads
 from hijax._lift.overloads import Target
-from hijax._lift.site import PRODUCTS
-from hijax._protocol import lowering, scope
-from hijax._short import auto_jvp
-from hijax._short.primitive import Primitive, primitive
+from hijax._short.rule_runner import RuleRunner
 from hijax._types.base import HiType
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -49,7 +42,7 @@ def overload(cls: type, target: Target | tuple[Target, ...]) -> Callable[[F], F]
 
     def register(function: F) -> F:
         name = getattr(function, "__name__", type(function).__name__)
-        run = _Rule(function, name)
+        run = RuleRunner(_as_rule(function), name)
         for one in targets:
             title = f"the rule {getattr(function, '__module__', cls.__module__)}.{name}"
             overloads.register(type_class, overloads.Rule(one, run, title))
@@ -63,52 +56,23 @@ def overloads_of(ty: Type) -> list[Target]:
     return list(dict.fromkeys(rule.target for rule in overloads.rules_for([ty])))
 
 
-class _Declined(Exception):
-    pass
+def _as_rule(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`function`, taking a record in any case and returning None to decline."""
+
+    def rule(operation: operations.Operation, *operands: Value) -> Tree:
+        if not isinstance(operation, operations.Function):
+            result = function(operation, *operands)
+        else:
+            # A call may pass an option as an array, as `x.trace()` does its offset.
+            result = function(*operands) if _takes(function, len(operands)) else None
+        return None if result is NotImplemented else result
+
+    return rule
 
 
-class _Rule:
-    """Runs an author's function so that it can read fields, and derivatives stay right."""
-
-    def __init__(self, function: Callable[..., Tree], name: str) -> None:
-        self._function, self._name = function, name
-
-    def __call__(self, operation: operations.Operation, *operands: Value) -> Tree:
-        try:
-            return self._in_place(operation, operands)
-        except _Declined:
-            return None
-
-    def _in_place(self, operation: operations.Operation, operands: tuple[Value, ...]) -> Tree:
-        try:
-            with scope.expanding(), report.changed(keeps_types=True):
-                result = self._body(
-                    *map(_readable_if_differentiable, operands), operation=operation
-                )
-                return jax.tree.map(lowering.as_one_value, result)
-        except UnreadableComponentError:
-            # No derivative reaches those fields, but the rule must have the dense operation's.
-            wrapped = self._product if isinstance(operation, PRODUCTS) else self._primitive
-            return wrapped(*operands, operation=operation)
-
-    def _body(self, *operands: Value, operation: operations.Operation) -> Tree:
-        record = () if isinstance(operation, operations.Function) else (operation,)
-        result = self._function(*record, *operands)
-        if result is None or result is NotImplemented:
-            raise _Declined
-        return result
-
-    def _as_primitive(self, linear: tuple[int, ...]) -> Primitive:
-        body = lambda *xs, operation: jax.tree.leaves(self._body(*xs, operation=operation))
-        like = lambda *xs, operation: jax.tree.leaves(operation(*xs))
-        return primitive(like=like, linear=linear, name=self._name)(body)
-
-    _primitive = functools.cached_property(lambda self: self._as_primitive(()))
-    _product = functools.cached_property(lambda self: self._as_primitive((0, 1)))
-
-
-def _readable_if_differentiable(x: Value) -> Value:
-    """A value that is its own tangent, as its class around the tracers of its fields."""
-    ty = values.typeof(x)
-    is_own = lowering.is_declared(ty) and lowering.tangent_kind(ty) == "fields"
-    return auto_jvp.readable(x) if is_own else x
+def _takes(function: Callable[..., Tree], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True

@@ -116,7 +116,8 @@ class DerivedType(HiType):
         dtype = self.static.get("dtype", declared.dtype)
         if dtype is None:
             floats = [aval.dtype for aval in arrays if lowering.is_inexact(aval)]
-            dtype = functools.reduce(jnp.promote_types, floats) if floats else jnp.float32
+            with jax.numpy_dtype_promotion("standard"):
+                dtype = functools.reduce(jnp.promote_types, floats) if floats else jnp.float32
         patterns: Any = declared.components
         shapes = [aval.shape for aval in arrays]
         return layout.match(owner, declared.axes, patterns, shapes, self.static, dtype)
