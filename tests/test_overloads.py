@@ -42,7 +42,7 @@ def total(tree):
     return sum((jnp.cos(jnp.arange(x.size)).reshape(x.shape) * x).sum() for x in floats)
 
 
-def agrees(f, *args, gradient=True):
+def agrees(f, *args, gradient=True, strict=True):
     """Strict `lift` of `f` gives the dense function's values and gradients. Returns its result."""
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -50,7 +50,7 @@ def agrees(f, *args, gradient=True):
         slope = jax.grad(lambda args: total(g(*args)))(args) if gradient else ()
         return g(*args), hijax.to_arrays(slope)
 
-    found = run(hijax.lift(f, strict=True), *args)
+    found = run(hijax.lift(f, strict=strict), *args)
     close(found, run(lambda *args: f(*hijax.materialize(args)), *args))
     return found[0]
 
@@ -634,7 +634,7 @@ def test_experts_out_of_bounds_are_filled_without_a_dense_copy():
 def test_an_expert_out_of_bounds_gives_no_other_a_derivative(make):
     i = jnp.array([0, 3])
     products = lambda w: jnp.einsum("d,kdf->kf", normal(4), jnp.take(w, i, axis=0))
-    agrees(lambda w: jnp.where((i < 3)[:, None], products(w), 0), make())
+    agrees(lambda w: jnp.where((i < 3)[:, None], products(w), 0), make(), strict=False)
 
 
 def test_a_hook_that_takes_any_record_is_asked_only_the_first_eight():

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import AxisType
 
 import hijax
@@ -126,6 +125,8 @@ def test_a_sharding_that_cuts_a_group_is_an_error(path, mesh):
 
 
 def test_nnx_state_from_a_float_template(path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
     def build(seed):
         rngs = nnx.Rngs(seed)
         return nnx.Sequential(nnx.Linear(4, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))

@@ -12,6 +12,7 @@ import numpy as np
 from hijax._adapter import values
 from hijax._components import pack_unpack, tangents
 from hijax._components.materialize import noticing
+from hijax._errors import UnreadableComponentError
 from hijax._primitives import checks
 from hijax._protocol import lowering, scope
 from hijax._short import surface
@@ -175,9 +176,15 @@ def _refusing_gradients(materialize: Callable[..., T]) -> Callable[..., T]:
     return checked
 
 
+class _TracerHasNoMethod(UnreadableComponentError, TypeError):
+    pass
+
+
 def _materialize(self: Any, value: Any = None) -> Any:
     if value is None:  # A tracer answers `x.materialize` with this method of its type.
-        raise TypeError(f"A traced {self} has no `materialize()`. Use `hijax.materialize(x)`.")
+        raise _TracerHasNoMethod(
+            f"A traced {self} has no `materialize()`. Use `hijax.materialize(x)`."
+        )
     return value.materialize()
 
 
