@@ -613,6 +613,17 @@ def test_a_rule_that_builds_the_array_is_reported():
             hijax.lift(f, strict=True)(Constant(1.0, 3))
 
 
+def test_what_a_primitive_does_inside_is_its_own_affair():
+    @hijax.hitype("... n", tangent="self")
+    class Twice:
+        half: jax.Array = hijax.component("... n")
+        materialize = lambda self: 2 * self.half
+
+    summed = hijax.primitive(lambda t: hijax.materialize(t).sum())
+    hijax.overload(Twice, ops.Reduce)(lambda op, t: summed(t))
+    assert hijax.lift(jnp.sum, strict=True)(Twice(jnp.ones(3))) == 6
+
+
 def test_rows_of_a_table_are_legal_and_matrices_are_not():
     table, stack = rows(6, 5), Diagonal(normal(4, 3))
     found = agrees(lambda t: jnp.sin(t[jnp.arange(12).reshape(3, 4) % 6]) + t[2], table)

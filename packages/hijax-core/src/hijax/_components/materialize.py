@@ -68,8 +68,9 @@ _notice = contextvars.ContextVar("hijax_materializing", default=None)
 
 @contextlib.contextmanager
 def noticed_by(notice: Callable[[Type], None]) -> Iterator[None]:
-    """Tell `notice` the type of each value that is materialized here."""
-    token = _notice.set(notice)
+    """Tell `notice` the type of each value that is materialized here, outside any primitive."""
+    level = scope.level()
+    token = _notice.set(lambda ty: notice(ty) if scope.level() == level else None)
     try:
         yield
     finally:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from hijax import operations
-from hijax._adapter import tracing, values
+from hijax._adapter import values
 from hijax._adapter.equations import Equation
 from hijax._adapter.values import Tree, Type, Value
 from hijax._components import materialize
@@ -70,12 +70,12 @@ class Site:
     @contextlib.contextmanager
     def _watching(self, lazies: Sequence[Lazy]) -> Iterator[None]:
         """Report a rule that materializes an operand, and tell the line of one that raises."""
-        trace, path = tracing.current_trace(), lazies[0].origin.path
+        path = lazies[0].origin.path
 
         unseen = {x.type for x in lazies if x.type.is_implicit}
 
         def notice(ty: Type) -> None:
-            if ty in unseen and tracing.current_trace() is trace:
+            if ty in unseen:
                 unseen.remove(ty)
                 report.materialized(
                     self.equation, ty, path, "its rule asked for the array", "a rule"

@@ -69,7 +69,8 @@ class Application(Resolved):
             return checks.outputs(self, method, result)
 
     def expand(self, args: Values) -> Values:
-        outputs = self._compute(args)
+        with scope.running_primitive():
+            outputs = self._compute(args)
         return outputs if type(self.primitive).aliases is True else sharing.unshared(outputs, args)
 
     def has_kernel(self) -> bool:

@@ -10,6 +10,7 @@ from hijax._adapter import tracing
 
 class _State(threading.local):
     depth = 0
+    running = 0
 
 
 _state = _State()
@@ -23,6 +24,20 @@ def expanding() -> Iterator[None]:
         yield
     finally:
         _state.depth -= 1
+
+
+@contextlib.contextmanager
+def running_primitive() -> Iterator[None]:
+    _state.running += 1
+    try:
+        yield
+    finally:
+        _state.running -= 1
+
+
+def level() -> tuple[object, int]:
+    """What differs between some code and the bodies of the primitives or functions that it calls."""
+    return tracing.current_trace(), _state.running
 
 
 def is_expanding() -> bool:

@@ -106,23 +106,26 @@ class RuleRunner:
     ) -> _Plan | None:
         """None if the rule does as well with tracers, whose fields it cannot read."""
 
+        materialized: list[Type] = []
+
         def answers(reads_all: bool) -> bool:
-            run = lambda *xs: self._in_place(operation, _merged(constants, xs), reads_all)
+            def run(*xs: Value) -> Tree:
+                with materialize.noticed_by(materialized.append):
+                    return self._in_place(operation, _merged(constants, xs), reads_all)
+
             return tracing.stage(run, *types).out_types is not None
 
-        materialized: list[Type] = []
-        with report.under(report.Settings()), materialize.noticed_by(materialized.append):
+        with report.under(report.Settings()):
             with contextlib.suppress(UnreadableComponentError):
                 if answers(reads_all=False):
                     return None
             materialized.clear()
             if not answers(reads_all=True):
                 return None
-            found = list(materialized)
             is_linear = isinstance(operation, PRODUCTS) and self._is_linear(
                 operation, constants, types
             )
-        return _Plan(self._linear if is_linear else self._general, found)
+        return _Plan(self._linear if is_linear else self._general, materialized)
 
     def _is_linear(self, operation: Operation, constants: Constants, types: Sequence[Type]) -> bool:
         """Whether a product can be transposed in its array. One that rounds that array cannot."""
