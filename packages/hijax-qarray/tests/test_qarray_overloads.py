@@ -89,9 +89,10 @@ def test_any_reshape_is_exact_whether_or_not_it_stays_quantized(seed):
     blocks = [rng.choice([1, 1, None, None, 4, 16, 24]) for _ in old]
     q = coded(old, ["int4", "int8", "int6"][seed % 3], blocks, seed)
     shapes = [factorizations(576, rng) for _ in range(4)]
-    f = hijax.lift(lambda w: [w.reshape(shape).ravel() for shape in shapes] + [w.ravel() + 0])
-    *found, wanted = hijax.jit(f)(q)
-    np.testing.assert_array_equal(found, [wanted] * 4)
+    f = hijax.lift(lambda w: [w.reshape(shape) for shape in shapes])
+    found, whole = hijax.jit(lambda w: (f(w), dequantize(w)))(q)
+    for got, shape in zip(found, shapes):
+        np.testing.assert_array_equal(got, np.reshape(whole, shape))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from hijax import operations
-from hijax_qarray import _convolution, _moves, _quantize, _ragged, _rescale, _writes
+from hijax_qarray import _convolution, _moves, _quantize, _ragged, _rescale
 from hijax_qarray._codes import from_codes
 from hijax_qarray._dot import dot_q, dot_q_general, matmul_q
 from hijax_qarray._formats import NF4_LEVELS
@@ -198,16 +198,9 @@ CASES = [
     Case(
         "concatenate",
         functools.partial(_moves.move, op=operations.Concatenate(0)),
-        lambda key: (_grouped(_normal(key, SHAPE)), _grouped(_normal(key, (3, 6), 1))),
+        lambda key: (_grouped(_normal(key, SHAPE)), _grouped(_normal(key, SHAPE, 1))),
         lambda *pieces: jnp.concatenate(pieces),
         primitive=_moves.move,
-    ),
-    Case(
-        "round_writes",
-        functools.partial(_writes.marked, round_writes=True),
-        lambda key: (quantize(_normal(key, SHAPE)),),
-        _identity,
-        primitive=_writes.marked,
     ),
     Case(
         "ragged_dot",
@@ -219,8 +212,8 @@ CASES = [
     Case(
         "convolution",
         functools.partial(_convolution.convolve, conv=_CONV),
-        lambda key: (_normal(key, (2, 6, 4), 1), quantize(_normal(key, (*SHAPE, 2)), axis=1)),
-        lambda x, w: jnp.einsum("nitk,oik->not", jnp.stack([x[..., :-1], x[..., 1:]], -1), w),
+        lambda key: (_normal(key, (2, 8, 7), 1), quantize(_normal(key, (2, *SHAPE)), axis=1)),
+        lambda x, w: jnp.einsum("nikt,oik->not", jnp.stack([x[..., :-1], x[..., 1:]], -1), w),
         primitive=_convolution.convolve,
     ),
 ]

@@ -46,11 +46,18 @@ def _taken(q: Coded, indices: jax.Array, axis: int) -> jax.Array:
     return _indexing.take(q, indices, axis).dense()
 
 
-@hijax.primitive(like=lambda *operands, op: op(*operands), name="move_q")
-def move(*operands: QArray | jax.Array, op: ops.Operation) -> QArray | list[QArray]:
-    """`op`, with quantized results. It raises `Unfit` if the groups do not allow that."""
+@hijax.primitive(like=lambda *operands, op, round_writes: op(*operands), name="move_q")
+def move(
+    *operands: QArray | jax.Array, op: ops.Operation, round_writes: bool | None = None
+) -> QArray | list[QArray]:
+    """`op`, with quantized results, or `Unfit`. They inherit `round_writes` unless it is given."""
+
+    def finished(q: Coded) -> QArray:
+        rounds = q.coding.round_writes if round_writes is None else round_writes
+        return closed(Coded(q.stored, q.affine, q.coding._replace(round_writes=rounds)))
+
     result = _moved(op, [opened(x) if isinstance(x, QArray) else x for x in operands])
-    return closed(result) if isinstance(result, Coded) else list(map(closed, result))
+    return finished(result) if isinstance(result, Coded) else list(map(finished, result))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -159,7 +159,7 @@ def concatenate(op: ops.Concatenate, *pieces: Value) -> Answer:
         return NotImplemented
     if not all(map(is_quantized, pieces)):
         cache = next((ty for ty in types if isinstance(ty, QArrayTy) and ty.round_writes), None)
-        if cache is None or cache.blocks[op.axis] is None or cache._is_flat:
+        if cache is None or cache._is_flat or cache._recipe.unit(op.axis) is None:
             return NotImplemented
         recipe = lambda x: cache._recipe.resized(op.axis, x.shape[op.axis])
         pieces = tuple(x if is_quantized(x) else _writes.rounded(x, recipe(x)) for x in pieces)

@@ -14,7 +14,6 @@ from hijax_qarray import (
     _ragged,
     _rescale,
     _type,
-    _writes,
 )
 
 
@@ -27,7 +26,7 @@ def hijax_types() -> dict[str, type]:
 def hijax_primitives() -> list[Any]:
     rescalings = [_rescale.cast, _rescale.scale, _rescale.with_plain_scales]
     products = [_dot.dot_q, _dot.dot_q_general, _ragged.ragged_dot, _convolution.convolve]
-    parts = [_moves.slice_, _moves.take, _moves.move, _writes.marked]
+    parts = [_moves.slice_, _moves.take, _moves.move]
     return [_quantize.quantize_p, *rescalings, *products, *parts]
 
 

@@ -35,7 +35,8 @@ def _by_tiles(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> ja
     dot = Dot((ragged.contracting[0], contracted), dtype=ragged.dtype, precision=ragged.precision)
     tile = min(rows, _MOST_ROWS, 2 ** math.ceil(math.log2(max(rows / shape[group], 1))))
 
-    ends = jnp.minimum(jnp.cumsum(sizes.astype(jnp.int32), dtype=jnp.int32), rows)
+    # A negative size would keep the loop from ending.
+    ends = jnp.minimum(jnp.cumsum(jnp.maximum(sizes.astype(jnp.int32), 0), dtype=jnp.int32), rows)
 
     def product(start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """A tile that holds row `start`: its first row, its product, and where that expert ends."""

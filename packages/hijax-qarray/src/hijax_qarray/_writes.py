@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 
 import hijax
+from hijax.operations import Concatenate
 from hijax_qarray._encode import Recipe
+from hijax_qarray._moves import move
 from hijax_qarray._quantize import quantize_p
 from hijax_qarray._type import QArray, is_quantized, recipe_of
 
@@ -17,16 +19,10 @@ def fitted(update: QArray | jax.Array, recipe: Recipe) -> QArray | None:
         if own == recipe:
             return update  # type: ignore[return-value]
         if own._replace(coding=own.coding._replace(round_writes=rounds)) == recipe:
-            return marked(update, round_writes=rounds)
+            return move(update, op=Concatenate(0), round_writes=rounds)
     return rounded(update, recipe) if rounds else None
 
 
 def rounded(update: QArray | jax.Array, recipe: Recipe) -> QArray:
     dense = jnp.asarray(hijax.materialize(update), recipe.coding.dtype)
     return quantize_p(dense, None, None, recipe=recipe, calibration="absmax")
-
-
-@hijax.primitive(like=lambda q, *, round_writes: q, name="mark_q")
-def marked(q: QArray, *, round_writes: bool) -> QArray:
-    static = jax.typeof(q).static | {"round_writes": round_writes}
-    return hijax.pack(QArray, q.qvalue, q.affine, **static)
