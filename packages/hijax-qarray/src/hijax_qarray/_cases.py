@@ -215,5 +215,7 @@ CASES = [
         lambda key: (_normal(key, (2, 8, 7), 1), quantize(_normal(key, (2, *SHAPE)), axis=1)),
         lambda x, w: jnp.einsum("nikt,oik->not", jnp.stack([x[..., :-1], x[..., 1:]], -1), w),
         primitive=_convolution.convolve,
+        # JAX cannot map a convolution of two arrays along a sharded axis either.
+        unsupported={"sharded_vmap": "This reshape is not supported"},
     ),
 ]
