@@ -467,6 +467,15 @@ def test_custom_derivatives_are_fused_and_keep_their_rules(which, defaults):
     )
 
 
+def test_a_second_derivative_through_a_custom_function_with_a_hi_result():
+    scaled = jax.custom_jvp(lambda w, s: w * s)
+    scaled.defjvp(lambda p, t: (scaled(*p), 2 * t[0] * p[1] + 3 * p[0] * t[1]))
+    f = lambda w, s, x: jnp.sin(x @ scaled(w, s))
+    w, s, x = quantize(normal(4, 4)), normal(), normal(4)
+    slope = lambda f: jax.grad(lambda w: total(jax.jvp(lambda s: f(w, s, x), (s,), (s,))[1]))
+    close(slope(hijax.lift(f))(w), slope(f)(hijax.materialize(w)))
+
+
 def test_a_scaling_inside_a_forward_rule_is_fused():
     plain = lambda x, w: x @ (w * x[0])
     f = jax.custom_jvp(plain)

@@ -82,10 +82,16 @@ class _Function:
                 )
         return lazy.force(x, self._equation, "the function's own rule gives a dense derivative")
 
-    def _with_carriers(self, results: Values) -> list[Value]:
-        zero = lambda ty: values.instantiate_zeros(values.Zero(ty))
-        kinds = zip(results, self.is_hi, self._equation.out_types)
-        return [zero(ty) if is_hi else x for x, is_hi, ty in kinds]
+    def _with_carriers(self, results: Sequence[Any]) -> list[Value]:
+        """A carrier stands for a hi result, so that an outer derivative passes through it too."""
+        with report.under(self._settings):
+            kept = [self._result(x) if is_hi else x for x, is_hi in zip(results, self.is_hi)]
+        return self._arrays(
+            [
+                split_join.split(x.value, carry=True)[1][0] if is_hi and isinstance(x, Lazy) else x
+                for x, is_hi in zip(kept, self.is_hi)
+            ]
+        )
 
     def primal(self, *arrays: Value) -> list[Value]:
         return self._with_carriers(self.body(*arrays))
@@ -115,12 +121,9 @@ class _Function:
     ) -> tuple[Values, Tree]:
         """The results, and the linear function that `split` gives, whose residuals may be lazy."""
 
-        def run(arrays: Values) -> tuple[Values, Tree]:
-            results, linear = split(self._original(moving, arrays), *_chosen(arrays, moving))
-            return self._with_carriers(results), linear
-
+        run = lambda arrays: split(self._original(moving, arrays), *_chosen(arrays, moving))
         results, linear = self._fused(run, list(arrays))
-        return self._arrays(results), linear
+        return self._with_carriers(results), linear
 
     def jvp(self, primals: Values, tangents: Values) -> tuple[Values, Values]:
         moving = [_is_moving(t, not isinstance(t, SymbolicZero)) for t in tangents]
