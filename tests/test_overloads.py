@@ -657,6 +657,20 @@ def test_an_expert_out_of_bounds_gives_no_other_a_derivative(make):
     agrees(lambda w: jnp.where((i < 3)[:, None], products(w), 0), make(), strict=False)
 
 
+@pytest.mark.parametrize(("name", "expected"), [("early", 7), ("zealous", 4)])
+def test_a_types_rules_take_the_turn_of_its_plugin(name, expected):
+    class Hooks:
+        @hijax.hookimpl
+        def hijax_overload(self, operation, operand_types):
+            return (lambda *_: jnp.float32(7)) if isinstance(operation, ops.Dot) else None
+
+    hijax.register_plugin(Hooks(), name)
+    try:
+        assert quantize(jnp.ones(4)) @ jnp.ones(4) == pytest.approx(expected)
+    finally:
+        hijax.unregister_plugin(name)
+
+
 def test_a_hook_that_takes_any_record_is_asked_only_the_first_eight():
     @hijax.hitype("... n", tangent="self")
     class Half:

@@ -87,21 +87,25 @@ def accepts(operation: Operation, types: Sequence[Type]) -> bool:
 
 
 def _offers(operation: Operation, types: tuple[Type, ...]) -> Iterator[tuple[str, Any]]:
-    yield from _from_hooks(operation, types, early=True)
+    first = next(type(ty) for ty in types if ty.is_high)
+    before, after = manager.hooks_around("hijax_overload", first)
+    yield from _from_hooks(operation, types, before)
     for rule in rules_for(types):
         if rule.takes(operation):
             yield rule.name, lambda *operands, run=rule.run: run(operation, *operands)
-    yield from _from_hooks(operation, types, early=False)
+    yield from _from_hooks(operation, types, after)
 
 
 class _Unheard(Operation):
     """A record that no hook can know."""
 
 
-def _from_hooks(operation: Operation, types: tuple[Type, ...], early: bool) -> Iterator[Any]:
+def _from_hooks(
+    operation: Operation, types: tuple[Type, ...], hooks: Sequence[manager.Hook]
+) -> Iterator[Any]:
     if isinstance(operation, operations.Function):
         return
-    for plugin, hook in manager.hooks_of("hijax_overload", tryfirst=early):
+    for plugin, hook in hooks:
         if not operation._is_original and _takes_anything(hook, types):
             continue
         if (function := hook(operation=operation, operand_types=types)) is not None:

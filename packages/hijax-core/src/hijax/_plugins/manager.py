@@ -136,7 +136,7 @@ class _Registry:
                 (records[i.plugin_name], i)
                 for i in sorted(
                     getattr(self.manager.hook, name).get_hookimpls(),
-                    key=lambda i: (i.trylast - i.tryfirst, i.plugin_name),
+                    key=_rank,
                 )
             ]
             for name in _HOOKS
@@ -266,14 +266,32 @@ def answers(hook: str, **arguments: Any) -> Iterator[tuple[Plugin, Any]]:
             yield record, answer
 
 
-def hooks_of(hook: str, tryfirst: bool | None = None) -> list[tuple[Plugin, Callable[..., Any]]]:
-    """Each plugin's implementation of a hook, or just those that are, or are not, `tryfirst`."""
+Hook = tuple[Plugin, Callable[..., Any]]
+
+
+def hooks_of(hook: str) -> list[Hook]:
+    """Each plugin's implementation of a hook, in the order in which they are asked."""
     found = _registry.implementations[hook] if is_implemented(hook) else []
-    return [
-        (record, functools.partial(_call, hook, record, implementation))
-        for record, implementation in found
-        if tryfirst in (None, implementation.tryfirst)
-    ]
+    return [(record, functools.partial(_call, hook, record, own)) for record, own in found]
+
+
+def hooks_around(hook: str, type_class: type) -> tuple[list[Hook], list[Hook]]:
+    """The implementations that are asked before the plugin that owns a type would be, and the rest."""
+    hooks = hooks_of(hook)
+    place = 0, _owners(generation()).get(type_class, "")
+    ranks = [_rank(own) for _, own in _registry.implementations.get(hook, ())]
+    count = sum(rank < place for rank in ranks)
+    return hooks[:count], hooks[count:]
+
+
+def _rank(implementation: Any) -> tuple[int, str]:
+    return implementation.trylast - implementation.tryfirst, implementation.plugin_name
+
+
+@functools.lru_cache(maxsize=1)
+def _owners(generation: int) -> dict[type, str]:
+    listed = answers("hijax_types")
+    return {getattr(c, "Type", c): plugin.name for plugin, types in listed for c in types.values()}
 
 
 def _call(hook: str, record: Plugin, implementation: Any, /, **arguments: Any) -> Any:
