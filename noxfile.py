@@ -148,6 +148,13 @@ def qlora(session: nox.Session) -> None:
 
 
 @nox.session
+def graph(session: nox.Session) -> None:
+    """Train a graph convolution on a sparse adjacency matrix of 200,000 nodes."""
+    session.install(*EDITABLE)
+    session.run("python", "docs/examples/graph_convolution.py", *session.posargs)
+
+
+@nox.session
 def multihost(session: nox.Session) -> None:
     """Shard a quantized weight across two processes."""
     install(session)

@@ -9,6 +9,7 @@ import jax
 import language_model
 import overhead
 import products
+import sparse
 
 import hijax
 
@@ -41,6 +42,7 @@ def draw(speeds: dict[str, dict[int, float]], path: pathlib.Path) -> None:
 def main() -> None:
     others = {
         "overhead": overhead.run,
+        "sparse": sparse.run,
         "decoding": language_model.decoding,
         "memory": language_model.memory,
         "accuracy": language_model.accuracy,

@@ -6,7 +6,12 @@ import pathlib
 from hijax_testing import _runner
 from hijax_testing._checks import CHECKS
 
-COLUMNS = {"qarray": "`QArray`", "rank1": "`Rank1`, `LowRank`, `LoRA`", "tuple": "`HiTup`"}
+COLUMNS = {
+    "qarray": "`QArray`",
+    "rank1": "`Rank1`, `LowRank`, `LoRA`",
+    "sparse": "`SparseMatrix`",
+    "tuple": "`HiTup`",
+}
 INTRODUCTION = """# What works where
 
 `./nox -s support` generates this table by running the [conformance suite](conformance.md) on CPU.

@@ -32,9 +32,13 @@ WAYS = {
     "qarray-cpu": (from_wheels("hijax-qarray[cpu]"), [".", "packages/hijax-qarray-cpu"]),
     "hub": (from_wheels("hijax-hub"), ["packages/hijax-hub"]),
     "rank1": (from_wheels("hijax-rank1"), ["packages/hijax-rank1"]),
+    "sparse": (from_wheels("hijax-sparse"), ["packages/hijax-sparse"]),
     "tuple": (from_wheels("hijax-tuple"), ["packages/hijax-tuple"]),
     "testing": (from_wheels("hijax-testing"), ["packages/hijax-core", "packages/hijax-testing"]),
-    "root": ([REPOSITORY], [".", "packages/hijax-rank1", "packages/hijax-tuple"]),
+    "root": (
+        [REPOSITORY],
+        [".", "packages/hijax-rank1", "packages/hijax-sparse", "packages/hijax-tuple"],
+    ),
     "clone": (from_readme(".[cpu]"), [".", "packages/hijax-qarray-cpu", "packages/hijax-hub"]),
     "two-urls": (from_readme("$URL"), ["."]),
 }
