@@ -19,6 +19,7 @@ from jax.ad_checkpoint import checkpoint_name
 import hijax
 from hijax_qarray import quantize
 from hijax_rank1 import lora, low_rank, outer
+from hijax_sparse import from_coo
 
 N, P = 8, jax.P
 FORMATS = [
@@ -66,7 +67,13 @@ def adapted(draw, dtype):
     return lambda left, right, *parts: lora(base(*parts), left, right, 0.5), [*factors, *parts]
 
 
+def scattered(draw, dtype):
+    rows, columns = draw.rng.integers(N, size=(2, 20))
+    return lambda values: from_coo(rows, columns, values, (N, N)), [draw.array(dtype, 20)]
+
+
 TYPES = {"QArray": quantized, "another QArray": quantized, "low rank": factored, "LoRA": adapted}
+TYPES |= {"sparse": scattered}
 
 # Each takes the matrix and a vector of its dtype, and gives a matrix like the first.
 STEPS = {

@@ -117,7 +117,7 @@ def _survives(scalar: np.ndarray, dtype: Any) -> bool:
     if scalar.shape or np.iscomplexobj(scalar) or scalar.dtype == jax.dtypes.float0:
         return False
     with np.errstate(all="ignore"):
-        return bool(scalar.astype(dtype).astype(scalar.dtype) == scalar)
+        return bool(scalar.astype(dtype).real.astype(scalar.dtype) == scalar)
 
 
 def _broadcast(equation: Equation, operand: Any, axes: tuple[int, ...]) -> dict[str, Any]:
