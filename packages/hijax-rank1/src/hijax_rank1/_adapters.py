@@ -103,10 +103,7 @@ def attach_adapters(
         unused.discard(path)
         return lora(leaf, adapters[path]["left"], adapters[path]["right"], scale)
 
-    paths = {
-        _text(keys) for keys, leaf in jax.tree.leaves_with_path(tree) if hasattr(leaf, "shape")
-    }
-    if missing := unused - paths:
+    if missing := unused - _paths(tree):
         raise ValueError(
             f"The tree has no leaves at {sorted(missing)}. Attach adapters to a tree with the "
             "structure that `init_adapters` was given."
@@ -115,6 +112,18 @@ def attach_adapters(
     if unused:  # A shared weight has an adapter for each use, so those cannot stay one weight.
         return hijax.map_selected(attach, _unshared(tree, set(unused)), select, share_state=True)
     return attached
+
+
+def _paths(tree: Tree) -> set[str]:
+    """Every path that leads to an array or hi value, in a model that may hold cycles."""
+    found: set[str] = set()
+
+    def note(path: str, _: object) -> bool:
+        found.add(path)
+        return True
+
+    hijax.map_selected(lambda _, leaf: leaf, tree, note)
+    return found
 
 
 def _text(keys: jax.tree_util.KeyPath) -> str:

@@ -102,7 +102,7 @@ def _roughened(x: jax.Array, last_bits: float) -> jax.Array:
     return x * (1 + noise).astype(x.dtype)
 
 
-@type_check("the type's rule for that operation, or the primitive that it applies")
+@type_check("the type's @overload or hijax_overload, or the primitive that it applies")
 def overloads(s: Subject, values: Values) -> None:
     """Products, lookups, slices and the rest under `lift`, with their gradients."""
     value, other = several(values, 2)
