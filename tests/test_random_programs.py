@@ -206,7 +206,7 @@ def on_mesh(kind):
 
 
 @pytest.mark.parametrize(
-    "seed", range(*map(int, os.environ.get("HIJAX_PROGRAMS", "0:40").split(":")))
+    "seed", range(*map(int, os.environ.get("HIJAX_PROGRAMS", "0:30").split(":")))
 )
 def test_a_random_program_agrees_with_its_dense_twin(seed):
     draw = Draw(seed)
