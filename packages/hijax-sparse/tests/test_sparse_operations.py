@@ -165,3 +165,12 @@ def test_a_stack_sharded_along_its_batch_axis(hijax_mesh):
     assert jax.typeof(y).sharding.spec == jax.P("i", None)
     assert_array_equal(y, f(dense, dense + 1))
     assert_array_equal(jax.jit(lambda a: a[:, np.array([2, 0])])(a), dense[:, [2, 0]])
+
+
+def test_a_constant_keeps_zero_inside_a_derivative_rule():
+    lower = lambda a, s: s * jnp.where(jnp.tri(N, dtype=bool), a, 0).sum()
+    f = jax.custom_jvp(lower)
+    f.defjvp(lambda primals, dots: (f(*primals), jax.jvp(lower, primals, dots)[1]))
+    slope = lambda a, s: jax.jvp(lambda s: hijax.lift(f)(a, s), (s,), (s,))[1]
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))):
+        assert hijax.jit(jax.grad(slope, 1))(sparse(jnp.eye(N)), 2.0) == N

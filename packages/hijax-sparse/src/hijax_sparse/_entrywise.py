@@ -84,7 +84,7 @@ def _keeps_zero(op: Callable[..., Array], operands: Sequence[Operand]) -> bool:
         return all(_keeps_zero(jnp.asarray, [x]) for x in chosen)
     if any(is_array(x) and (isinstance(x, jax.core.Tracer) or jnp.size(x) != 1) for x in operands):
         return False
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         zeros = [jnp.zeros((), x.dtype) if is_sparse(x) else jnp.reshape(x, ()) for x in operands]
         return not op(*zeros)
 

@@ -145,9 +145,12 @@ def read(e: Equation) -> Call | None:
     return None
 
 
-def rejects_hi_operands(e: Equation) -> bool:
+def cannot_be_lowered(e: Equation) -> bool:
     """Whether JAX has let hi values into an equation that it cannot lower with them."""
-    return e.raw.primitive.name == "custom_linear_solve" and any(t.is_high for t in e.in_types)
+    name = e.raw.primitive.name
+    if name == "closed_call" and JAX < (0, 11):  # A checkpoint puts one around a scan.
+        return any(body.is_high for body in e.bodies())
+    return name == "custom_linear_solve" and any(ty.is_high for ty in e.in_types)
 
 
 def _expansion(e: Equation) -> Program:

@@ -23,7 +23,7 @@ def _primitive_of(equation: Equation) -> object:
 
 
 _search = equations.Search(
-    lambda e: isinstance(_primitive_of(e), Materialize) or calls.rejects_hi_operands(e)
+    lambda e: isinstance(_primitive_of(e), Materialize) or calls.cannot_be_lowered(e)
 )
 is_needed = _search.finds_in
 
@@ -61,7 +61,7 @@ class Pass:
             if (result := deferred.defer(equation, operands)) is not None:
                 return [result]
             operands = list(map(deferred.whole, operands))
-        if _search.finds_inside(equation) or calls.rejects_hi_operands(equation):
+        if _search.finds_inside(equation) or calls.cannot_be_lowered(equation):
             results = self._enter(equation, operands)
             return equation.bind(operands) if results is None else results
         return equation.bind(operands)
