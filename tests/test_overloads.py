@@ -14,7 +14,6 @@ from jax.scipy.sparse import linalg as iterative
 import hijax
 from hijax import operations as ops
 from hijax_qarray import matmul_q, quantize
-from hijax_rank1 import outer
 from hijax_testing import Case, ConformanceError, check
 
 P = jax.P
@@ -381,13 +380,6 @@ CONTROL = {
 @pytest.mark.parametrize("name", CONTROL)
 def test_a_value_keeps_its_type_through_control_flow(name):
     assert all(isinstance(x, Diagonal) for x in jax.tree.leaves(agrees(CONTROL[name], positive())))
-
-
-def test_the_gradient_of_a_checkpointed_scan_over_hi_values():
-    f = lambda a, x: jnp.sin(x @ lax.map(lambda b: b @ b, jnp.stack([a, a]))[1])
-    slope = lambda f: jax.grad(lambda a, x: total(hijax.checkpoint(f)(a, x)), (0, 1))
-    a, x = outer(normal(4), normal(4, seed=1)), normal(4)
-    close(hijax.jit(slope(hijax.lift(f)))(a, x), slope(f)(hijax.materialize(a), x))
 
 
 def test_a_loop_hands_back_a_quantized_carry_under_plain_lift():

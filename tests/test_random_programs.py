@@ -31,12 +31,14 @@ ROWS = np.arange(N) % 3 == 0
 
 
 class Draw:
-    def __init__(self, seed):
-        self.rng, self.choices = np.random.default_rng(seed), []
+    """Makes the choices in `script`, and then random ones."""
+
+    def __init__(self, seed, script=()):
+        self.rng, self.choices, self.script = np.random.default_rng(seed), [], iter(script)
 
     def one(self, options):
         names = list(options)
-        self.choices.append(name := names[self.rng.integers(len(names))])
+        self.choices.append(name := next(self.script, names[self.rng.integers(len(names))]))
         return options[name] if isinstance(options, dict) else name
 
     def array(self, dtype, *shape):
@@ -209,7 +211,16 @@ def on_mesh(kind):
     "seed", range(*map(int, os.environ.get("HIJAX_PROGRAMS", "0:30").split(":")))
 )
 def test_a_random_program_agrees_with_its_dense_twin(seed):
-    draw = Draw(seed)
+    compare(Draw(seed))
+
+
+def test_a_checkpoint_around_a_scan_of_hi_values():
+    start = ["float32", "low rank", "rank 1", "none", "checkpoint", 3, "mapped by scan", "square"]
+    rest = ["checkpoint", "scale", "checkpoint", "label", "plainly 0", "convolution", "lift"]
+    compare(Draw(0, start + rest))
+
+
+def compare(draw):
     dtype = jnp.dtype(draw.one(["float32"] * 4 + ["bfloat16", "float16"]))
     make, parts = draw.one(TYPES)(draw, dtype)
     v, x = draw.array(dtype, N), draw.array(dtype, 4, N)
