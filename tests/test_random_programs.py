@@ -220,6 +220,11 @@ def test_a_checkpoint_around_a_scan_of_hi_values():
     compare(Draw(0, start + rest))
 
 
+def test_a_primitive_with_an_array_constant_inside_shard_map():
+    start = ["bfloat16", "QArray", "int6", 0, None, None, True, "none", "none", 1]
+    compare(Draw(0, [*start, "shard_map", "rotate rows", "plainly 0", "itself", "lift"]))
+
+
 def compare(draw):
     dtype = jnp.dtype(draw.one(["float32"] * 4 + ["bfloat16", "float16"]))
     make, parts = draw.one(TYPES)(draw, dtype)

@@ -5,7 +5,6 @@ same for every JAX version.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -111,15 +110,26 @@ def _stage(trace: Any, source: Any, *args: Any, rules: Rules) -> Values:
     return rules.stage(trace, source, args)
 
 
+def _expand_in_jit(rules: Rules, args: Values) -> list[Any]:
+    """Before 0.12, lowering a shard_map gives no spec to a new array constant, so a jit holds it."""
+    types = list(map(core.typeof, args))
+
+    def lowered(avals: Values, xs: Values) -> list[Any]:
+        return [lo for aval, x in zip(avals, xs) for lo in aval.lower_val(x)]
+
+    def expand(*arrays: Any) -> list[Any]:
+        return lowered(rules.out_types, rules.expand(pe.raise_lo_outs(types, arrays)))
+
+    arrays = lowered(types, args)
+    program = tracing.trace(expand, list(map(core.typeof, arrays)), lower=True)
+    run = jax.jit(program.__call__) if program.consts else program
+    return list(pe.raise_lo_outs(rules.out_types, run(*arrays)))
+
+
 def _to_lojax(*args: Any, rules: Rules) -> list[Any]:
-    expand = lambda *args: list(rules.expand(args))
-    types = itertools.chain(map(core.typeof, args), rules.out_types)
-    is_affected = JAX < (0, 12) and jax.sharding.get_abstract_mesh().manual_axes
-    if is_affected and not any(aval.is_high for aval in types):
-        # Lowering a shard_map gives no spec to a new array constant, so a jit has to hold it.
-        expand = jax.jit(expand)
-    outputs = expand(*args)
     trace = core.trace_ctx.trace
+    is_affected = JAX < (0, 12) and jax.sharding.get_abstract_mesh().manual_axes
+    outputs = _expand_in_jit(rules, args) if is_affected else list(rules.expand(args))
     if not isinstance(trace, pe.DynamicJaxprTrace):
         return outputs
     # Before 0.12, lowering assumes that no array result is a constant.
