@@ -1,5 +1,7 @@
 """Unmodified Flax Linen, Flax NNX and Equinox models on quantized weights."""
 
+import inspect
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -66,6 +68,14 @@ def test_linen_with_bfloat16_weights_and_float32_inputs():
     found = run(hijax.lift(model.apply, strict=True), quantized)
     assert found[1][0]["params"]["kernel"].dtype == jnp.bfloat16
     close(*(jax.tree.map(np.float32, tree) for tree in (found, run(model.apply, variables))))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])
+def test_explain_names_the_line_that_called_a_librarys_model(wrap):
+    variables = quantize_tree({"params": {"kernel": jnp.ones((8, 4))}}, select="kernel", axis=0)
+    apply = wrap(nn.Dense(4, use_bias=False).apply)
+    (step,), line = hijax.explain(apply, variables, jnp.ones(8)), inspect.currentframe().f_lineno
+    assert step.source == f"{__file__}:{line}"
 
 
 @pytest.fixture

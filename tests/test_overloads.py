@@ -605,7 +605,9 @@ def test_explain_names_the_argument_the_reason_and_the_users_line(capsys):
     assert "(in inv)" in first.reason and "no rule takes this scaling" in second.reason
     assert first.reason in capsys.readouterr().out
     hijax.explain(jnp.sin, normal(2))
-    assert "no hi value" in capsys.readouterr().out
+    assert "there is no hi value among the arguments" in capsys.readouterr().out
+    hijax.explain(lambda unused, x: jnp.sin(x), positive(), normal(2))
+    assert "no hi value meets an operation" in capsys.readouterr().out
 
 
 def test_a_rule_that_builds_the_array_is_reported():

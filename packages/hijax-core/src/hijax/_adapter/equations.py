@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import traceback
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -72,10 +73,13 @@ class Equation:
     def source(self) -> str:
         """The nearest line of the user's own code or, if there is none, of a library's."""
         # A library's jitted function is traced once, so the lines in it are its first caller's.
-        traceback = (self._library_call() or self).raw.source_info.traceback
-        frames = list(source_info_util.user_frames(traceback))
-        frames = [f for f in frames if not _is_installed(f.file_name)] or frames
-        return f"{frames[0].file_name}:{frames[0].start_line}" if frames else "unknown line"
+        recorded = (self._library_call() or self).raw.source_info.traceback
+        lines = [(f.file_name, f.start_line) for f in source_info_util.user_frames(recorded)]
+        # JAX records no frame from outside the trace, which is where a library's model was called.
+        running = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(None)]
+        lines += [line for line in running if source_info_util.is_user_filename(line[0])]
+        lines = [line for line in lines if not _is_installed(line[0])] or lines
+        return "{}:{}".format(*lines[0]) if lines else "unknown line"
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:

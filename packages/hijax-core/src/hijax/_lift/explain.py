@@ -2,21 +2,29 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
-from hijax import _tables
+from hijax import _graphs, _tables
 from hijax._adapter import tracing
+from hijax._adapter.values import Value
 from hijax._lift import report, stateful
 from hijax._lift.lift import lift
 from hijax._lift.report import Step
+from hijax._protocol.lowering import is_hi
 
 
 class Explanation(list[Step]):
     """The steps that `explain` found, in order. It prints as a table."""
 
+    _was_given_hi_value = True
+
     def __str__(self) -> str:
         built = [step.nbytes for step in self if not step.fused]
         total = f"{len(self) - len(built)} fused, {len(built)} materialized ({sum(built):,} bytes)"
+        if not self and not self._was_given_hi_value:
+            return (
+                f"{total}: there is no hi value among the arguments, so the function runs on plain "
+                "arrays. Pass the converted parameters, not the original ones."
+            )
         if not self:
             return f"{total}: no hi value meets an operation here."
         rows = [["", "operation", "argument", "value", "dense bytes", "source", "why"]]
@@ -29,16 +37,17 @@ class Explanation(list[Step]):
         return f"<Explanation of {len(self)} steps>"
 
 
-def explain(f: Callable[..., object], *args: Any, **kwargs: Any) -> Explanation:
+def explain(f: Callable[..., object], *args: object, **kwargs: object) -> Explanation:
     """Print which operations of `lift(f)` are fused and which materialize, and return them.
 
     Nothing is computed, and a model's state does not change.
     """
+    model, function = (f.__self__, f.__func__) if inspect.ismethod(f) else (f, None)
     steps = Explanation()
+    steps._was_given_hi_value = any(map(is_hi, _graphs.leaves((model, args, kwargs))))
 
-    def run() -> list[Any]:
-        owner, function = (f.__self__, f.__func__) if inspect.ismethod(f) else (f, None)
-        owner, copied, named = stateful.copy((owner, args, kwargs))
+    def run() -> list[Value]:
+        owner, copied, named = stateful.copy((model, args, kwargs))
         with report.changed(steps=steps):
             lift(owner if function is None else function.__get__(owner))(*copied, **named)
         return []
