@@ -129,3 +129,16 @@ def test_inspect_fails_in_one_line(tmp_path, capsys, content, message):
     assert main(["inspect", str(tmp_path / "file")]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("hijax: ") and message in line
+
+
+def test_info_asks_no_transpose_of_a_primitive_that_needs_none(capsys):
+    assert main(["info"]) == 0
+    (row,) = (line for line in lines(capsys.readouterr().out) if line.startswith("quantize "))
+    assert row.endswith(" optional") and "missing" not in row
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.split() == ["hijax", hijax.__version__]
+    assert hijax.__version__ == metadata.version("hijax-core")

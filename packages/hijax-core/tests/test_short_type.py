@@ -108,7 +108,7 @@ def test_the_diagonal_type_under_jaxs_own_transformations(hijax_mesh):
 
 def test_printing_and_shapes():
     d = diagonal(jnp.ones((2, 3), jnp.bfloat16))
-    assert str(jax.typeof(d)) == "diag[2,3,3]"
+    assert str(jax.typeof(d)) == "diag[2,3,3]{bfloat16}"
     assert (d.shape, d.ndim, d.size, d.dtype, len(d)) == ((2, 3, 3), 3, 18, jnp.bfloat16, 2)
     assert hijax.nbytes({"d": d, "other": np.zeros(2, np.int8), "name": "x"}) == 14
 

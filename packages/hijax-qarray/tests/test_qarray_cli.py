@@ -80,7 +80,7 @@ def test_the_other_tensors_are_copied_and_the_table_is_right(run):
         assert tree[name].dtype == TENSORS[name].dtype
         assert np.asarray(tree[name]).tobytes() == TENSORS[name].tobytes()
     error = np.linalg.norm(hijax.materialize(tree["h.0.weight"]) - W) / np.linalg.norm(W)
-    assert out[1] == f"h.0.weight q8[70,6] {error:.2%} 1,680 444"
+    assert out[1] == f"h.0.weight q8[70,6]{{axis=0}} {error:.2%} 1,680 444"
     assert out[4:] == [
         "Copied h.bias unchanged: it has fewer than two axes.",
         "Copied h.ids unchanged: its dtype is I64.",

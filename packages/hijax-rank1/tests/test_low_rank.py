@@ -145,7 +145,7 @@ def test_gradients_that_end_on_the_factors_stay_small(name):
     ("call", "message"),
     [
         (lambda: outer(jnp.arange(2), jnp.arange(2)), "floating-point dtype"),
-        (lambda: low_rank(normal(4, 2), normal(3, 4)), "r is 2 in `left`, but 3"),
+        (lambda: low_rank(normal(4, 2), normal(3, 4)), "rank is 2 in `left`, but 3"),
         (
             lambda: matmul_r1(normal(2, 3), outer(normal(4), normal(4))),
             "must agree on the contracted axis",

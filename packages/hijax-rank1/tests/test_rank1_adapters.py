@@ -73,7 +73,7 @@ def test_a_kernel_with_several_axes_is_stored_and_scanned(tmp_path):
     w = lora(normal(2, 8, 3, 4), normal(2, 8, 2), normal(2, 2, 3, 4), 0.5)
     hijax.save(tmp_path / "w.safetensors", w)
     loaded = hijax.load(tmp_path / "w.safetensors")
-    assert str(jax.typeof(loaded)) == "lora(float32[2,8,3,4],rank=2,axis=[1])"
+    assert str(jax.typeof(loaded)) == "lora(float32[2,8,3,4],rank=2,axis=[1],scale=0.5)"
     f = lambda w: jax.lax.scan(lambda x, w: (x, jnp.tensordot(x, w, 1)), normal(8), w)[1]
     close(fused(f)(loaded), np.einsum("i,lihd->lhd", normal(8), wide(w)))
 

@@ -109,7 +109,7 @@ OPERATIONS = {
         ["jvp", "finite_differences"],
         (WRONG_JVP, "In Product, look at the jvp rule.*expected:.*actual:"),
     ),
-    "linearize": (WRONG_JVP, "In Product, look at lin and linearized"),
+    "linearize": (WRONG_JVP, "In Product, look at the jvp rule.*, from which the rest"),
     **dict.fromkeys(["vjp", "adjoint"], (WRONG_VJP, "backward rule.*expected:.*actual:")),
     "second_order": (
         {"vjp_fwd": lambda self, _, x, y: (self(x, y), lax.stop_gradient((x, y)))},
@@ -201,7 +201,7 @@ TYPES = {
         "__eq__ or __hash__",
     ),
     "rank": ({"dec_rank": lambda self, size, spec: self}, "dec_rank of inc_rank differs"),
-    "shards": ({"shard": lambda self, *args: self}, "Look at shard, unshard"),
+    "shards": ({"shard": lambda self, *args: self}, r"Look at shard\."),
     "tangents": (
         {"to_ct_aval": lambda self: self.dense.update(dtype=jnp.dtype("float16"))},
         "to_ct_aval.*float16",

@@ -116,19 +116,65 @@ def test_one_error_is_reported_once_and_apart_from_others():
     ("cases", "status", "text"),
     [
         ([CASE], 0, "eager    .\nkernels  -\n"),
-        ([dataclasses.replace(CASE, reference=jnp.sin)], 1, "In double, look at expand."),
+        ([dataclasses.replace(CASE, reference=jnp.sin)], 1, "In double, look at the body."),
         ([dataclasses.replace(CASE, primitive=None)], 1, "has no case for ['double']"),
         ([], 2, "has no cases"),
     ],
 )
 def test_the_command(cases, status, text, capsys):
+    assert run_command(cases, "--check", "eager", "--check", "kernels") == status
+    assert text in "".join(capsys.readouterr())
+
+
+def run_command(cases, *options):
     hooks = {
         "hijax_cases": hijax.hookimpl(lambda: cases),
         "hijax_primitives": hijax.hookimpl(lambda: [double]),
     }
     hijax.register_plugin(types.SimpleNamespace(**hooks), "mine")
     try:
-        assert _cli.main(["mine", "--check", "eager", "--check", "kernels"]) == status
+        return _cli.main(["mine", *options])
     finally:
         hijax.unregister_plugin("mine")
-    assert text in "".join(capsys.readouterr())
+
+
+def test_the_command_fails_if_it_skips_everything(capsys):
+    assert run_command([CASE], "--check", "kernels") == 2
+    printed = capsys.readouterr()
+    assert "0 passed, 0 failed, 1 skipped" in printed.out and "nothing was tested" in printed.err
+
+
+def test_the_command_lists_checks_and_cases(capsys):
+    assert _cli.main(["--list"]) == 0
+    assert {"eager", "type_storage"} < set(capsys.readouterr().out.splitlines())
+    for name in ("tuple", "hijax-tuple", "hijax_tuple"):
+        assert _cli.main([name, "--list"]) == 0
+        assert "make_tup" in capsys.readouterr().out.splitlines()
+
+
+@pytest.mark.parametrize("name", ["eager", "jvp", "vjp", "linearize", "vmap", "scan"])
+def test_a_derived_rule_is_never_blamed(name):
+    (block,) = failure_blocks(dataclasses.replace(CASE, reference=jnp.sin), [name])
+    assert "In double, look at the body" in block
+
+
+def test_a_rule_is_blamed_for_those_derived_from_it():
+    wrong = hijax.primitive(name="wrong")(lambda x: 2 * x)
+    wrong.defjvps(lambda tangent, result, x: 3 * tangent)
+    (block,) = failure_blocks(dataclasses.replace(CASE, operation=wrong, primitive=wrong), ["vjp"])
+    assert "In wrong, look at the jvp rule, from which" in block
+
+
+def test_a_derived_method_of_a_type_is_never_blamed():
+    @hijax.hitype("... n")
+    class Centred:
+        x: jax.Array = hijax.component("... n")
+
+        def materialize(self):
+            return self.x - self.x.mean()  # It mixes the elements of a batch.
+
+    inputs = lambda key: (Centred(jax.random.normal(key, (3,))),)
+    (block,) = failure_blocks(
+        Case("centred", hijax.materialize, inputs, jnp.asarray), ["type_vmap"]
+    )
+    assert "what the @hitype class declares" in block and "dec_rank" not in block

@@ -31,11 +31,12 @@ from hijax._errors import MaterializationError, PluginConflictError, PluginWarni
 from hijax._jit.jitted import jit
 from hijax._lift.explain import explain
 from hijax._lift.lift import lift
+from hijax._plugins import manager as _manager
 from hijax._plugins.hooks import hookimpl
 from hijax._plugins.manager import answers as call_hook
 from hijax._plugins.manager import plugins, register_plugin, unregister_plugin
 from hijax._primitives.base import HiPrim
-from hijax._primitives.inspection import primitives_of
+from hijax._primitives.inspection import primitives_of, rule_origins
 from hijax._primitives.kernels import use_kernels
 from hijax._primitives.rule_helpers import (
     jvp_from_lin,
@@ -137,6 +138,7 @@ __all__ = [
     "register_hitype",
     "register_plugin",
     "reshard",
+    "rule_origins",
     "save",
     "scan",
     "shard_map",
@@ -169,6 +171,8 @@ _LIBRARIES = ("equinox", "nnx", "orbax")
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "__version__":
+        return _manager.core_version()
     if name in _LIBRARIES:
         return _importlib.import_module(f"hijax.{name}")
     if name in _values.RETIRED:

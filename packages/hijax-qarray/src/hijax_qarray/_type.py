@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -226,10 +227,23 @@ class QArrayTy(hijax.DerivedType):
         notes = [] if self.dtype == jnp.float32 else [self.dtype.name]
         if any(block not in (1, None) for block in self.blocks):
             notes.append("groups=" + "x".join(str(block or "all") for block in self.blocks))
-        if scale != coding.wide and not coding.definition.scales:
-            notes.append(f"scales={_name(scale)}")
+        elif self.ndim and self.trailing_blocks != (None,):
+            axes = [n for n, block in enumerate(self.blocks) if block is None]
+            notes.append(f"axis={axes[0] if len(axes) == 1 else axes}".replace(" ", ""))
+        shared = [n for n, block in enumerate(self.blocks) if block != 1]
+        if coding.packed_axis not in (None, max(shared, default=self.ndim - 1)):
+            notes.append(f"packed_axis={coding.packed_axis}")
+        if self.table is not None:
+            notes.append(f"table={zlib.crc32(repr(self.table).encode()):08x}")
+        affine = self.components[1]
+        scales, shifts = affine.components if isinstance(affine, PairTy) else (affine, affine)
+        is_usual = isinstance(scale, Recipe) and set(scale.coding.blocks) == {None}
+        if scale != coding.wide and not (
+            coding.definition.scales and (is_usual or scale == jnp.uint8)
+        ):
+            notes.append(f"scales={_name(scales)}")
         if shift is not None:
-            own = "" if shift == scale else f"={_name(shift)}"
+            own = "" if shift == scale else f"={_name(shifts)}"
             notes.append(("offsets" if self.additive else "asymmetric") + own)
         if self.round_writes:
             notes.append("round_writes")
@@ -237,8 +251,8 @@ class QArrayTy(hijax.DerivedType):
         return super().str_short(short_dtypes, mesh_axis_types) + suffix
 
 
-def _name(storage: Storage) -> str:
-    return f"q{storage.coding.format}" if isinstance(storage, Recipe) else storage.name
+def _name(stored: QArrayTy | hijax.ShapedArray) -> str:
+    return stored.str_short() if isinstance(stored, QArrayTy) else stored.dtype.name
 
 
 def _is_allowed(recipe: Recipe) -> bool:

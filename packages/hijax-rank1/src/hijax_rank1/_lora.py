@@ -55,10 +55,16 @@ class LoRATy(hijax.DerivedType):
         return hijax.Layout(base.shape, base.dtype, axes, len(batch), frozenset(batch))
 
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
-        base, left, _ = self.components
+        base, left, right = self.components
         _, rows, columns = self.axis_groups
-        axis = "" if len(rows) == len(columns) == 1 else f",axis={list(rows)}".replace(" ", "")
-        return f"lora({base.str_short(short_dtypes, mesh_axis_types)},rank={left.shape[-1]}{axis})"
+        notes = [base.str_short(short_dtypes, mesh_axis_types), f"rank={left.shape[-1]}"]
+        if len(rows) > 1 or len(columns) > 1:
+            notes.append(f"axis={list(rows)}".replace(" ", ""))
+        if repr(self.scale) != "1.0":
+            notes.append(f"scale={self.scale}")
+        factors = {"left": left, "right": right}
+        notes += [f"{name}={x.dtype}" for name, x in factors.items() if x.dtype != base.dtype]
+        return f"lora({','.join(notes)})"
 
 
 @hijax.hitype("... m n", tangent="self", type=LoRATy)

@@ -15,9 +15,7 @@ from hijax_rank1._types import LowRank, Matrix, MatrixTy, Rank1, as_matrices, of
 
 
 class ShiftedTy(MatrixTy):
-    def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
-        rank = self.components[1].shape[-1]
-        return f"{super().str_short(short_dtypes, mesh_axis_types)}{{rank={rank}}}"
+    """The type of a `Shifted`."""
 
 
 @hijax.hitype("... n n", name="diag+lr", type=ShiftedTy)
@@ -25,8 +23,8 @@ class Shifted(Matrix):
     """`diag(diagonal) + left @ right`: a covariance with noise, or the gradient of a determinant."""
 
     diagonal: jax.Array = hijax.component("... n")
-    left: jax.Array = hijax.component("... n r")
-    right: jax.Array = hijax.component("... r n")
+    left: jax.Array = hijax.component("... n rank")
+    right: jax.Array = hijax.component("... rank n")
 
     def materialize(self) -> jax.Array:
         product = widened(self.left) @ widened(self.right)

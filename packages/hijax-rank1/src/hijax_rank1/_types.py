@@ -71,9 +71,6 @@ class LowRankTy(MatrixTy):
         _check_floats("LowRank", self.components)
         return super().describe()
 
-    def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
-        return f"{super().str_short(short_dtypes, mesh_axis_types)}{{rank={self.rank}}}"
-
 
 def _check_floats(name: str, factors: Sequence[Any]) -> None:
     arrays = all(isinstance(aval, hijax.ShapedArray) for aval in factors)
@@ -102,8 +99,8 @@ class Rank1(Matrix):
 class LowRank(Matrix):
     """The product `left @ right`. `low_rank` makes one."""
 
-    left: jax.Array = hijax.component("... m r")
-    right: jax.Array = hijax.component("... r n")
+    left: jax.Array = hijax.component("... m rank")
+    right: jax.Array = hijax.component("... rank n")
 
     @property
     def rank(self) -> int:

@@ -39,7 +39,9 @@ class SparseMatrixTy(hijax.DerivedType):
         return dataclasses.replace(super().describe(), dtype=values.dtype)
 
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
-        return f"{super().str_short(short_dtypes, mesh_axis_types)}{{capacity={self.capacity}}}"
+        dtype = "" if self.dtype == jnp.float32 else f"{self.dtype},"
+        notes = f"{{{dtype}capacity={self.capacity}}}"
+        return super().str_short(short_dtypes, mesh_axis_types) + notes
 
 
 @hijax.hitype("... m n", name="sparse", tangent="self", type=SparseMatrixTy)

@@ -11,17 +11,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="hijax-check", description="Check an installed hijax plugin."
     )
-    parser.add_argument("plugin", help="the name of the plugin or of its distribution")
+    parser.add_argument("plugin", nargs="?", help="the name of the plugin or of its distribution")
+    parser.add_argument("--list", action="store_true", help="list the checks, or a plugin's cases")
     parser.add_argument("--case", action="append", help="run only this case; may be repeated")
     parser.add_argument("--check", action="append", help="run only this check; may be repeated")
     options = parser.parse_args(argv)
+    if options.plugin is None and not options.list:
+        parser.error("name a plugin, or pass --list")
 
     from hijax_testing import _platform, _runner
 
+    if options.plugin is None:
+        print(*_runner.check_names(), sep="\n")
+        return 0
     try:
         plugin, cases = _runner.plugin_cases(options.plugin)
-        report = _runner.Report([_runner.coverage(plugin, cases)])
         names = [case.name for case in cases]
+        if options.list:
+            print(*names, sep="\n")
+            return 0
+        coverage = _runner.coverage(plugin, cases)
         if unknown := sorted(set(options.case or ()) - set(names)):
             raise ValueError(f"There is no case named {unknown}. The cases are {', '.join(names)}.")
         cases = [case for case in cases if case.name in (options.case or names)]
@@ -31,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"hijax-check: {error}", file=sys.stderr)
         return 2
 
+    # Coverage runs nothing, so it counts only when it fails.
+    report = _runner.Report([coverage] if coverage.status == "failed" else [])
     width = max(len(check.name) for check in checks)
     for number, case in enumerate(cases, 1):
         print(f"{number:>3}  {case.name}")
@@ -44,4 +55,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     print("\n" + "   ".join(f"{mark} {status}" for status, mark in _MARKS.items()))
     failures = _runner.describe_failures(report)
     print(*failures, repr(report), sep="\n\n")
+    if all(outcome.status == "skipped" for outcome in report):
+        reasons = "; ".join(dict.fromkeys(outcome.detail for outcome in report))
+        print(
+            f"hijax-check: nothing was tested, since every check was skipped: {reasons}",
+            file=sys.stderr,
+        )
+        return 2
     return int(bool(failures))

@@ -5,12 +5,13 @@ import re
 import textwrap
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
+from packaging.utils import canonicalize_name
 
 import hijax
-from hijax_testing import _platform
+from hijax_testing import _blame, _platform
 from hijax_testing._case import Case
 from hijax_testing._checks import CHECKS, Check
 from hijax_testing._platform import NotApplicable
@@ -114,7 +115,14 @@ _subjects: weakref.WeakKeyDictionary[Case, Subject] = weakref.WeakKeyDictionary(
 _types_passed: set[Any] = set()
 
 
-def _run_on_types(check: Check, subject: Subject) -> None:
+class _Failure(NamedTuple):
+    """What a check raised, and the type that it was checking, if it checks types."""
+
+    error: Exception
+    type: hijax.HiType | None = None
+
+
+def _run_on_types(check: Check, subject: Subject) -> _Failure | None:
     types = [jax.typeof(value) for value in subject.hi_values(0)]
     ran, reason = False, "the case has no hi values"
     for index, ty in enumerate(types):
@@ -129,24 +137,26 @@ def _run_on_types(check: Check, subject: Subject) -> None:
             reason = str(skipped)
         except Exception as error:
             error.add_note(f"The type is {ty}.")
-            raise
-    if not ran:
-        raise NotApplicable(reason)
+            return _Failure(error, ty)
+    return None if ran else _Failure(NotApplicable(reason))
 
 
 def run(case: Case, check: Check) -> Outcome:
     _platform.platform()
     subject = _subjects.get(case) or _subjects.setdefault(case, Subject(weakref.proxy(case)))
-    error: Exception | None = None
     try:
         subject.prepare()
-        _run_on_types(check, subject) if check.of_type else check.function(subject)
+        if check.of_type:
+            return _judge(case, check, _run_on_types(check, subject))
+        check.function(subject)
     except Exception as raised:
-        error = raised
-    return _judge(case, check, error)
+        return _judge(case, check, _Failure(raised))
+    return _judge(case, check, None)
 
 
-def _judge(case: Case, check: Check, error: Exception | None) -> Outcome:
+def _judge(case: Case, check: Check, failure: _Failure | None) -> Outcome:
+    error, ty = failure or (None, None)
+
     def outcome(status: Status, detail: str = "") -> Outcome:
         if status == "failed":
             detail = _heading(case.name, check.name) + detail
@@ -172,9 +182,8 @@ def _judge(case: Case, check: Check, error: Exception | None) -> Outcome:
     if error is None:
         return outcome("passed")
     kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
-    has_owner = not check.of_type and case.primitive is not None
-    look = f"In {case.primitive.__name__}, look" if has_owner else "Look"
-    return outcome("failed", f"{look} at {check.suspects}.\n{kind}{said}")
+    advice = _blame.of_type(ty, check) if check.of_type else _blame.of_operation(case, check)
+    return outcome("failed", f"{advice}\n{kind}{said}")
 
 
 def check(case: Case, checks: Iterable[str] | None = None) -> Report:
@@ -190,7 +199,8 @@ def check(case: Case, checks: Iterable[str] | None = None) -> Report:
 def plugin_cases(name: str) -> tuple[Any, list[Case]]:
     """The record and the cases of the installed plugin with this name or distribution."""
     plugins = hijax.plugins()
-    plugin = next((p for p in plugins if name in (p.name, p.distribution)), None)
+    known = {canonicalize_name(n): p for p in plugins for n in (p.distribution, p.name) if n}
+    plugin = next((p for p in plugins if p.name == name), known.get(canonicalize_name(name)))
     if plugin is None:
         raise ValueError(
             f"No plugin is named {name!r}. The plugins are {[p.name for p in plugins]}."

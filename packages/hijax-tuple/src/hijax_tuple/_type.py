@@ -96,6 +96,8 @@ class TupTy(hijax.HiType):
     ) -> "_value.HiTup":
         return _value.make_tup(*hijax.apply_tangent(list(value), list(tangent), step))
 
+    nbytes = hijax.aval_property(hijax.nbytes)
+
     def _len(self, tracer: Any) -> int:
         return len(self.tys)
 

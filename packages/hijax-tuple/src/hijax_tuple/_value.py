@@ -39,6 +39,9 @@ class HiTup:
     def __iter__(self) -> Iterator[Any]:
         return (get_tuple_element(self, index) for index in range(len(self)))
 
+    def __repr__(self) -> str:
+        return f"HiTup({jax.typeof(self)})"
+
     def __reduce__(self) -> tuple[Any, ...]:
         return assemble, (self.elts,)
 
@@ -54,6 +57,11 @@ class HiTup:
     def ndim(self) -> int:
         """How many leading axes all elements share."""
         return jax.typeof(self).ndim
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the elements take up."""
+        return hijax.nbytes(self)
 
     def transpose(self, axes: Sequence[int]) -> "HiTup":
         """Reorder the leading axes of every element, as `jax.vmap` does to move a batch axis."""

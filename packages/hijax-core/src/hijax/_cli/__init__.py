@@ -7,11 +7,13 @@ import sys
 from collections.abc import Sequence
 
 from hijax._cli import info, listing
+from hijax._plugins.manager import core_version
 from hijax._tables import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hijax", description="New types and primitives for JAX.")
+    parser.add_argument("--version", action="version", version=f"hijax {core_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     about = commands.add_parser("info", help="show versions, plugins, types and rules")
     about.add_argument("--json", action="store_true", help="print JSON instead of tables")

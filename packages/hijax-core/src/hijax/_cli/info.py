@@ -88,7 +88,10 @@ def _origin(cls: type, transformation: str, problems: list[str]) -> str:
         notes = " ".join(getattr(error, "__notes__", ()))
         problems.append(f"Finding a rule of {cls.__name__} raised {error!r}. {notes}".strip())
         return "error"
-    return "missing" if rule is None else rule.origin
+    if rule is not None:
+        return rule.origin
+    # Only a primitive that some rule applies to tangents is ever transposed.
+    return "optional" if transformation == "transpose" else "missing"
 
 
 def render(report: dict[str, Any]) -> str:

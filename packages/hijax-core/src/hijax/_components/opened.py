@@ -29,8 +29,15 @@ class _Matched:
         return repr(self.ty)
 
 
+class _PrintsAsHiValue(type):
+    """JAX names the class of a pytree node when two branches, or a loop's carries, differ."""
+
+    def __repr__(cls) -> str:
+        return "hi value"
+
+
 @dataclasses.dataclass(frozen=True)
-class Opened:
+class Opened(metaclass=_PrintsAsHiValue):
     """The components and carriers of a hi value. `ty` serves only to join them again."""
 
     components: list[Any]

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import os
-import re
 import sys
 import threading
 import warnings
@@ -162,21 +161,18 @@ def _check_types(types: Any) -> None:
             )
 
 
-def normalized(name: str) -> str:
-    """A distribution's name, in the form in which installers compare names."""
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
 def _entry_points(complaints: list[str]) -> list[Any]:
     from importlib import metadata
+
+    from packaging.utils import canonicalize_name
 
     found: list[Any] = list(metadata.entry_points(group="hijax"))
     found.sort(key=lambda entry_point: (entry_point.name, entry_point.dist.name))
     setting = os.environ.get("HIJAX_PLUGINS")
     if setting is None:
         return found
-    allowed = {normalized(name): name for name in map(str.strip, setting.split(",")) if name}
-    names = [{normalized(e.name), normalized(e.dist.name)} for e in found]
+    allowed = {canonicalize_name(name): name for name in map(str.strip, setting.split(",")) if name}
+    names = [{canonicalize_name(e.name), canonicalize_name(e.dist.name)} for e in found]
     if unknown := set(allowed).difference(*names):
         complaints.append(
             f"HIJAX_PLUGINS names {sorted(allowed[name] for name in unknown)}, but the installed "
@@ -193,10 +189,11 @@ def core_version() -> str:
 
 def _check_core_version(distribution: Any) -> None:
     from packaging.requirements import Requirement
+    from packaging.utils import canonicalize_name
 
     for requirement in map(Requirement, distribution.requires or ()):
         applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
-        if normalized(requirement.name) != CORE or not applies:
+        if canonicalize_name(requirement.name) != CORE or not applies:
             continue
         if not requirement.specifier.contains(installed := core_version(), prereleases=True):
             raise ImportError(f"it needs {requirement}, but {CORE} {installed} is installed")

@@ -6,13 +6,23 @@ from typing import Any
 import jax
 
 from hijax._adapter import equations, tracing
-from hijax._primitives.rules import Resolved
+from hijax._primitives.base import HiPrim, application_of
+from hijax._primitives.rules import METHODS, Resolved
 from hijax._protocol import lowering
 
 
 def primitives_of(f: Callable[..., Any], *args: Any) -> list[Any]:
     """The `HiPrim` instances that tracing `f(*args)` applies, in order, at any depth."""
     return [applied.primitive for applied in _applications(f, args)]
+
+
+def rule_origins(primitive: HiPrim) -> dict[str, str]:
+    """Where each rule of one of `primitives_of` comes from: "own", "plugin NAME" or "derived".
+
+    The keys are "jvp", "vjp", "linearize", "batch" and "transpose", less those that it lacks.
+    """
+    found = {name: application_of(primitive).find(name) for name in METHODS}
+    return {name: rule.origin for name, rule in found.items() if rule is not None}
 
 
 def _applications(f: Callable[..., Any], args: Any) -> Iterator[Resolved]:

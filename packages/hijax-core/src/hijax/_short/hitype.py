@@ -69,9 +69,8 @@ def hitype(
     pattern = None if axes is None else Pattern.parse(axes)
 
     def decorate(cls: Any) -> Any:
-        own = vars(cls)
-        options = {"init": "__init__" not in own, "repr": "__repr__" not in own}
-        cls = dataclasses.dataclass(frozen=True, eq=False, **options)(cls)
+        has_init = "__init__" in vars(cls)
+        cls = dataclasses.dataclass(frozen=True, eq=False, init=not has_init, repr=False)(cls)
         found = dataclasses.fields(cls)
         components = {f.name: f.metadata["hijax"] for f in found if "hijax" in f.metadata}
         static = tuple(f.name for f in found if f.name not in components)

@@ -15,6 +15,7 @@ from hijax._components.permute import transpose as permute
 from hijax._errors import MaterializationError
 from hijax._lift.lift import keeping_types, lift
 from hijax._protocol.lowering import is_hi
+from hijax._trees import nbytes
 
 BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
 COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
@@ -136,6 +137,8 @@ def _of_type(name: str) -> property:
 
 EVERY_VALUE: dict[str, Any] = {
     **{name: _of_type(name) for name in ("shape", "ndim", "size", "dtype")},
+    "nbytes": property(nbytes, doc="The bytes that the value's components take up."),
+    "__repr__": lambda self: f"{type(self).__name__}({values.typeof(self)})",
     "block_until_ready": _block_until_ready,
     "transpose": transpose,
 }

@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from hijax._adapter import values
 from hijax._plugins import manager
 from hijax._storage import dtypes, paths
@@ -82,7 +84,7 @@ def _lack(name: str) -> str:
 def lack(package: str) -> str:
     """A clause that says why a package did not supply what a file needs, and what to do."""
     for plugin in manager.plugins():
-        if manager.normalized(plugin.distribution or plugin.name) == manager.normalized(package):
+        if canonicalize_name(plugin.distribution or plugin.name) == canonicalize_name(package):
             if plugin.error:
                 return f"whose plugin {plugin} is disabled: {plugin.error}"
             return f"which the installed plugin {plugin} does not have. Upgrade that package."

@@ -17,7 +17,7 @@ from hijax._components import pack_unpack, retraction
 from hijax._protocol import linearity, lowering
 from hijax._protocol.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
 from hijax._protocol.static import kinds_of
-from hijax._types import layout, partition
+from hijax._types import layout, notes, partition
 from hijax._types.base import HiType, unreadable_component
 from hijax._types.layout import Layout, Pattern
 
@@ -135,7 +135,7 @@ class DerivedType(HiType):
                 self.check_piece(axis, self.shape[axis] // shards)
 
     def type_name(self) -> str:
-        """What is printed before the shape."""
+        """What is printed before the shape. An override is taken to tell the static fields."""
         return self._declaration.name
 
     shape = property(lambda self: self._layout.shape)
@@ -175,7 +175,11 @@ class DerivedType(HiType):
 
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
         dense = self.dense.str_short(short_dtypes, mesh_axis_types)
-        return self.type_name() + dense[dense.index("[") :]
+        text, cls = self.type_name() + dense[dense.index("[") :], type(self)
+        if cls.str_short is not DerivedType.str_short:
+            return text  # An override adds what it sees fit.
+        found = notes.of(self, spells_static=cls.type_name is not DerivedType.type_name)
+        return text + ("{" + ",".join(found) + "}" if found else "")
 
     def __repr__(self) -> str:
         return self.str_short()
