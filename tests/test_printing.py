@@ -66,7 +66,7 @@ def test_different_types_print_differently():
 
 
 def test_a_type_prints_only_what_is_unusual():
-    assert str(jax.typeof(Rows(X[:2], np.ones(32, np.int32)))) == "Rows[32]{k=2}"
+    assert str(jax.typeof(Rows(X[:2], X[0]))) == "Rows[32]{k=2}"
     unusual = Rows(X[:2].astype(jnp.bfloat16), np.ones(32, np.int8), "a")
     assert str(jax.typeof(unusual)) == "Rows[32]{bfloat16,k=2,counts=int8,label='a'}"
 
