@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import hijax
-from hijax_qarray import QArray, dequantize, quantize
+from hijax_qarray import QArray, dequantize, matmul_q, quantize
 
 DATA = pathlib.Path(__file__).absolute().parent / "data"
 
@@ -47,6 +47,31 @@ def test_an_orbax_checkpoint_opens_unchanged():
     check(hijax.from_arrays(orbax.StandardCheckpointer().restore(DATA / "0.1.0.orbax", like)))
 
 
+def near_the_limit():
+    """Arrays whose largest entries are their dtype's, quantized in the ways that can overshoot."""
+    x = np.clip((np.arange(24 * 16).reshape(24, 16) * 7919 % 257 - 120) / 100, -1, 1)
+    ways = [{"symmetric": False}, {"calibration": "mse"}]
+    ways += [ways[0] | ways[1], ways[0] | {"key": jax.random.key(0)}]
+    return [
+        quantize(jnp.asarray(x * float(jnp.finfo(dtype).max), dtype), format, **options)
+        for dtype in (jnp.float16, jnp.bfloat16, jnp.float32)
+        for format in ("int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2")
+        for options in ways
+    ]
+
+
+def test_entries_that_it_rounded_past_their_range_stay_finite():
+    stored = hijax.load(DATA / "0.1.0-limits.safetensors")
+    for q, dense in zip(stored["quantized"], stored["dense"]):
+        assert jnp.isfinite(dense).all()
+        np.testing.assert_array_equal(dequantize(q), dense)
+    q, dense = stored["quantized"][4], np.float32(stored["dense"][4])
+    assert ((7 - q.zero_point) * q.scale > 65520).any()
+    np.testing.assert_array_equal(dequantize(-q), -dense)
+    with hijax.use_kernels(False):
+        np.testing.assert_allclose(matmul_q(q, jnp.eye(16)), dense, rtol=1e-3)
+
+
 def test_types_that_it_had_are_still_written_as_it_reads_them():
     names = ["format_name", "dtype", "symmetric", "trailing_blocks", "packed_axis", "padded"]
     for q in quantized().values():
@@ -65,6 +90,9 @@ def test_the_constructor_and_the_attributes():
 if __name__ == "__main__":
     import orbax.checkpoint as orbax
 
+    values = near_the_limit()
+    stored = {"quantized": values, "dense": hijax.materialize(values)}
+    hijax.save(DATA / "0.1.0-limits.safetensors", stored)
     values = quantized()
     dense = hijax.materialize(values)
     hijax.save(DATA / "0.1.0.safetensors", {"quantized": values, "dense": dense})

@@ -36,10 +36,23 @@ def both(f, q):
 def test_an_entry_that_barely_overflows_is_infinite(format, options, dtype, f):
     q = quantize(jnp.asarray([[72, 30, -8, 16], [1, 2, 3, 4]], dtype), format, **options)
     if dtype == jnp.float32 and format in ("nf4", "uint5"):
-        q = quantize(jnp.asarray([[66, 30, 8, 16], [1, 2, 3, 4]], dtype), format, **options)
+        q = quantize(jnp.asarray([[70, 30, 8, 16], [1, 2, 3, 4]], dtype), format, **options)
     found, wanted = both(f, q)
     assert np.isinf(wanted).sum() == 1
     np.testing.assert_allclose(found, wanted, rtol=2e-3)
+
+
+@pytest.mark.parametrize(("format", "symmetric"), [("int8", True), ("nf4", False), ("int4", False)])
+def test_no_overflow_is_too_slight_to_show(format, symmetric):
+    x = jnp.float32([[66, 30, 0, 16], [1, 2, 3, 4]])
+    q, half = (quantize(y, format, symmetric=symmetric) for y in (x, x.astype(jnp.float16)))
+    for found, wanted in (
+        both(lambda w: (w * 1024).astype(jnp.float16), q),
+        both(lambda w: w * 1024, half),
+        both(lambda w: w * 2.0**122, q),
+    ):
+        assert found[0, 0] == wanted[0, 0] == np.inf
+        np.testing.assert_allclose(found[1], wanted[1], rtol=2e-3)
 
 
 @every_recipe

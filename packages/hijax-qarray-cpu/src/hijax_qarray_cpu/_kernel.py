@@ -15,7 +15,7 @@ from hijax_qarray_cpu import _matmul
 
 # A QArray with any other field comes from a later hijax-qarray, and may mean something else.
 _KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table"}
-_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes"}
+_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes", "activations"}
 
 # A quantized activation with more entries is left to hijax-qarray, which decodes it in pieces.
 _MOST_DECODED = 2**12
@@ -89,7 +89,7 @@ def for_product(dot: Dot, types: Sequence[Any], result: Any) -> Callable[..., An
 
 def _has_known_scales(q: QArrayTy) -> bool:
     """Whether the scales and any zero points are an array of floats, and nothing else is stored."""
-    if set(q.static) != _KNOWN_FIELDS or q.additive:
+    if set(q.static) != _KNOWN_FIELDS or q.additive or q.activations:
         return False
     affine = q.components[1]
     return isinstance(affine, hijax.ShapedArray) and jnp.issubdtype(affine.dtype, jnp.floating)

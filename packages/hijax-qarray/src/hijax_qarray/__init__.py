@@ -1,6 +1,7 @@
 """Quantized arrays for JAX."""
 
 from hijax_qarray import _overloads as _overloads
+from hijax_qarray._activations import with_activations
 from hijax_qarray._codes import Codes, from_codes, to_codes
 from hijax_qarray._dot import dot_q, dot_q_general, matmul_q
 from hijax_qarray._quantize import dequantize, quantize, quantize_like, quantize_tree
@@ -23,4 +24,5 @@ __all__ = [
     "quantize_like",
     "quantize_tree",
     "to_codes",
+    "with_activations",
 ]

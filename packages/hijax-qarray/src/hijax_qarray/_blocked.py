@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from hijax.operations import Dot
-from hijax_qarray import _indexing, _packing
+from hijax_qarray import _activations, _indexing, _packing
 from hijax_qarray._axes import in_groups, ungrouped
 from hijax_qarray._coded import Coded, Coding, per_element
 
@@ -37,7 +37,12 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
         values = q.wide(on_cpu)
         if coding.dtype != jnp.float16:
             return values
-        return jnp.where(jnp.abs(values) < _FLOAT16_OVERFLOWS, values, values * jnp.inf)
+        return jnp.where(
+            jnp.abs(values) < _FLOAT16_OVERFLOWS, values, q.saturated(values * jnp.inf)
+        )
+
+    def as_multiplied(x: jax.Array) -> jax.Array:
+        return _activations.rounded(x, _activations.axes_of(dot, side)) if coding.activations else x
 
     def whole(x: jax.Array, q: Coded) -> jax.Array:
         # An accelerator's compiler fuses the decoding into the product.
@@ -46,7 +51,9 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.promote_types(dtype, coding.dtype) if dtype.itemsize > 1 else coding.dtype
         wide = dataclasses.replace(dot, dtype=max(dot.dtype, dtype, key=_width))
-        return _apply(wide, side, x.astype(dtype), decode(q, False).astype(dtype)).astype(dot.dtype)
+        return _apply(
+            wide, side, as_multiplied(x).astype(dtype), decode(q, False).astype(dtype)
+        ).astype(dot.dtype)
 
     def in_pieces(x: jax.Array, q: Coded) -> jax.Array:
         wide = max(x.dtype, coding.wide, dot.dtype, key=_width)
@@ -54,7 +61,9 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
         by_lanes = coding.packed_axis == last and lanes * coding.grid.bits == 8
         loop = _by_lanes if by_lanes and (coding.blocks[last] or lanes) % lanes == 0 else _loop
         exact, q = dataclasses.replace(dot, dtype=wide), q.with_plain_scales() if q.is_flat else q
-        total = loop(x.astype(wide), q, exact, side, lambda q: decode(q, True).astype(wide))
+        total = loop(
+            as_multiplied(x).astype(wide), q, exact, side, lambda q: decode(q, True).astype(wide)
+        )
         return total.astype(dot.dtype)
 
     return _by_platform(in_pieces, whole, x, q)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from hijax import operations
-from hijax_qarray import _convolution, _moves, _quantize, _ragged, _rescale
+from hijax_qarray import _activations, _convolution, _moves, _quantize, _ragged, _rescale
 from hijax_qarray._codes import from_codes
 from hijax_qarray._dot import dot_q, dot_q_general, matmul_q
 from hijax_qarray._formats import NF4_LEVELS
@@ -152,6 +152,14 @@ CASES = [
         lambda key: (_flat_scales(key),),
         _identity,
         primitive=_rescale.with_plain_scales,
+    ),
+    Case(
+        "with_activations",
+        # The suite would hold the products of a type that rounds to the dense ones.
+        functools.partial(_activations.relabel, activations=None),
+        lambda key: (_uneven(key),),
+        _identity,
+        primitive=_activations.relabel,
     ),
     Case(
         "matmul_two_quantized",

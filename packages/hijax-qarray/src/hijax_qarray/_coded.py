@@ -14,6 +14,9 @@ from jax.typing import DTypeLike
 from hijax_qarray import _formats, _packing
 from hijax_qarray._axes import in_groups, replaced, ungrouped
 
+# "mse" fits a grid to at most 1.07 times the range of its group.
+_WIDEST_FIT = 1.0701
+
 
 class Coding(NamedTuple):
     """How an array is quantized. `blocks` has, per axis, how many share a scale, or None for all.
@@ -31,6 +34,7 @@ class Coding(NamedTuple):
     additive: bool = False
     table: tuple[float, ...] | None = None
     round_writes: bool = False
+    activations: str | None = None
 
     @property
     def definition(self) -> _formats.Format:
@@ -136,7 +140,35 @@ class Coded:
         return values_of(self.codes(), *self.numbers(), self.coding, on_cpu)
 
     def dense(self) -> jax.Array:
-        return in_dtype(self.codes(), *self.numbers(), self.coding)
+        return self.saturated(in_dtype(self.codes(), *self.numbers(), self.coding))
+
+    @property
+    def may_saturate(self) -> bool:
+        is_nested = isinstance(self.affine, Coded | tuple)
+        return self.coding.format in _formats.BASIC and not self.coding.additive and not is_nested
+
+    def saturated(self, values: jax.Array) -> jax.Array:
+        """Its decoded `values`, with the largest number for each that is `rounded_past_range`."""
+        if not self.may_saturate:
+            return values
+        limit = float(jnp.finfo(self.coding.dtype).max)
+        return jnp.where(self.rounded_past_range(), jnp.clip(values, -limit, limit), values)
+
+    def rounded_past_range(self) -> jax.Array:
+        """Where quantizing a finite number may explain an entry beyond the range of the dtype.
+
+        `quantize` chooses no such code, but stored arrays have them.
+        """
+        coding, grid, (scale, zero_point) = self.coding, self.coding.grid, self.numbers()
+        half_limit, half = float(jnp.finfo(coding.dtype).max) / 2, jnp.abs(scale) / 2
+        extent: float | jax.Array = grid.reach
+        if zero_point is not None:
+            extent = jnp.maximum(grid.high - zero_point, zero_point - grid.low) - grid.is_integer
+        is_fitted = extent * half <= _WIDEST_FIT * half_limit
+        # Rounding adds at most a step, and under a quarter to a value that is its group's largest.
+        size = jnp.abs(_steps(self.codes(), zero_point, coding))
+        least = size - jnp.minimum(grid.widest_step, size / 4)
+        return per_element(is_fitted, coding) & (least * per_element(half, coding) <= half_limit)
 
 
 def numbers(part: Part, coding: Coding) -> jax.Array:

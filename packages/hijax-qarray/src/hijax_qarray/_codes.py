@@ -20,6 +20,7 @@ from hijax_qarray._type import (
     WHOLE_NUMBERS,
     QArray,
     checked,
+    checked_activations,
     coding_of,
     is_quantized,
     static_fields,
@@ -39,6 +40,7 @@ class Codes(NamedTuple):
     levels: tuple[float, ...] | None
     packed_axis: int | None
     round_writes: bool = False
+    activations: str | None = None
 
 
 def from_codes(
@@ -53,6 +55,7 @@ def from_codes(
     levels: Sequence[float] | np.ndarray | None = None,
     packed_axis: int | None = None,
     round_writes: bool = False,
+    activations: str | None = None,
 ) -> QArray:
     """The array `(level - zero_point) * scale`, or `level * scale + offset`, from its codes.
 
@@ -74,6 +77,7 @@ def from_codes(
         packed_axis: The axis along which codes under 8 bits are packed. The default is the last
             one whose block is not 1.
         round_writes: As for `quantize`.
+        activations: As for `quantize`.
     """
     table = None if levels is None else tuple(np.asarray(levels, np.float64).ravel().tolist())
     grid = _formats.lookup(format, table).grid
@@ -93,6 +97,7 @@ def from_codes(
         offset is not None,
         table,
         bool(round_writes),
+        checked_activations(activations),
     )
     e8m0 = (jnp.dtype(jnp.uint8),) if coding.definition.scales == "e8m0" else None
     affine = _part("scale", scale, coding, e8m0 or HALVES)
@@ -191,7 +196,7 @@ def to_codes(q: QArray) -> Codes:
         scale, shift = affine[..., 0], affine[..., 1]
     zero_point, offset = (None, shift) if coding.additive else (shift, None)
     codes = _unpacked(codes, coding)
-    rest = coding.dtype, coding.table, coding.packed_axis, coding.round_writes
+    rest = coding.dtype, coding.table, coding.packed_axis, coding.round_writes, coding.activations
     return Codes(codes, scale, coding.format, coding.blocks, zero_point, offset, *rest)
 
 

@@ -7,16 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 import hijax
 from hijax.operations import Dot
-from hijax_qarray import _blocked
+from hijax_qarray import _activations, _blocked
+from hijax_qarray._activations import exact
 from hijax_qarray._coded import Coded
+from hijax_qarray._formats import BASIC
 from hijax_qarray._rescale import with_plain_scales
 from hijax_qarray._type import QArray, QArrayTy, closed, coding_of, is_quantized, opened
-
-_BASIC_FORMATS = ("int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2")
 
 
 def _is_basic(ty: Any) -> bool:
@@ -25,7 +24,7 @@ def _is_basic(ty: Any) -> bool:
         return True
     affine, coding = ty.components[1], ty._coding
     plain = isinstance(affine, hijax.ShapedArray) and affine.dtype == coding.wide
-    return plain and not coding.additive and coding.format in _BASIC_FORMATS
+    return plain and not coding.additive and not coding.activations and coding.format in BASIC
 
 
 def _basic_type(*types: Any, dot: Dot) -> Any:
@@ -41,7 +40,8 @@ def dot_q(left: Any, right: Any, *, dot: Dot) -> jax.Array:
     """The primitive behind `matmul_q`: `dot(left, right)`, where either or both are quantized.
 
     A `hijax_kernel` recognises it with `isinstance(primitive, dot_q)`, and reads `primitive.dot`.
-    Its operands are int8, int4, nf4 or fp8, with float32 or float64 scales and no offsets.
+    Its operands are int8, int4, nf4 or fp8, with float32 or float64 scales and no offsets, and
+    ask for no rounding of activations.
     """
     return _multiply(left, right, dot)
 
@@ -68,6 +68,7 @@ def _multiply(left: Any, right: Any, dot: Dot) -> jax.Array:
         return _per_shard(left, right, dot, result.sharding)
     dot = dataclasses.replace(dot, dtype=result.dtype, out_sharding=None)
     if all(map(is_quantized, operands)):
+        operands = left, right = exact(left), exact(right)
         if _blocked.fits_int32((coding_of(left), coding_of(right)), dot):
             return _blocked.with_integers((opened(left), opened(right)), dot)
         side = int(right.size >= left.size)
@@ -117,9 +118,19 @@ def _per_shard(left: Any, right: Any, dot: Dot, result: Any) -> jax.Array:
         return jax.reshard(sharded(*operands), result.spec)
 
 
-def _term(left: Any, right: Any, dot: Dot, dtype: DTypeLike) -> jax.Array:
-    dot = dataclasses.replace(dot, dtype=dtype)
-    if is_quantized(left) or is_quantized(right):
+def _term(side: int, tangent: jax.Array, result: jax.Array, *operands: Any, dot: Dot) -> jax.Array:
+    """What the tangent of one operand adds to the result's. A tangent is never rounded."""
+    dot, own, other = (
+        dataclasses.replace(dot, dtype=result.dtype),
+        operands[side],
+        operands[1 - side],
+    )
+    if is_quantized(other):
+        other = exact(other)
+    elif coding_of(own).activations:
+        other = _activations.straight_through(other, _activations.axes_of(dot, side))
+    left, right = (other, tangent) if side else (tangent, other)
+    if is_quantized(other):
         return product(left, right, dot=dot)
     dtype = jnp.promote_types(left.dtype, right.dtype)
     return dot(left.astype(dtype), right.astype(dtype))
@@ -144,7 +155,7 @@ def _dot_transpose(cotangent: jax.Array, left: Any, right: Any, *, dot: Dot) -> 
         out_sharding=jax.NamedSharding(meshes[0], spec) if meshes else None,
         dtype=jnp.promote_types(cotangent.dtype, q.dtype),
     )
-    own_ct = product(cotangent, q, dot=backward)
+    own_ct = product(cotangent, exact(q), dot=backward)
     if not jnp.issubdtype(total.aval.dtype, jnp.complexfloating):
         own_ct = own_ct.real
     total.accum(
@@ -158,10 +169,7 @@ def _dot_batch(axis_data: Any, args: Any, dims: Any, *, dot: Dot) -> Any:
 
 
 for _primitive in dot_q, dot_q_general:
-    _primitive.defjvps(
-        lambda left_dot, result, left, right, *, dot: _term(left_dot, right, dot, result.dtype),
-        lambda right_dot, result, left, right, *, dot: _term(left, right_dot, dot, result.dtype),
-    )
+    _primitive.defjvps(functools.partial(_term, 0), functools.partial(_term, 1))
     _primitive.deftranspose(_dot_transpose)
     _primitive.defbatch(_dot_batch)
 

@@ -32,6 +32,11 @@ class Grid:
         """Where a group's largest magnitude is put, when rounding to the nearest."""
         return self.high
 
+    @property
+    def widest_step(self) -> float:
+        """The largest distance between neighbours."""
+        return 1.0
+
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
         """Codes for values within the grid: the nearest, or one drawn by uniform `noise`.
 
@@ -81,6 +86,10 @@ class Floats(Grid):
     least_exponent: int
     nan: int | None = None
 
+    @property
+    def widest_step(self) -> float:
+        return 2.0 ** (math.frexp(self.high)[1] - 1 - self.mantissa_bits)
+
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
         exponent = jnp.frexp(jnp.maximum(jnp.abs(x), 2.0**self.least_exponent))[1] - 1
         steps = _round(x * _power_of_two(self.mantissa_bits - exponent, x.dtype), noise)
@@ -106,6 +115,10 @@ class Table(Grid):
     """Codes that index `levels`, which may be in any order."""
 
     levels: tuple[float, ...]
+
+    @property
+    def widest_step(self) -> float:
+        return max(up - below for below, up in itertools.pairwise(sorted(self.levels)))
 
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
         share = 0.5 if noise is None else noise
@@ -218,6 +231,9 @@ FORMATS: dict[str, Format] = {
     "mxfp8": Format(_E4M3, group_size=32, scales="e8m0", plain="fp8_e4m3"),
     "nvfp4": Format(_E2M1, group_size=16, scales="fp8_e4m3", plain="fp4"),
 }
+
+# The formats that every version of this package has, and that every kernel may therefore know.
+BASIC = ("int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2")
 
 
 def lookup(name: object, table: tuple[float, ...] | None = None) -> Format:

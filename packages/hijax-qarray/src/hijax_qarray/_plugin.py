@@ -5,6 +5,7 @@ from typing import Any
 
 import hijax
 from hijax_qarray import (
+    _activations,
     _convolution,
     _dot,
     _moves,
@@ -24,7 +25,7 @@ def hijax_types() -> dict[str, type]:
 
 @hijax.hookimpl
 def hijax_primitives() -> list[Any]:
-    rescalings = [_rescale.cast, _rescale.scale, _rescale.with_plain_scales]
+    rescalings = [_rescale.cast, _rescale.scale, _rescale.with_plain_scales, _activations.relabel]
     products = [_dot.dot_q, _dot.dot_q_general, _ragged.ragged_dot, _convolution.convolve]
     parts = [_moves.slice_, _moves.take, _moves.move]
     return [_quantize.quantize_p, *rescalings, *products, *parts]

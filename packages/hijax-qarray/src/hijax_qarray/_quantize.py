@@ -20,6 +20,7 @@ from hijax_qarray._type import (
     QArray,
     check_piece,
     checked,
+    checked_activations,
     closed,
     is_quantized,
     opened,
@@ -74,6 +75,7 @@ def quantize(
     calibration: str = "absmax",
     key: jax.Array | None = None,
     scale_dtype: DTypeLike | None = None,
+    activations: str | None = None,
     round_writes: bool = False,
 ) -> QArray:
     """Quantize a floating-point array. Derivatives pass straight through.
@@ -93,6 +95,8 @@ def quantize(
             with the least squared error, which may clip the largest values.
         key: A PRNG key, to round stochastically and without bias.
         scale_dtype: "float16" or "bfloat16", to store scales, zero points and offsets in 16 bits.
+        activations: "int8" lets a product with the result round its dense operand to int8, in
+            blocks of 32, which the CPU kernels multiply faster. Derivatives pass straight through.
         round_writes: Quantize the dense values that are later written into the result or appended
             to it, as for a KV cache. Otherwise such a write is exact, and gives a dense array.
     """
@@ -112,6 +116,7 @@ def quantize(
     coding = Coding(
         format, x.shape, blocks, packed, symmetric, x.dtype, additive, None, bool(round_writes)
     )
+    coding = coding._replace(activations=checked_activations(activations))
     storage = _scale_storage(coding, scale_dtype)
     recipe = Recipe(coding, storage, None if symmetric else storage)
     return _quantize(x, None, recipe, calibration, key)

@@ -11,7 +11,8 @@ from jax import lax
 
 import hijax
 from hijax.operations import Dot, RaggedDot
-from hijax_qarray import _dot, _layout
+from hijax_qarray import _activations, _dot, _layout
+from hijax_qarray._activations import exact
 from hijax_qarray._axes import replaced
 from hijax_qarray._coded import Coded
 from hijax_qarray._type import QArray, closed, opened
@@ -74,9 +75,17 @@ def _masked(x: jax.Array, experts: jax.Array, sizes: jax.Array, ragged: RaggedDo
     return dot(spread, experts.astype(dtype))
 
 
+def _as_multiplied(x: jax.Array, q: QArray, ragged: RaggedDot) -> jax.Array:
+    if not jax.typeof(q).activations:
+        return x
+    return _activations.straight_through(x, _activations.axes_of(Dot(ragged.contracting), 1))
+
+
 ragged_dot.defjvps(
-    lambda x_dot, _, x, q, sizes, *, ragged: ragged_dot(x_dot, q, sizes, ragged=ragged),
-    lambda q_dot, _, x, q, sizes, *, ragged: _masked(x, q_dot, sizes, ragged),
+    lambda x_dot, _, x, q, sizes, *, ragged: ragged_dot(x_dot, exact(q), sizes, ragged=ragged),
+    lambda q_dot, _, x, q, sizes, *, ragged: _masked(
+        _as_multiplied(x, q, ragged), q_dot, sizes, ragged
+    ),
     None,
 )
 
@@ -94,5 +103,5 @@ def _transpose(
     )
     # The product's axes are the rows, and then the contracted ones in the order that q has them.
     axes = [ragged.ragged, *(own for _, own in sorted(zip(*ragged.contracting[::-1])))]
-    result = ragged_dot(cotangent, q, sizes, ragged=backward).astype(x.aval.dtype)
+    result = ragged_dot(cotangent, exact(q), sizes, ragged=backward).astype(x.aval.dtype)
     x.accum(lax.transpose(result, [axes.index(n) for n in sorted(axes)]))

@@ -10,7 +10,7 @@ from jax import lax
 
 import hijax
 from hijax_qarray import _indexing
-from hijax_qarray._coded import Coded, Part, any_in_group, wide_dtype
+from hijax_qarray._coded import Coded, Part, any_in_group, in_dtype, wide_dtype
 from hijax_qarray._type import QArray, closed, opened
 
 # How many entries are decoded at a time, to look for an overflow.
@@ -22,7 +22,10 @@ def cast(q: QArray, *, dtype: np.dtype) -> QArray:
     own, dtype = opened(q), jnp.dtype(dtype)
     if jnp.finfo(dtype).maxexp > jnp.finfo(q.dtype).maxexp:
         own = _with_lasting_overflow(own)
-    return closed(relabelled(own, dtype))
+    own = relabelled(own, dtype)
+    if jnp.finfo(dtype).maxexp < jnp.finfo(q.dtype).maxexp:
+        own = _with_visible_overflow(own, jnp.bool_(True))
+    return closed(own)
 
 
 @hijax.primitive(like=lax.mul, name="scale_q")
@@ -58,7 +61,21 @@ def _scaled(q: Coded, factor: jax.Array) -> Coded:
         factor = factor.reshape([factor.shape[axis] for axis in q.coding.scale_axes])
     if shift is not None and q.coding.additive:
         shift = shift * factor
-    return Coded.of(q.stored, scale * factor, shift, q.coding)
+    scaled = Coded.of(q.stored, scale * factor, shift, q.coding)
+    return _with_visible_overflow(scaled, jnp.abs(factor) > 1)
+
+
+@jax.jit
+def _with_visible_overflow(q: Coded, has_grown: jax.Array) -> Coded:
+    """Give an infinite scale to each group that `has_grown` so little that decoding would clip it."""
+    if not q.may_saturate:
+        return q
+
+    def is_clipped(q: Coded) -> jax.Array:
+        plain = lax.optimization_barrier(in_dtype(q.codes(), *q.numbers(), q.coding))
+        return jnp.isinf(plain) & q.rounded_past_range()
+
+    return _spoiled(q, is_clipped, has_grown)
 
 
 @jax.jit
@@ -68,6 +85,11 @@ def _with_lasting_overflow(q: Coded) -> Coded:
     Scales are wider than what they stand for, so a smaller factor or a wider dtype would otherwise
     bring an infinity back as a number.
     """
+    return _spoiled(q, lambda q: jnp.isinf(lax.optimization_barrier(q.dense())), jnp.bool_(True))
+
+
+def _spoiled(q: Coded, is_lost: Callable[[Coded], jax.Array], among: jax.Array) -> Coded:
+    """Give an infinite scale to each group `among` these with an overflowed entry that `is_lost`."""
     coding = q.coding
     if isinstance(q.parts[0], Coded) or coding.definition.scales:
         q = q.with_plain_scales()
@@ -76,16 +98,16 @@ def _with_lasting_overflow(q: Coded) -> Coded:
     reach, extra = max(coding.grid.high, -coding.grid.low), 0 if shift is None else jnp.abs(shift)
     bound = reach * jnp.abs(scale) + extra if coding.additive else (reach + extra) * jnp.abs(scale)
 
-    lost = _overflowed(q, (bound > float(jnp.finfo(coding.dtype).max)).any())
+    lost = among & _overflowed(q, is_lost, (bound > float(jnp.finfo(coding.dtype).max)).any())
     infinite = jnp.copysign(jnp.inf, scale).astype(stored.dtype)
     return Coded.of(q.stored, jnp.where(lost, infinite, stored), stored_shift, q.coding)
 
 
-def _overflowed(q: Coded, possible: jax.Array) -> jax.Array:
-    """Which groups hold an infinity. Unless that is `possible`, few codes are read."""
+def _overflowed(q: Coded, is_lost: Callable[[Coded], jax.Array], possible: jax.Array) -> jax.Array:
+    """Which groups have an entry that `is_lost`. Unless that is `possible`, few codes are read."""
 
     def within(q: Coded) -> jax.Array:
-        return any_in_group(jnp.isinf(lax.optimization_barrier(q.dense())), q.coding)
+        return any_in_group(is_lost(q), q.coding)
 
     def repeat(count: int, body: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
         # JAX can batch this on a mesh, but not a `cond`, nor a counter that starts as a constant.

@@ -24,7 +24,9 @@ HALVES = jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)
 WHOLE_NUMBERS = jnp.dtype(jnp.int8), jnp.dtype(jnp.uint8), jnp.dtype(jnp.int16)
 
 # The static fields that version 0.1.0 lacks. A file names them only if it needs them.
-_OPTIONAL = {"additive": False, "table": None, "round_writes": False}
+_OPTIONAL = {"additive": False, "table": None, "round_writes": False, "activations": None}
+
+ACTIVATIONS = None, "int8"
 
 
 def static_fields(coding: Coding) -> dict[str, Any]:
@@ -41,6 +43,7 @@ def static_fields(coding: Coding) -> dict[str, Any]:
         "additive": coding.additive,
         "table": coding.table,
         "round_writes": coding.round_writes,
+        "activations": coding.activations,
     }
 
 
@@ -86,7 +89,7 @@ class QArrayTy(hijax.DerivedType):
             shape[packed] = shape[packed] * 8 // self.bits - self.padded
             packed += len(shape)
         fields = self.symmetric, self.static["dtype"], self.additive, self.table, self.round_writes
-        return Coding(self.format_name, tuple(shape), blocks, packed, *fields)
+        return Coding(self.format_name, tuple(shape), blocks, packed, *fields, self.activations)
 
     @functools.cached_property
     def _recipe(self) -> Recipe:
@@ -147,6 +150,7 @@ class QArrayTy(hijax.DerivedType):
                 f"{self.format_name} codes of shape {codes.shape} cannot have packed_axis={packed} and "
                 f"padded={padded}. `from_codes` packs codes for you."
             )
+        checked_activations(self.activations)
         if self.additive and self.symmetric:
             raise ValueError("A symmetric QArray has no offsets.")
         definition = self._coding.definition
@@ -247,8 +251,16 @@ class QArrayTy(hijax.DerivedType):
             notes.append(("offsets" if self.additive else "asymmetric") + own)
         if self.round_writes:
             notes.append("round_writes")
+        if self.activations:
+            notes.append(f"activations={self.activations}")
         suffix = "{" + ",".join(notes) + "}" if notes else ""
         return super().str_short(short_dtypes, mesh_axis_types) + suffix
+
+
+def checked_activations(activations: str | None) -> str | None:
+    if not isinstance(activations, str | None) or activations not in ACTIVATIONS:
+        raise ValueError(f'activations must be "int8" or None, not {activations!r}.')
+    return activations
 
 
 def _name(stored: QArrayTy | hijax.ShapedArray) -> str:
@@ -310,6 +322,7 @@ class QArray:
         additive: Whether there are offsets.
         table: The levels of the format "table".
         round_writes: Whether dense values that are written into it are quantized.
+        activations: The format to which a product with it rounds a dense operand, if any.
     """
 
     qvalue: jax.Array = hijax.component()
@@ -323,6 +336,7 @@ class QArray:
     additive: bool = False
     table: tuple[float, ...] | None = None
     round_writes: bool = False
+    activations: str | None = None
 
     if TYPE_CHECKING:  # `hitype` adds an array's attributes and methods.
 

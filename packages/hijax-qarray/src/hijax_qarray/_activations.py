@@ -1,0 +1,110 @@
+"""Weights whose products round the other operand, and that rounding."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+import hijax
+from hijax.operations import Dot
+from hijax_qarray._axes import in_groups, ungrouped
+from hijax_qarray._coded import wide_dtype
+from hijax_qarray._type import QArray, QArrayTy, checked_activations, closed, is_quantized, opened
+
+T = TypeVar("T")
+
+BLOCK = 32
+
+
+def with_activations(
+    tree: T, activations: str | None, *, select: str | Callable[[str, Any], bool] = ""
+) -> T:
+    """Set `activations` on weights that are quantized already, such as those of a file.
+
+    The result shares its codes and scales with `tree`, so donating one deletes the other.
+
+    Args:
+        tree: A `QArray`, or a pytree with some. They may lie inside other hi values, as the base
+            of a `LoRA` does.
+        activations: As for `quantize`.
+        select: Which leaves to change, as for `quantize_tree`. The default is all.
+    """
+    checked_activations(activations)
+    found = []
+
+    def changed(value: Any) -> Any:
+        if is_quantized(value):
+            found.append(value)
+            return relabel(value, activations=activations)
+        if not isinstance(ty := jax.typeof(value), hijax.DerivedType) or not _holds_quantized(ty):
+            return value
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(f"with_activations cannot open a traced {ty}. Call it beforehand.")
+        return hijax.pack(type(value), *map(changed, hijax.unpack(value)), **ty.static)
+
+    result = hijax.map_selected(lambda _, leaf: changed(leaf), tree, select)
+    if not found:
+        raise ValueError(
+            "with_activations found no QArray to change. To quantize arrays, use "
+            "quantize_tree(..., activations=...)."
+        )
+    return result
+
+
+def _holds_quantized(ty: object) -> bool:
+    parts = ty.components if isinstance(ty, hijax.DerivedType) else ()
+    return isinstance(ty, QArrayTy) or any(map(_holds_quantized, parts))
+
+
+@hijax.primitive(like=lambda q, *, activations: q, name="with_activations", aliases=True)
+def relabel(q: QArray, *, activations: str | None) -> QArray:
+    own = opened(q)
+    return closed(dataclasses.replace(own, coding=own.coding._replace(activations=activations)))
+
+
+def exact(q: QArray) -> QArray:
+    """The same weight, for a product that must round nothing."""
+    return relabel(q, activations=None) if jax.typeof(q).activations else q
+
+
+def axes_of(dot: Dot, side: int) -> tuple[int, ...]:
+    """The other operand's contracted axes, in the order in which the weight on `side` has them."""
+    return tuple(axis for _, axis in sorted(zip(dot.contracting[side], dot.contracting[1 - side])))
+
+
+def rounded(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """`x` on a grid of 255 levels for each block that runs along `axes`, in at least float32."""
+    if not jnp.issubdtype(x.dtype, jnp.floating) or not axes or not x.size:
+        return x
+    last = range(x.ndim - len(axes), x.ndim)
+    moved = jnp.moveaxis(x.astype(wide_dtype(x.dtype)), axes, last)
+    size = math.prod(moved.shape[last[0] :])
+    blocks = in_groups(moved.reshape(*moved.shape[: last[0]], size), last[0], BLOCK)
+    largest = jnp.max(jnp.abs(blocks), axis=-1, keepdims=True)
+    codes = jnp.round(blocks / jnp.where(largest == 0, 1, largest) * 127)
+    values = ungrouped(codes * (largest / 127), last[0], size)
+    return jnp.moveaxis(values.reshape(moved.shape), last, axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def straight_through(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """`rounded`, with the derivative of the identity. Each shard has its own blocks."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec.partitions[axis] for axis in axes):
+        return rounded(x, axes)
+    specs: dict[str, Any] = {"in_specs": sharding.spec, "out_specs": sharding.spec}
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        names = set(sharding.mesh.explicit_axes)
+        return jax.shard_map(lambda x: rounded(x, axes), axis_names=names, **specs)(x)
+
+
+@straight_through.defjvp
+def _unchanged(
+    axes: tuple[int, ...], primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    result = straight_through(*primals, axes)
+    return result, tangents[0].astype(result.dtype)
