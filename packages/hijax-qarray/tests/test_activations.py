@@ -105,7 +105,7 @@ def test_each_shard_has_its_own_blocks(hijax_mesh):
 
 def test_it_is_part_of_the_type(tmp_path):
     q = quantize_tree({"w": W}, select="w", axis=0, activations="int8")["w"]
-    assert str(jax.typeof(q)) == "q8[80,24]{activations=int8}"
+    assert str(jax.typeof(q)) == "q8[80,24]{axis=0,activations=int8}"
     hijax.save(tmp_path / "q.safetensors", q)
     codes = to_codes(q)._asdict()
     for same in hijax.load(tmp_path / "q.safetensors"), from_codes(**codes), quantize_like(W, q):
