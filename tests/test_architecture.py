@@ -12,7 +12,14 @@ import pytest
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 PINNED = pathlib.Path(__file__).with_name("public_api")
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("packages/*/src/hijax_*/__init__.py"))
-MODULES = ["hijax", "hijax.equinox", "hijax.operations", "hijax.orbax"]
+MODULES = [
+    "hijax",
+    "hijax.debug",
+    "hijax.equinox",
+    "hijax.export",
+    "hijax.operations",
+    "hijax.orbax",
+]
 PUBLIC = [*MODULES, *(name for name in PLUGINS if name != "hijax_qarray_cpu")]
 # The packages that build on another's types, and whose public names they may use.
 EXTENDS = {"hijax_qarray_cpu": ["hijax_qarray"], "hijax_hub": ["hijax_qarray", "hijax_rank1"]}
@@ -123,7 +130,8 @@ def public_api(module):
     if module == "hijax":
         hooks = vars(importlib.import_module("hijax._plugins.hooks"))
         yield from (f"hook {n}{signature(f)}" for n, f in hooks.items() if n.startswith("hijax_"))
-    for name in (namespace := importlib.import_module(module)).__all__:
+    namespace = importlib.import_module(module)
+    for name in [*namespace.__all__, *["map"] * (module == "hijax")]:
         value, title = getattr(namespace, name), f"{module}.{name}"
         if not getattr(value, "__module__", "").startswith("hijax"):
             yield title

@@ -117,7 +117,7 @@ OPERATIONS = {
     ),
     "symbolic_zeros": ({"jvp": lambda self, p, t: jax.jvp(self.expand, p, t)}, "`Zero` tangents"),
     **dict.fromkeys(
-        ["vmap", "vmap_nested", "vmap_and_derivatives"],
+        ["vmap", "vmap_nested", "vmap_and_derivatives", "export"],
         (WRONG_BATCH, "batch rule.*expected:.*actual:"),
     ),
     "vmap_axes": (
@@ -193,6 +193,12 @@ TYPES = {
             "devices",
             "shardings",
             "shard_map",
+            "hi_callbacks",
+            "hi_export",
+            "map",
+            "pallas",
+            "collectives",
+            "auto_axes",
         ],
         (SWAPPED, "expected:.*actual:"),
     ),
@@ -218,6 +224,7 @@ TYPES = {
         {"to_tangent_aval": lambda self: self.dense.update(shape=(1,))},
         "tangent type",
     ),
+    "stacked_jacobians": (SWAPPED | {"tangent": "self"}, "expected:.*actual:"),
     "jacobians": (
         {
             "materialize": lambda self, value: value.materialize(),

@@ -4,7 +4,7 @@ import importlib as _importlib
 import os as _os
 import typing as _typing
 
-from hijax import operations
+from hijax import debug, operations
 from hijax._adapter import tracing as _tracing
 from hijax._adapter import values as _values
 from hijax._adapter.values import (
@@ -50,6 +50,16 @@ from hijax._short.hitype import component, hitype
 from hijax._short.overload import overload, overloads_of
 from hijax._short.primitive import primitive
 from hijax._stepping import apply_tangent
+from hijax._transforms.axis_types import auto_axes, explicit_axes
+from hijax._transforms.callbacks import io_callback, pure_callback
+from hijax._transforms.collectives import (
+    all_gather,
+    all_to_all,
+    pbroadcast,
+    ppermute,
+    pshuffle,
+    pswapaxes,
+)
 from hijax._transforms.control import (
     checkpoint,
     cond,
@@ -59,7 +69,9 @@ from hijax._transforms.control import (
     switch,
     while_loop,
 )
+from hijax._transforms.jacobians import hessian, jacfwd, jacrev
 from hijax._transforms.placement import device_get, device_put, reshard, with_sharding_constraint
+from hijax._transforms.rows import map as map
 from hijax._transforms.shard_map import shard_map
 from hijax._transforms.vmap import vmap
 from hijax._trees import from_arrays, materialize, nbytes, to_arrays
@@ -78,6 +90,7 @@ _tracing.hide_frames(_os.path.dirname(__file__) + _os.sep)
 # Its name in JAX 0.10.
 VJPHiPrimitive = HiPrim
 
+# `map` is left out, so that `from hijax import *` does not hide Python's.
 __all__ = [
     "AbstractRef",
     "AbstractValue",
@@ -100,7 +113,10 @@ __all__ = [
     "VJPHiPrimitive",
     "ValAccum",
     "Zero",
+    "all_gather",
+    "all_to_all",
     "apply_tangent",
+    "auto_axes",
     "aval_method",
     "aval_property",
     "bdims_at_front",
@@ -109,15 +125,21 @@ __all__ = [
     "component",
     "cond",
     "control_flow_allowed_effects",
+    "debug",
     "device_get",
     "device_put",
     "explain",
+    "explicit_axes",
     "fori_loop",
     "from_arrays",
+    "hessian",
     "hitype",
     "hookimpl",
     "instantiate_zeros",
+    "io_callback",
     "is_undefined_primal",
+    "jacfwd",
+    "jacrev",
     "jit",
     "jvp_from_lin",
     "lift",
@@ -131,9 +153,14 @@ __all__ = [
     "overload",
     "overloads_of",
     "pack",
+    "pbroadcast",
     "plugins",
+    "ppermute",
     "primitive",
     "primitives_of",
+    "pshuffle",
+    "pswapaxes",
+    "pure_callback",
     "read_contents",
     "register_hitype",
     "register_plugin",
@@ -166,8 +193,8 @@ _LAZY = {
     "read_contents": "hijax._storage.browsing",
     "save": "hijax._storage.saving",
 }
-# Each of these imports the library that it is named for.
-_LIBRARIES = ("equinox", "nnx", "orbax")
+# Each of these imports another library, or the storage.
+_LIBRARIES = ("equinox", "export", "nnx", "orbax")
 
 
 def __getattr__(name: str) -> _typing.Any:
@@ -183,4 +210,4 @@ def __getattr__(name: str) -> _typing.Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "map"]

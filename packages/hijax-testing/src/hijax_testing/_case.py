@@ -27,7 +27,7 @@ class Case:
         shardings: A `jax.P` for each argument over a mesh axis named "i", of size 2, to check the
             operation on sharded arguments.
         rtol: The error allowed, as a share of the largest expected value. The default depends on
-            the dtype, and the platform's matmul precision sets a floor.
+            the dtype. Where there is a product, the platform's matmul precision sets a floor.
         atol: An absolute error that is allowed in addition.
         unsupported: Checks that must raise, each with a regular expression that the error matches.
         known_faults: Checks that are expected to fail, each with the reason. Passing is a failure.

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ PLATFORM_VARIABLE = "HIJAX_PLATFORM"
 
 # The relative error of a float32 matmul at default precision: TF32 on GPUs and bfloat16 on TPUs.
 _MATMUL_ERROR = {"gpu": 1e-2, "tpu": 5e-2}
+_PRODUCT = re.compile(r"hlo\.(dot_general|convolution|ragged_dot)\b.*[x<]f32>.* -> ")
 
 
 class NotApplicable(Exception):
@@ -38,6 +41,14 @@ def platform() -> str:
 def matmul_error() -> float:
     exact = jax.config.jax_default_matmul_precision in ("highest", "float32")  # type: ignore[attr-defined]
     return 0.0 if exact else _MATMUL_ERROR.get(platform(), 0.0)
+
+
+def product_error(function: Callable[..., object], *args: object) -> float:
+    """`matmul_error` if the function has a product that this platform rounds, and otherwise 0."""
+    if not (error := matmul_error()):
+        return 0.0
+    lines = jax.jit(lambda *args: function(*args)).lower(*args).as_text().splitlines()
+    return error if any(_PRODUCT.search(line) and "HIGHEST" not in line for line in lines) else 0.0
 
 
 def mesh(size: int | None = None, axis_type: Any = jax.sharding.AxisType.Explicit) -> Any:

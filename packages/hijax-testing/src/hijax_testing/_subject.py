@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -77,6 +77,7 @@ class Subject:
         self.case = case
         self._samples: dict[int, tuple[Any, ...]] = {}
         self._hi_values: dict[int, list[Any]] = {}
+        self._product_error: float | None = None
 
     def sample(self, seed: int) -> tuple[Any, ...]:
         if seed not in self._samples:
@@ -120,12 +121,21 @@ class Subject:
     def loss(self, *args: Any) -> Any:
         return _trees.weighted_sum(self.actual(*args))
 
+    def size(self, value: Any) -> jax.Array:
+        """A scalar function of a hi value, which is not linear."""
+        return _trees.weighted_sum([jnp.sin(x) for x in _trees.floats(self.view(value))])
+
+    def size_gradient(self, value: Any) -> Any:
+        with _no_mesh():
+            return self._compiled["size_gradient"](value)[0]
+
     @functools.cached_property
     def _compiled(self) -> dict[str, Callable[..., Any]]:
         gradient = _trees.grad(lambda *args: _trees.weighted_sum(self.smooth(*args)))
         return {
             "value": jax.jit(self.expected),
             "gradient": jax.jit(gradient),
+            "size_gradient": jax.jit(_trees.grad(self.size)),
             "tangent": jax.jit(lambda args, dots: jax.jvp(self.smooth, args, dots)[1]),
         }
 
@@ -163,11 +173,30 @@ class Subject:
         return self._hi_values[seed]
 
     @functools.cached_property
+    def _own_rtol(self) -> float:
+        if self.case.rtol is not None:
+            return self.case.rtol
+        arrays = _trees.floats((self.view(self.args), self.value(self.args)))
+        return max((_rounding(x.dtype) for x in arrays), default=0.0)
+
+    @functools.cached_property
+    def _operation_error(self) -> float:
+        both = lambda *args: (self.actual(*args), self.expected(*args))
+        return _platform.product_error(both, *self.args)
+
+    @property
     def rtol(self) -> float:
-        if (rtol := self.case.rtol) is None:
-            arrays = _trees.floats((self.view(self.args), self.value(self.args)))
-            rtol = max((_rounding(x.dtype) for x in arrays), default=0.0)
-        return max(rtol, _platform.matmul_error())
+        error = self._operation_error if self._product_error is None else self._product_error
+        return max(self._own_rtol, error)
+
+    @contextlib.contextmanager
+    def rounding_as(self, function: Callable[..., Any], *args: Any) -> Iterator[None]:
+        """Allow for the products in `function`, and not for those of the case's operation."""
+        outer, self._product_error = self._product_error, _platform.product_error(function, *args)
+        try:
+            yield
+        finally:
+            self._product_error = outer
 
     def close(self, what: str, actual: Any, expected: Any, coarsest: Any = None) -> None:
         """Compare two trees, which may hold hi values, component by component.

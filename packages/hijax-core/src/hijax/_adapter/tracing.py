@@ -37,6 +37,12 @@ def under_trace(trace: Any) -> AbstractContextManager[Any]:
     return core.set_current_trace(trace)
 
 
+def evaluate_apart(function: Callable[[], Any]) -> Any:
+    """Compile and run a function of constants, outside any transformation and mesh."""
+    with core.eval_context(), jax.set_mesh(None), config._check_vma(False):
+        return jax.jit(function)()
+
+
 def keeps_hi_values() -> bool:
     """Whether the innermost transformation sees hi values, not their components."""
     trace = core.trace_ctx.trace

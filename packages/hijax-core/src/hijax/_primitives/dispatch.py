@@ -9,7 +9,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from hijax._adapter import binding, tracing, values
+from hijax._adapter import binding, lowerings, tracing, values
+from hijax._adapter.tracing import FlatFunction
 from hijax._adapter.values import Tree
 from hijax._plugins import manager
 from hijax._primitives import accumulators, autodiff, checks, kernels, sharing
@@ -77,28 +78,39 @@ class Application(Resolved):
         return bool(kernels.find(self.primitive))
 
     def _compute(self, args: Values) -> Values:
-        primitive = self.primitive
         if not self.has_kernel():
-            return self._run("expand", primitive.expand, args)
+            return self._run("expand", self.primitive.expand, args)
         components = lowering.lower_all(self.in_types, args)
         with scope.expanding():
-            if not tracing.is_staging():
-                return self._by_platform(*components)
-            return _compiled_choice(self, manager.generation())(*components)
+            if tracing.is_staging():
+                arrays = _compiled_choice(self, manager.generation())(*components)
+            else:
+                default, branches = self._implementations()
+                arrays = lax.platform_dependent(*components, default=default, **branches)
+        return lowering.raise_all(self.out_types, arrays)
 
-    def _by_platform(self, *components: Any) -> Values:
-        primitive = self.primitive
+    def _implementations(self) -> tuple[FlatFunction, dict[str, FlatFunction]]:
+        """`expand`, and each platform's kernel, as functions from components to components."""
 
         def run(method: str, function: Callable[..., Any], *arrays: Any) -> list[Any]:
-            args = lowering.raise_all(self.in_types, arrays)
+            results = self._run(method, function, lowering.raise_all(self.in_types, arrays))
             with scope.expanding():
-                return list(map(lowering.as_one_value, self._run(method, function, args)))
+                return [array for x in results for array in lowering.components_of(x)]
 
-        branches = {
+        return functools.partial(run, "expand", self.primitive.expand), {
             platform: functools.partial(run, f"hijax_kernel({platform})", kernel)
-            for platform, kernel in kernels.find(primitive).items()
+            for platform, kernel in kernels.find(self.primitive).items()
         }
-        default = functools.partial(run, "expand", primitive.expand)
+
+    def _by_platform(self, *components: Any) -> Values:
+        default, branches = self._implementations()
+        avals = list(map(values.typeof, components))
+        if all(isinstance(aval, values.ShapedArray) for aval in avals):
+            # An exported program must run where no kernel's library is installed.
+            default = tracing.trace(default, avals, lower=True)
+            for platform, kernel in branches.items():
+                program = tracing.trace(kernel, avals, lower=True)
+                branches[platform] = functools.partial(lowerings.unless_exported, program, default)
         return lax.platform_dependent(*components, default=default, **branches)
 
     def expansion(self, args: Values) -> tracing.Program:

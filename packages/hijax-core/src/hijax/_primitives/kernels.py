@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from hijax._plugins import manager
+from hijax._protocol import lowering
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -17,8 +18,7 @@ _enabled = jax.make_user_context(True)
 def use_kernels(enabled: bool) -> AbstractContextManager[Any]:
     """A context manager that lets primitives use plugins' kernels, or keeps them to `expand`.
 
-    Turn kernels off around `jax.export`, which refuses calls to native code, and around a
-    `jax.jit` whose `in_shardings` split a hi value, which a kernel would gather onto each device.
+    A program that `jax.export` lowers never uses them.
     """
     return _enabled(bool(enabled))
 
@@ -27,6 +27,9 @@ def find(primitive: Any) -> dict[str, Callable[..., Any]]:
     """The first kernel on offer for each platform."""
     if not _enabled.value or not manager.is_implemented("hijax_kernel"):
         return {}
+    arrays = [aval for ty in jax.tree.leaves(primitive.in_avals) for aval in lowering.lo_types(ty)]
+    if any(jax.export.is_symbolic_dim(n) for aval in arrays for n in getattr(aval, "shape", ())):
+        return {}  # Only an export has symbolic shapes.
     found = {}
     for platform in PLATFORMS:
         for _, kernel in manager.answers("hijax_kernel", primitive=primitive, platform=platform):

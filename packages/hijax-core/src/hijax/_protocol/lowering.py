@@ -189,6 +189,8 @@ def adds_componentwise(ty: Any) -> bool:
     """Whether the floating-point components of a tangent type are linear coordinates on it."""
     if not is_hi_type(ty):
         return True
+    if any(aval.sharding.mesh.auto_axes + aval.sharding.mesh.explicit_axes for aval in ty.lo_ty()):
+        ty = unplaced(ty)  # Its mesh may not be the current one.
     avals = ty.lo_ty()
     if not all(is_inexact(aval) or is_float0(aval) or is_integer(aval) for aval in avals):
         return False

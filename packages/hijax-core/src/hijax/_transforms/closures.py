@@ -5,12 +5,19 @@ from typing import Any
 
 import jax
 
-from hijax._adapter import binding, tracing
+from hijax._adapter import binding, reuse, tracing
+from hijax._adapter.values import Tree
 from hijax._components.opened import close_tree, open_tree
+from hijax._plugins import manager
 
 
 def has_explicit_axes() -> bool:
     return bool(jax.sharding.get_abstract_mesh().explicit_axes)
+
+
+def compiled_once(function: Callable[..., Tree], /, *args: object, **kwargs: object) -> Tree:
+    """Call one of JAX's functions that has bodies. Outside `jit`, the same bodies compile once."""
+    return reuse.call(lambda: function(*args, **kwargs), manager.generation())
 
 
 class Boundary:

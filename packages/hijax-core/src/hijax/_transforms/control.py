@@ -17,7 +17,7 @@ from hijax._components.materialize import StopGradient
 from hijax._components.opened import close_tree, is_opened
 from hijax._protocol import batch_dims, lowering
 from hijax._protocol.lowering import is_hi
-from hijax._transforms.closures import Boundary, has_explicit_axes
+from hijax._transforms.closures import Boundary, compiled_once, has_explicit_axes
 from hijax._types.derived import DerivedType
 
 
@@ -26,12 +26,12 @@ def _needs_opening_in_loop(ty: Any) -> bool:
     return not isinstance(ty, DerivedType) or has_explicit_axes() or tracing.is_jit_disabled()
 
 
-def _needs_opening_as_constant(ty: Any) -> bool:
+def needs_opening_as_constant(ty: Any) -> bool:
     # A constant's cotangent is a carry of the backward loop, which vmap may have to broadcast.
     return _needs_opening_in_loop(ty) or lowering.has_hi_tangent(ty)
 
 
-def _wrap(
+def wrap(
     boundary: Boundary, body: Callable[..., Any], is_branch: bool = False
 ) -> Callable[..., Any]:
     if not callable(body):
@@ -45,7 +45,7 @@ def _wrap(
     return wrapped
 
 
-def _retemplate(tree: Any, change: Callable[[Any], Any]) -> Any:
+def retemplate(tree: Any, change: Callable[[Any], Any]) -> Any:
     visit = lambda x: dataclasses.replace(x, ty=change(x.ty)) if is_opened(x) else x
     return jax.tree.map(visit, tree, is_leaf=is_opened)
 
@@ -60,18 +60,17 @@ def scan(
     _split_transpose: bool = False,
 ) -> tuple[Any, Any]:
     """`jax.lax.scan`, with hi values in the carry, inputs and outputs, and no need for `length`."""
-    length = _scan_length(xs, length)
-    boundary = Boundary(_needs_opening_as_constant)
+    length = scan_length(xs, length)
+    boundary = Boundary(needs_opening_as_constant)
     xs = boundary.open(xs, _needs_opening_in_loop)
-    xs = _retemplate(xs, lambda ty: ty.dec_rank(length, ty.leading_axis_spec()))
-    carry, ys = lax.scan(
-        _wrap(boundary, f), boundary.open(init), xs, length, reverse, unroll, _split_transpose
-    )
-    ys = _retemplate(ys, lambda ty: ty.inc_rank(length, ty.leading_axis_spec()))
+    xs = retemplate(xs, lambda ty: ty.dec_rank(length, ty.leading_axis_spec()))
+    body, init = wrap(boundary, f), boundary.open(init)
+    carry, ys = compiled_once(lax.scan, body, init, xs, length, reverse, unroll, _split_transpose)
+    ys = retemplate(ys, lambda ty: ty.inc_rank(length, ty.leading_axis_spec()))
     return close_tree((carry, ys))
 
 
-def _scan_length(xs: Any, length: int | None) -> int | None:
+def scan_length(xs: Any, length: int | None) -> int | None:
     sizes = {}
     for leaf in jax.tree.leaves(xs):
         ty = values.typeof(leaf)
@@ -107,8 +106,8 @@ def cond(
     """`jax.lax.cond`, with hi values even when `vmap` batches the predicate."""
     operands = _with_keyword(operands, operand)
     boundary = Boundary()
-    branches = [_wrap(boundary, branch, is_branch=True) for branch in (true_fun, false_fun)]
-    return close_tree(lax.cond(pred, *branches, *boundary.open(operands)))
+    branches = [wrap(boundary, branch, is_branch=True) for branch in (true_fun, false_fun)]
+    return close_tree(compiled_once(lax.cond, pred, *branches, *boundary.open(operands)))
 
 
 def switch(
@@ -117,17 +116,17 @@ def switch(
     """`jax.lax.switch`, with hi values even when `vmap` batches the index."""
     operands = _with_keyword(operands, operand)
     boundary = Boundary()
-    wrapped = [_wrap(boundary, branch, is_branch=True) for branch in branches]
-    return close_tree(lax.switch(index, wrapped, *boundary.open(operands)))
+    wrapped = [wrap(boundary, branch, is_branch=True) for branch in branches]
+    return close_tree(compiled_once(lax.switch, index, wrapped, *boundary.open(operands)))
 
 
 def while_loop(
     cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
 ) -> Any:
     """`jax.lax.while_loop`, with a hi carry even when `vmap` batches it or the condition."""
-    boundary = Boundary(_needs_opening_as_constant)
-    functions = _wrap(boundary, cond_fun), _wrap(boundary, body_fun)
-    return close_tree(lax.while_loop(*functions, boundary.open(init_val)))
+    boundary = Boundary(needs_opening_as_constant)
+    functions = wrap(boundary, cond_fun), wrap(boundary, body_fun)
+    return close_tree(compiled_once(lax.while_loop, *functions, boundary.open(init_val)))
 
 
 def fori_loop(
@@ -139,9 +138,9 @@ def fori_loop(
     unroll: int | bool | None = None,
 ) -> Any:
     """`jax.lax.fori_loop`, with a hi carry even when `vmap` batches it or the bounds."""
-    boundary = Boundary(_needs_opening_as_constant)
-    body, init = _wrap(boundary, body_fun), boundary.open(init_val)
-    return close_tree(lax.fori_loop(lower, upper, body, init, unroll=unroll))
+    boundary = Boundary(needs_opening_as_constant)
+    body, init = wrap(boundary, body_fun), boundary.open(init_val)
+    return close_tree(compiled_once(lax.fori_loop, lower, upper, body, init, unroll=unroll))
 
 
 def checkpoint(

@@ -13,7 +13,7 @@ from hijax._components.opened import close_tree, open_value
 from hijax._protocol import lowering
 from hijax._protocol.lowering import is_hi
 from hijax._protocol.specs import ComponentSpec
-from hijax._transforms.closures import Boundary
+from hijax._transforms.closures import Boundary, compiled_once
 from hijax._transforms.placement import per_leaf, spread_spec
 from hijax._types import partition
 from hijax._types.base import HiType
@@ -47,9 +47,15 @@ def shard_map(
             return f(*tree.unflatten(old if x is None else x for x, old in zip(flat, leaves)))
 
         call = _Call(body, specs, out_specs, mesh, frozenset(axis_names))
-        # JAX's eager shard_map cannot evaluate hi primitives.
         run = functools.partial(call.run, check_vma)
-        return run(passed) if tracing.is_staging() else jax.jit(run)(passed)
+        if tracing.is_staging():
+            return run(passed)
+        # JAX's eager shard_map cannot evaluate hi primitives. What the body closes over is passed
+        # too, so that the program is the same for other arrays.
+        staged = tracing.stage(run, jax.tree.map(values.typeof, passed))
+        jaxpr, consts = staged.program
+        evaluate = jax.jit(lambda consts, args: tracing.Program(jaxpr, consts)(*args))
+        return staged.structure.unflatten(compiled_once(evaluate, consts, jax.tree.leaves(passed)))
 
     return sharded
 

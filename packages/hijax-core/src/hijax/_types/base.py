@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import jax
 import numpy as np
@@ -17,7 +17,9 @@ from hijax._errors import PluginConflictError, UnreadableComponentError
 from hijax._protocol import batch_dims, lowering, scope
 from hijax._protocol.lowering import records_varying_axes, retype, value_classes, varying_axes
 from hijax._protocol.specs import ComponentSpec, HiPspec, missing
-from hijax._types import guards, indexed, partition
+from hijax._types import blocks, guards, indexed, partition
+
+BlockSpec = TypeVar("BlockSpec")
 
 
 class HiType(values.HiType):
@@ -179,6 +181,22 @@ class HiType(values.HiType):
     def from_json(cls, data: Any) -> Any:
         """Rebuild a type from `to_json`'s result. It comes from a file, so check it."""
         raise NotImplementedError(f"Loading needs `{cls.__name__}.from_json`. Define it.")
+
+    # What JAX asks of a type in `pallas_call`, and from 0.12 on in `reshard` and `auto_axes`.
+
+    def update(self, *, shape: Sequence[int] | None = None, **others: object) -> "HiType":
+        """The type of a block of this `shape`."""
+        if shape is None or others:
+            raise missing(self, "update", f"Changing a type's {' and '.join(others)}")
+        return blocks.resized(self, shape)
+
+    def lower_block_spec(self, block_spec: BlockSpec) -> list[BlockSpec]:
+        """For the type of a block: one Pallas `BlockSpec` for each component."""
+        return blocks.component_specs(self, block_spec)
+
+    def reshard(self, sharding: jax.NamedSharding | values.HiPspec) -> "HiType":
+        """The type of the value when it is moved to `sharding`, which is over the value's axes."""
+        return partition.resharded(self, sharding)
 
     # What JAX asks of a type when a ref of it is indexed.
 

@@ -370,15 +370,15 @@ class DerivedType(HiType):
             elif not lowering.is_hi_type(aval):
                 for axis, entry in zip(axes, own[0].partitions):
                     if axis is not None and mesh_axes(entry):
-                        self._check_sharded_axis(axis)
+                        self._check_sharded_axis(axis, self.shape[axis])
 
-    def _check_sharded_axis(self, axis: int) -> None:
-        self.check_piece(axis, self.shape[axis])
+    def _check_sharded_axis(self, axis: int, size: int) -> None:
+        self.check_piece(axis, size)
         declared, named = self._declaration, axis - self._layout.movable
         names = declared.axes.names if declared.axes and self._tangent_kind == "dense" else ()
         if 0 <= named < len(names) and names.count(names[named]) > 1:
             raise ValueError(
-                f"shard_map cannot cut axis {axis} of {self}: its name {names[named]!r} occurs "
+                f"Cannot cut axis {axis} of {self}: its name {names[named]!r} occurs "
                 "twice, so a shard of the value does not match a shard of its dense tangent. Shard "
                 'a batch axis, or declare the type with tangent="self".'
             )

@@ -94,6 +94,17 @@ def shard(ty: Any, mesh: Any, manual_axes: Any, check_vma: bool, spec: Component
     return retype(ty, [aval.shard(mesh, manual_axes, check_vma, part) for aval, part in pairs])
 
 
+def resharded(ty: Any, sharding: jax.NamedSharding | values.HiPspec) -> Any:
+    is_named = isinstance(sharding, jax.NamedSharding)
+    mesh = sharding.mesh.abstract_mesh if is_named else jax.sharding.get_abstract_mesh()
+    specs = ty.partition_spec(sharding.spec if is_named else sharding).to_lo()
+    parts = [
+        aval.update(sharding=jax.NamedSharding(mesh, jax.P(*padded(spec, aval.ndim))))
+        for aval, spec in zip(ty.lo_ty(), specs, strict=True)
+    ]
+    return retype(ty, parts)
+
+
 def residual_spec(ty: Any, mesh: Any, check_vma: bool, all_names: Any) -> ComponentSpec:
     components = tuple(aval.nospec(mesh, check_vma, all_names) for aval in ty.lo_ty())
     tangent = tangent_or_none(ty)

@@ -6,7 +6,7 @@ import jax
 
 import hijax
 from hijax_testing import _platform, _trees
-from hijax_testing._checks.registry import operation_check
+from hijax_testing._checks.registry import operation_check, skipping_what_is_missing
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Subject, describe, require, require_equal
 
@@ -95,3 +95,14 @@ def lowers_for_accelerators(s: Subject) -> None:
     traced = jax.jit(lambda *args: (s.case.operation(*args), gradient(*args))).trace(*s.args)
     for name in ("cuda", "tpu"):
         traced.lower(lowering_platforms=(name,))
+
+
+@operation_check("expand, or a batch rule, which needs the size of the batch as a number")
+@skipping_what_is_missing
+def export(s: Subject) -> None:
+    """`vmap` of the operation, exported for a batch of any size."""
+    rows, (count,) = s.samples(3), jax.export.symbolic_shape("count")
+    stack_type = lambda x: (ty := jax.typeof(x)).inc_rank(count, ty.leading_axis_spec())
+    exported = hijax.export.export(hijax.vmap(s.actual))(*jax.tree.map(stack_type, s.args))
+    expected = _trees.stack([s.value(row) for row in rows])
+    s.close("The exported function", exported.call(*_trees.stack(rows)), expected)

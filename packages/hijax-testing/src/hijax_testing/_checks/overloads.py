@@ -1,6 +1,7 @@
 """Each array operation that a type has a rule for, against the same operation on its array."""
 
 import contextlib
+import functools
 import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -61,6 +62,11 @@ def _with_gradient(f: Callable[..., Any], operands: Sequence[Any]) -> Any:
     return f(*operands), _trees.grad(lambda *xs: _trees.weighted_sum(f(*xs)))(*operands)
 
 
+def _both_ways(operation: Operation, *operands: Any) -> Any:
+    fused = hijax.materialize(hijax.lift(operation)(*operands))
+    return fused, operation(*hijax.materialize(operands))
+
+
 def _compare(s: Subject, operation: Operation, operands: Sequence[Any]) -> None:
     def fused(*xs: Any) -> Any:
         return hijax.materialize(hijax.lift(operation)(*xs))
@@ -110,4 +116,5 @@ def overloads(s: Subject, values: Values) -> None:
         raise NotApplicable("the type does not stand for an array")
     for operation, operands in _examples(value, other):
         if _has_rule(operation, operands):
-            _compare(s, operation, operands)
+            with s.rounding_as(functools.partial(_both_ways, operation), *operands):
+                _compare(s, operation, operands)

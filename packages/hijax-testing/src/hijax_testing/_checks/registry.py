@@ -1,9 +1,15 @@
 """The table of checks, which the modules beside this one fill."""
 
 import dataclasses
+import functools
+import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+from hijax_testing._platform import NotApplicable
+from hijax_testing._subject import Subject
+
+P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., None])
 
 
@@ -38,7 +44,32 @@ def operation_check(suspects: str) -> Callable[[F], F]:
 
 def type_check(suspects: str) -> Callable[[F], F]:
     """Register a check that runs for the type of each hi value in a case."""
-    return _register(suspects, of_type=True)
+
+    def add(function: F) -> F:
+        @functools.wraps(function)
+        def check(s: Subject, values: Values) -> None:
+            with s.rounding_as(s.view, values(0)):
+                function(s, values)
+
+        _register(suspects, of_type=True)(check)
+        return function
+
+    return add
+
+
+def skipping_what_is_missing(function: Callable[P, None]) -> Callable[P, None]:
+    """Make a check skip a type or primitive that lacks one of the optional methods that it needs."""
+
+    @functools.wraps(function)
+    def check(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            function(*args, **kwargs)
+        except NotImplementedError as error:
+            if not re.search(r"[Dd]efine `", str(error)):
+                raise
+            raise NotApplicable(str(error)) from None
+
+    return check
 
 
 def several(values: Values, count: int) -> Sequence[Any]:

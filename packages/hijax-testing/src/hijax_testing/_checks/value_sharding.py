@@ -7,9 +7,9 @@ from jax.sharding import AxisType
 
 import hijax
 from hijax_testing import _platform, _trees
-from hijax_testing._checks.registry import Values, type_check
-from hijax_testing._checks.values import size_of
-from hijax_testing._subject import Subject, require, require_identical
+from hijax_testing._checks.registry import Values, several, skipping_what_is_missing, type_check
+from hijax_testing._platform import NotApplicable
+from hijax_testing._subject import Subject, require, require_equal, require_identical
 from hijax_testing._trees import grad, stack
 
 SPLIT = jax.P("i")
@@ -46,10 +46,10 @@ def shardings(s: Subject, values: Values) -> None:
 @type_check(f"{_SUSPECTS}, or shard and unshard")
 def shard_map(s: Subject, values: Values) -> None:
     """`shard_map`, eager and jitted, with a `jax.P` or an `HiPspec`, with gradients and under `vmap`."""
-    mesh, size = _platform.mesh(), size_of(s)
+    mesh, size = _platform.mesh(), s.size
     rows = [values(n % 3) for n in range(mesh.size)]
-    stacked, each = stack(rows), jax.jit(grad(size))
-    expected, twice = stack([each(row)[0] for row in rows]), stack([stacked] * 2)
+    stacked, expected = stack(rows), stack([s.size_gradient(row) for row in rows])
+    twice = stack([stacked] * 2)
     with jax.set_mesh(mesh):
         placed = hijax.device_put(stacked, SPLIT)
         spec = jax.typeof(placed).partition_spec(SPLIT)
@@ -64,3 +64,49 @@ def shard_map(s: Subject, values: Values) -> None:
             sizes = hijax.shard_map(body, in_specs=spec, out_specs=SPLIT, check_vma=check_vma)
             (gradient,) = jax.jit(grad(lambda x, f=sizes: f(x).sum()))(placed)
             s.close(f"The gradient with check_vma={check_vma}", gradient, expected)
+
+
+@type_check(f"{_SUSPECTS}, or inc_rank")
+@skipping_what_is_missing
+def collectives(s: Subject, values: Values) -> None:
+    """`all_gather`, `all_to_all` and `ppermute` between two devices, and a gradient through them."""
+    a, b, c, d = several(values, 4)
+    mesh, stacked = _platform.mesh(2), stack([a, b, c, d])
+
+    def exchange(x: Any) -> Any:
+        swapped = hijax.ppermute(x, "i", [(0, 1), (1, 0)])
+        dealt = hijax.all_to_all(swapped, "i", 0, 0, tiled=True)
+        return hijax.all_gather(dealt, "i", tiled=True), hijax.all_gather(x, "i")
+
+    def both(x: Any) -> Any:
+        run = hijax.shard_map(exchange, in_specs=SPLIT, out_specs=SPLIT)
+        total = lambda x: hijax.vmap(s.size, axis_size=8)(run(x)[0]).sum() / 2
+        return run(x), grad(total)(x)[0]
+
+    if not jax.typeof(stacked).lo_ty():
+        raise NotApplicable("it has no components to move")
+    with jax.set_mesh(mesh):
+        (joined, gathered), gradient = jax.jit(both)(hijax.device_put(stacked, SPLIT))
+    require_identical("the result of tiled collectives", joined, stack([c, a, d, b] * 2))
+    require_identical("all_gather's result", gathered, stack([stack([a, b]), stack([c, d])] * 2))
+    s.close("The gradient", gradient, stack([s.size_gradient(row) for row in (a, b, c, d)]))
+
+
+@type_check(f"{_SUSPECTS}, or reshard")
+@skipping_what_is_missing
+def auto_axes(s: Subject, values: Values) -> None:
+    """`auto_axes` around `explicit_axes`, on a sharded stack."""
+    mesh = _platform.mesh()
+    stacked = stack([values(n % 3) for n in range(mesh.size)])
+
+    def require_axes(x: Any, expected: tuple[str, ...]) -> Any:
+        for aval in jax.typeof(x).lo_ty():
+            require_equal("A component's explicit axes", aval.sharding.mesh.explicit_axes, expected)
+        return x
+
+    inner = hijax.explicit_axes(lambda x: require_axes(x, ("i",)), in_sharding=SPLIT)
+    outer = hijax.auto_axes(lambda x: inner(require_axes(x, ())), out_sharding=SPLIT)
+    with jax.set_mesh(mesh):
+        _require_split(
+            "the result", jax.jit(outer)(hijax.device_put(stacked, SPLIT)), stacked, mesh
+        )

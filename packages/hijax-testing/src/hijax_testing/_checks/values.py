@@ -22,11 +22,6 @@ _MAPPING = "dec_rank, inc_rank, or the batch rules behind the case's view"
 _DERIVATIVES = "the tangent type, or the derivative rules behind the case's view"
 
 
-def size_of(s: Subject) -> Any:
-    """A scalar function of a value, which is not linear."""
-    return lambda value: _trees.weighted_sum([jnp.sin(x) for x in _trees.floats(s.view(value))])
-
-
 @type_check(_LOWERING)
 def jit(s: Subject, values: Values) -> None:
     """Both `jit`s: as argument, result and constant, ahead of time, donated, and never retraced."""
@@ -93,9 +88,8 @@ def vmap_of_control_flow(s: Subject, values: Values) -> None:
 def control_flow(s: Subject, values: Values) -> None:
     """JAX's and hijax's `scan`, `fori_loop` and `cond` on hi carries, inputs and outputs, with gradients."""
     *rows, start = several(values, 4)
-    size, stacked = size_of(s), stack(rows)
-    each = jax.jit(grad(size))
-    expected = each(start)[0], stack([each(row)[0] for row in rows])
+    size, stacked = s.size, stack(rows)
+    expected = s.size_gradient(start), stack([s.size_gradient(row) for row in rows])
     for module, length in (lax, 3), (hijax, None):
 
         def shift(start: Any, xs: Any, module: Any = module, length: Any = length) -> Any:
@@ -126,7 +120,7 @@ def _length(xs: Any) -> int | None:
 @type_check(_DERIVATIVES)
 def custom_derivatives(s: Subject, values: Values) -> None:
     """`custom_jvp` and `custom_vjp` around a hi value, also under `hijax.jit`, and `stop_gradient`."""
-    value, size = values(0), size_of(s)
+    value, size = values(0), s.size
     forward, reverse = jax.custom_jvp(lambda x: size(x)), jax.custom_vjp(lambda x: size(x))
     forward.defjvp(lambda xs, dots: (size(*xs), 3 * jax.jvp(size, xs, dots)[1]))
     reverse.defvjp(lambda x: (size(x), x), lambda x, ct: grad(lambda x: 3 * ct * size(x))(x))
@@ -148,7 +142,7 @@ def jacobians(s: Subject, values: Values) -> None:
         raise NotApplicable("JAX builds Jacobians only from array tangents")
     if not hasattr(value, "dtype"):
         raise NotApplicable("JAX builds Jacobians only for values that have a dtype")
-    size, array = size_of(s), s.view(value)
+    size, array = s.size, s.view(value)
 
     @jax.jit
     def derivatives(x: Any) -> Any:
@@ -217,8 +211,7 @@ def export(s: Subject, values: Values) -> None:
     """`jax.export` of a function of the value's arrays, serialized and read back."""
     arrays, tree = jax.tree.flatten(hijax.to_arrays(values(0)))
     function = jax.jit(lambda *xs: jax.tree.leaves(s.view(hijax.from_arrays(tree.unflatten(xs)))))
-    with hijax.use_kernels(False):
-        exported = jax.export.export(function)(*arrays)
+    exported = jax.export.deserialize(jax.export.export(function)(*arrays).serialize())
     second = jax.tree.leaves(hijax.to_arrays(values(1)))
     s.close("The exported function", exported.call(*second), s.view(values(1)))
 
@@ -226,8 +219,8 @@ def export(s: Subject, values: Values) -> None:
 @type_check("a dtype that is not explicit, or a NaN that is computed and then hidden")
 def debug_modes(s: Subject, values: Values) -> None:
     """A gradient under x64, `debug_nans`, `enable_checks`, `checking_leaks` and `checkify`."""
-    value, gradient = values(0), grad(size_of(s))
-    expected = jax.jit(gradient)(value)
+    value, gradient = values(0), grad(s.size)
+    expected = (s.size_gradient(value),)
     with jax.enable_x64(True):
         s.close("The gradient under x64", hijax.jit(gradient)(value), expected)
     with jax.debug_nans(True), jax.enable_checks(True), jax.checking_leaks():

@@ -1,0 +1,220 @@
+"""The collectives that only move data. They move a hi value's components, so devices exchange codes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from hijax._adapter import tracing, values
+from hijax._adapter.values import Tree, Type, Value
+from hijax._components import split_join
+from hijax._components.opened import open_value
+from hijax._components.stand_ins import unlift
+from hijax._protocol import batch_dims, lowering
+from hijax._protocol.lowering import is_hi
+from hijax._transforms.placement import spread_spec
+from hijax._types.derived import DerivedType
+
+AxisName = Hashable
+Groups = Sequence[Sequence[int]] | None
+# For each component and then each carrier, the axis of its own that stands for one of the value.
+Dims = list[int | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parts:
+    """A hi value's components and carriers, in one list."""
+
+    ty: Type
+    arrays: list[Value]
+
+    @classmethod
+    def of(cls, value: Value) -> "_Parts":
+        ty, carry = values.typeof(value), tracing.may_be_differentiated()
+        opened = open_value(value, carry)
+        return cls(ty, [*opened.components, *opened.carriers])
+
+    @property
+    def carriers(self) -> int:
+        return len(self.arrays) - len(self.ty.lo_ty())
+
+    def joined(self, arrays: Sequence[Value], ty: Type = None) -> Value:
+        count = len(self.ty.lo_ty())
+        ty = lowering.unplaced(self.ty if ty is None else ty)
+        return split_join.join(ty, arrays[:count], arrays[count:])
+
+    def stacked_dims(self, element: Type, spec: object) -> Dims:
+        """Where the new axis is, in values of the type `element` that `spec` stacks."""
+        dims = batch_dims.component_dims(element, spec)
+        dims += split_join.carrier_dims(element, spec) if self.carriers else []
+        if None in dims:
+            raise ValueError(
+                f"A stack of {element} shares a component, so the values of several devices do not "
+                "make one. Send `hijax.to_arrays` of the value."
+            )
+        return dims
+
+    def following(self, axis: int, size: int) -> Dims:
+        """The axes that follow `axis`, along which the value is cut into pieces of `size`."""
+        spec = self.ty.partition_spec(jax.P(*[None] * axis, "cut"))
+        if isinstance(self.ty, DerivedType):
+            self.ty.check_piece(axis, size)
+            self.ty.check_shard(spec)
+        components, carriers = spread_spec(self.ty, spec, self.carriers)
+        entries = [tuple(own.partitions) for own in (*components, *carriers)]
+        return [own.index("cut") if "cut" in own else None for own in entries]
+
+    def require_shared(self, name: str, axis_name: AxisName, dims: Dims) -> None:
+        """Raise unless every device is known to hold the same of each array that has no dim."""
+        names = set(axis_name if isinstance(axis_name, tuple | list) else [axis_name])
+        is_known = names <= set(jax.sharding.get_abstract_mesh().manual_axes)
+        is_known = is_known and tracing.checks_varying_axes()
+        for array, dim in zip(self.arrays[: len(self.ty.lo_ty())], dims):
+            if dim is None and (not is_known or names & values.varying_axes(values.typeof(array))):
+                raise ValueError(
+                    f"{name} with tiled=True cannot join these {self.ty} into one value: they would "
+                    f"share a component, which may differ along {axis_name!r}. Use tiled=False, or an "
+                    "axis that every component follows. A component that in_specs leaves whole is "
+                    "known to be shared only in a shard_map with check_vma=True."
+                )
+
+    def resized(self, arrays: Sequence[Value], shape: Sequence[int]) -> Value:
+        value = self.joined(arrays)
+        if tuple(getattr(found := values.typeof(value), "shape", shape)[: len(shape)]) != shape:
+            raise ValueError(
+                f"The components of these {self.ty} make a {found}, and not a value of shape {shape}. "
+                "Use tiled=False, or a batch axis."
+            )
+        return value
+
+
+def _each(x: Tree, of_array: Callable[[Value], Value], of_hi: Callable[[_Parts], Value]) -> Tree:
+    def visit(leaf: Value) -> Value:
+        return of_hi(_Parts.of(leaf)) if is_hi(leaf := unlift(leaf)) else of_array(leaf)
+
+    return jax.tree.map(visit, x)
+
+
+def _group_size(axis_name: AxisName, groups: Groups) -> int:
+    return lax.axis_size(axis_name) if groups is None else len(groups[0])
+
+
+def _shape_and_axes(ty: Type, *axes: int) -> tuple[list[int], ...]:
+    shape = list(getattr(ty, "shape", ()))
+    if not all(-len(shape) <= axis < len(shape) for axis in axes):
+        raise ValueError(f"A {ty} has no axis {', or '.join(map(str, axes))} to cut or join along.")
+    return shape, [axis % len(shape) for axis in axes]
+
+
+def all_gather(
+    x: Tree,
+    axis_name: AxisName,
+    *,
+    axis_index_groups: Groups = None,
+    axis: int = 0,
+    tiled: bool = False,
+    to: str = "varying",
+) -> Tree:
+    """`jax.lax.all_gather`. Without `tiled`, `axis` must be a place for a batch axis."""
+    gather = functools.partial(
+        lax.all_gather, axis_name=axis_name, axis_index_groups=axis_index_groups, tiled=tiled, to=to
+    )
+
+    def of_hi(parts: _Parts) -> Value:
+        count, ty = _group_size(axis_name, axis_index_groups), parts.ty
+        if not tiled:
+            spec = batch_dims.new_axis_spec(ty, axis)
+            pairs = zip(parts.arrays, parts.stacked_dims(ty, spec))
+            return parts.joined([gather(x, axis=dim) for x, dim in pairs], ty.inc_rank(count, spec))
+        shape, (along,) = _shape_and_axes(ty, axis)
+        dims = parts.following(along, shape[along])
+        parts.require_shared("all_gather", axis_name, dims)
+        shape[along] *= count
+        pairs = zip(parts.arrays, dims)
+        return parts.resized([x if n is None else gather(x, axis=n) for x, n in pairs], (*shape,))
+
+    return _each(x, functools.partial(gather, axis=axis), of_hi)
+
+
+def all_to_all(
+    x: Tree,
+    axis_name: AxisName,
+    split_axis: int,
+    concat_axis: int,
+    *,
+    axis_index_groups: Groups = None,
+    tiled: bool = False,
+) -> Tree:
+    """`jax.lax.all_to_all`. Without `tiled`, both axes must be batch axes."""
+    options = {"axis_index_groups": axis_index_groups, "tiled": tiled}
+    exchange = lambda x, split, concat: lax.all_to_all(x, axis_name, split, concat, **options)
+
+    def tile(array: Value, split: int | None, concat: int | None, count: int) -> Value:
+        if split is None:  # Every piece that this device sends comes with the whole of this array.
+            return array if concat is None else all_gather(array, axis_name, axis=concat, **options)
+        if concat is None:  # Every device sends the same piece.
+            size = array.shape[split] // count
+            return lax.slice_in_dim(exchange(array, split, split), 0, size, axis=split)
+        return exchange(array, split, concat)
+
+    def of_hi(parts: _Parts) -> Value:
+        count, ty = _group_size(axis_name, axis_index_groups), parts.ty
+        if not tiled:
+            element = ty.dec_rank(count, old := ty.axis_spec(split_axis))
+            new = batch_dims.new_axis_spec(element, concat_axis)
+            dims = parts.stacked_dims(element, old), parts.stacked_dims(element, new)
+            return parts.joined([*map(exchange, parts.arrays, *dims)], element.inc_rank(count, new))
+        shape, (split, concat) = _shape_and_axes(ty, split_axis, concat_axis)
+        if shape[split] % count:
+            raise ValueError(f"Cannot split axis {split} of {ty} evenly among {count} devices.")
+        shape[split] //= count
+        dims = parts.following(split, shape[split]), parts.following(concat, shape[concat])
+        parts.require_shared("all_to_all", axis_name, dims[1])
+        shape[concat] *= count
+        return parts.resized([tile(*each, count) for each in zip(parts.arrays, *dims)], (*shape,))
+
+    return _each(x, lambda x: exchange(x, split_axis, concat_axis), of_hi)
+
+
+def pswapaxes(x: Tree, axis_name: AxisName, axis: int, *, axis_index_groups: Groups = None) -> Tree:
+    """`jax.lax.pswapaxes`, along a batch axis."""
+    return all_to_all(x, axis_name, axis, axis, axis_index_groups=axis_index_groups)
+
+
+def _whole(x: Tree, move: Callable[[Value], Value]) -> Tree:
+    return _each(x, move, lambda parts: parts.joined(list(map(move, parts.arrays))))
+
+
+def ppermute(x: Tree, axis_name: AxisName, perm: Sequence[tuple[int, int]]) -> Tree:
+    """`jax.lax.ppermute`. A device that is sent nothing gets zeros for components."""
+    perm = list(perm)
+    if len(perm) < lax.axis_size(axis_name):
+        for ty in map(values.typeof, filter(is_hi, map(unlift, jax.tree.leaves(x)))):
+            if lowering.stands_for_array(ty) and not _zeros_make_zero(lowering.unplaced(ty)):
+                raise ValueError(
+                    f"ppermute gives zeros to a device that is sent nothing, but a {ty} whose "
+                    "components are zero is not. Send every device a value, and ignore the extra."
+                )
+    return _whole(x, lambda array: lax.ppermute(array, axis_name, perm))
+
+
+@functools.lru_cache(maxsize=256)
+def _zeros_make_zero(ty: Type) -> bool:
+    def is_zero() -> jax.Array:
+        value = ty.raise_val(*(jnp.zeros(aval.shape, aval.dtype) for aval in ty.lo_ty()))
+        return jnp.all(ty.materialize(value) == 0)
+
+    return bool(tracing.evaluate_apart(is_zero))
+
+
+def pshuffle(x: Tree, axis_name: AxisName, perm: Sequence[int]) -> Tree:
+    """`jax.lax.pshuffle`."""
+    return _whole(x, lambda array: lax.pshuffle(array, axis_name, perm))
+
+
+def pbroadcast(x: Tree, axis_name: AxisName, source: int) -> Tree:
+    """`jax.lax.pbroadcast`."""
+    return _whole(x, lambda array: lax.pbroadcast(array, axis_name, source))
