@@ -69,6 +69,7 @@ from hijax._transforms.control import (
     switch,
     while_loop,
 )
+from hijax._transforms.decoding import decode_late
 from hijax._transforms.jacobians import hessian, jacfwd, jacrev
 from hijax._transforms.placement import device_get, device_put, reshard, with_sharding_constraint
 from hijax._transforms.rows import map as map
@@ -126,6 +127,7 @@ __all__ = [
     "cond",
     "control_flow_allowed_effects",
     "debug",
+    "decode_late",
     "device_get",
     "device_put",
     "explain",

@@ -41,3 +41,10 @@ def flattened(x: jax.Array, kept: int) -> jax.Array:
     if any(sharding.spec.partitions[kept:]):
         x = jax.reshard(x, sharding.update(spec=jax.P(*sharding.spec.partitions[:kept])))
     return lax.collapse(x, kept)
+
+
+def at_most(size: int, limit: int) -> bool:
+    """`size <= limit`, where a symbolic size counts as larger than any number."""
+    if jax.export.is_symbolic_dim(size) or jax.export.is_symbolic_dim(limit):
+        return not jax.export.is_symbolic_dim(size)
+    return size <= limit

@@ -12,7 +12,7 @@ from jax import lax
 
 from hijax.operations import Dot
 from hijax_qarray import _activations, _indexing, _packing
-from hijax_qarray._axes import in_groups, ungrouped
+from hijax_qarray._axes import at_most, in_groups, ungrouped
 from hijax_qarray._coded import Coded, Coding, per_element
 
 Decode = Callable[[Coded], jax.Array]
@@ -45,7 +45,6 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
         return _activations.rounded(x, _activations.axes_of(dot, side)) if coding.activations else x
 
     def whole(x: jax.Array, q: Coded) -> jax.Array:
-        # An accelerator's compiler fuses the decoding into the product.
         dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else dot.dtype
         # JAX does not promote 8-bit floats.
         with jax.numpy_dtype_promotion("standard"):
@@ -66,7 +65,7 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
         )
         return total.astype(dot.dtype)
 
-    return _by_platform(in_pieces, whole, x, q)
+    return _indexing.by_platform(in_pieces, whole, x, q)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -101,9 +100,9 @@ def with_decoded(x: Coded, q: Coded, dot: Dot, side: int, multiply: Multiply) ->
         total = _indexing.fold(add_piece, shape[axis], step, jnp.zeros_like(whole(x, q, exact)))
         return total.astype(dot.dtype)
 
-    if math.prod(x.coding.shape) <= SMALLEST:
+    if at_most(math.prod(x.coding.shape), SMALLEST):
         return whole(x, q)
-    return _by_platform(in_pieces, whole, x, q)
+    return _indexing.by_platform(in_pieces, whole, x, q)
 
 
 def _width(dtype: Any) -> tuple[bool, bool, int]:
@@ -125,12 +124,12 @@ def with_integers(operands: tuple[Coded, Coded], dot: Dot) -> jax.Array:
     """`dot` of two int8 operands, summed exactly in int32 and scaled afterwards."""
     exact = dataclasses.replace(dot, dtype=jnp.int32, precision=None)
     operands = operands[0].with_plain_scales(), operands[1].with_plain_scales()
-    side = int(operands[1].stored.size >= operands[0].stored.size)
+    side = int(at_most(operands[0].stored.size, operands[1].stored.size))
 
     def in_pieces(*operands: Coded) -> jax.Array:
         return _loop(operands[1 - side].stored, operands[side], exact, side, lambda q: q.stored)
 
-    total = _by_platform(in_pieces, lambda a, b: exact(a.stored, b.stored), *operands)
+    total = _indexing.by_platform(in_pieces, lambda a, b: exact(a.stored, b.stored), *operands)
     wide = max((q.coding.wide for q in operands), key=_width)
     scales = [
         jnp.broadcast_to(
@@ -147,14 +146,6 @@ def with_integers(operands: tuple[Coded, Coded], dot: Dot) -> jax.Array:
     return (total.astype(wide) * lifted * outer(*(1 / lift for lift in lifts))).astype(dot.dtype)
 
 
-def _by_platform(
-    on_cpu: Callable[..., jax.Array], elsewhere: Callable[..., jax.Array], *args: jax.Array | Coded
-) -> jax.Array:
-    if _indexing.is_on_automatic_mesh(args):
-        return elsewhere(*args)
-    return lax.platform_dependent(*args, cpu=on_cpu, default=elsewhere)
-
-
 def _apply(dot: Dot, side: int, x: jax.Array, weight: jax.Array) -> jax.Array:
     return dot(x, weight) if side else dot(weight, x)
 
@@ -162,8 +153,9 @@ def _apply(dot: Dot, side: int, x: jax.Array, weight: jax.Array) -> jax.Array:
 def _plan(q: Coded, rows: int) -> tuple[int, int]:
     """The axis to walk, and the size of a piece along it."""
     size = math.prod(q.coding.shape)
-    share = size // (_PIECES if rows < _MANY_ROWS else _PIECES_FOR_MANY_ROWS)
-    target = min(max(share, SMALLEST), _LARGEST if rows < _MANY_ROWS else 8 * _LARGEST)
+    are_few = at_most(rows, _MANY_ROWS - 1)
+    share = size // (_PIECES if are_few else _PIECES_FOR_MANY_ROWS)
+    target = min(max(share, SMALLEST), _LARGEST if are_few else 8 * _LARGEST)
     return _indexing.pieces(q, target)
 
 

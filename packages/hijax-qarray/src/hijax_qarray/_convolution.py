@@ -24,7 +24,7 @@ _PIECES = 16
 @hijax.primitive(name="convolve_q")
 def convolve(x: jax.Array, q: QArray, *, conv: Convolution, to: Any = None) -> jax.Array:
     """`conv(x, q)`. Given the type of an input, it is the transpose, from a cotangent `to` that."""
-    return _in_pieces(x, opened(q), conv, to)
+    return _convolved(x, opened(q), conv, to)
 
 
 def _dense(x: jax.Array, kernel: jax.Array, conv: Convolution, to: Any) -> jax.Array:
@@ -48,11 +48,16 @@ def _plan(q: Coded, conv: Convolution) -> tuple[int, int]:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
+def _convolved(x: jax.Array, q: Coded, conv: Convolution, to: Any) -> jax.Array:
+    whole = lambda x, q: _dense(x, q.dense(), conv, to)
+    return _indexing.by_platform(lambda x, q: _in_pieces(x, q, conv, to), whole, x, q)
+
+
 def _in_pieces(x: jax.Array, q: Coded, conv: Convolution, to: Any) -> jax.Array:
     q = q.with_plain_scales() if q.is_flat else q
     (axis, step), shape = _plan(q, conv), q.coding.shape
     whole = _dense(x, q.dense(), conv, to)
-    if step >= shape[axis] or _indexing.is_on_automatic_mesh((x, q)):
+    if step >= shape[axis]:
         return whole
     wide = jnp.result_type(
         *(jnp.float64 if y.dtype == jnp.float64 else q.coding.wide for y in (x, whole))

@@ -12,6 +12,7 @@ import hijax
 from hijax.operations import Dot
 from hijax_qarray import _activations, _blocked
 from hijax_qarray._activations import exact
+from hijax_qarray._axes import at_most
 from hijax_qarray._coded import Coded
 from hijax_qarray._formats import BASIC
 from hijax_qarray._rescale import with_plain_scales
@@ -71,7 +72,7 @@ def _multiply(left: Any, right: Any, dot: Dot) -> jax.Array:
         operands = left, right = exact(left), exact(right)
         if _blocked.fits_int32((coding_of(left), coding_of(right)), dot):
             return _blocked.with_integers((opened(left), opened(right)), dot)
-        side = int(right.size >= left.size)
+        side = int(at_most(left.size, right.size))
         smaller, larger = opened(operands[1 - side]), opened(operands[side])
         return _blocked.with_decoded(smaller, larger, dot, side, _with_piece)
     side = int(is_quantized(right))

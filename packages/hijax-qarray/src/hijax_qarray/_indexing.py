@@ -1,5 +1,6 @@
 """Parts of a quantized array, without decoding the rest."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+import hijax
 from hijax_qarray import _packing
 from hijax_qarray._axes import replaced
 from hijax_qarray._coded import Coded, Part
@@ -45,11 +47,15 @@ def fold(
     return add(count * step, rest, total) if rest else total
 
 
-def is_on_automatic_mesh(tree: object) -> bool:
-    """Whether the compiler chooses shardings. It would gather an array in order to slice it."""
-    own = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
-    meshes = jax.sharding.get_abstract_mesh(), *own
-    return any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
+def by_platform(
+    on_cpu: Callable[..., jax.Array], elsewhere: Callable[..., jax.Array], *args: jax.Array | Coded
+) -> jax.Array:
+    """Work in pieces on CPU. An accelerator's compiler fuses the decoding into what uses it."""
+    shapes = [x.coding.shape for x in args if isinstance(x, Coded)]
+    if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
+        return hijax.decode_late(elsewhere, *args)
+    locally = functools.partial(lax.platform_dependent, cpu=on_cpu, default=elsewhere)
+    return hijax.decode_late(elsewhere, *args, locally=locally)
 
 
 def _slice(x: jax.Array, axis: int, start: int | jax.Array, size: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""`ragged_dot` with a quantized stack of experts, of which it decodes only those that get rows."""
+"""`ragged_dot` with a quantized stack of experts, of which a CPU decodes only those that get rows."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax import lax
 
 import hijax
 from hijax.operations import Dot, RaggedDot
-from hijax_qarray import _activations, _dot, _layout
+from hijax_qarray import _activations, _dot, _indexing, _layout
 from hijax_qarray._activations import exact
 from hijax_qarray._axes import replaced
 from hijax_qarray._coded import Coded
@@ -23,10 +23,22 @@ _MOST_ROWS = 512
 @hijax.primitive(name="ragged_dot_q")
 def ragged_dot(x: jax.Array, q: QArray, sizes: jax.Array, *, ragged: RaggedDot) -> jax.Array:
     """`ragged(x, q, sizes)`, where there are no batch axes and `x` has only its ragged axis free."""
-    return _by_tiles(x, opened(q), sizes, ragged)
+    return _multiply(x, opened(q), sizes, ragged)
 
 
 @functools.partial(jax.jit, static_argnums=3)
+def _multiply(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> jax.Array:
+    def whole(x: jax.Array, q: Coded, sizes: jax.Array) -> jax.Array:
+        result = jax.eval_shape(ragged, x, q.dense(), sizes)
+        if q.coding.activations:
+            x = _activations.rounded(x, _activations.axes_of(Dot(ragged.contracting), 1))
+        return ragged(x, q.dense(), sizes).astype(result.dtype)
+
+    by_tiles = functools.partial(_by_tiles, ragged=ragged)
+    is_symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
+    return _indexing.by_platform(whole if is_symbolic else by_tiles, whole, x, q, sizes)
+
+
 def _by_tiles(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> jax.Array:
     """Cut each expert's run of rows into tiles of one size, and multiply a tile at a time."""
     group, rows = ragged.group or 0, x.shape[ragged.ragged]

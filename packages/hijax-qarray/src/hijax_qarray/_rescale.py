@@ -10,6 +10,7 @@ from jax import lax
 
 import hijax
 from hijax_qarray import _indexing
+from hijax_qarray._axes import at_most
 from hijax_qarray._coded import Coded, Part, any_in_group, in_dtype, wide_dtype
 from hijax_qarray._type import QArray, closed, opened
 
@@ -109,26 +110,32 @@ def _overflowed(q: Coded, is_lost: Callable[[Coded], jax.Array], possible: jax.A
     def within(q: Coded) -> jax.Array:
         return any_in_group(is_lost(q), q.coding)
 
-    def repeat(count: int, body: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+    def repeat(
+        count: jax.Array, q: Coded, body: Callable[[jax.Array, jax.Array], jax.Array]
+    ) -> jax.Array:
         # JAX can batch this on a mesh, but not a `cond`, nor a counter that starts as a constant.
-        start = possible.astype(jnp.int32) * count, none
         step = lambda carry: (carry[0] - 1, body(carry[0] - 1, carry[1]))
+        start = count, jnp.zeros_like(within(q))
         return lax.while_loop(lambda carry: carry[0] > 0, step, start)[1]
 
-    coding, size = q.coding, math.prod(q.coding.shape)
-    none = jnp.zeros_like(within(q))
-    sharded = any(jax.typeof(q.stored).sharding.spec.partitions)
-    if size <= _PIECE or sharded or _indexing.is_on_automatic_mesh(q):
-        return repeat(1, lambda *_: within(q))
-    axis, step = _indexing.pieces(q, _PIECE)
-    count, rest = divmod(coding.shape[axis], step)
+    def at_once(q: Coded, needed: jax.Array) -> jax.Array:
+        return repeat(needed, q, lambda *_: within(q))
 
-    def add_piece(index: int | jax.Array, found: jax.Array, size: int = step) -> jax.Array:
-        own = within(_indexing.cut(q, axis, index * step, size))
-        if (block := coding.blocks[axis]) is None:
-            return found | own
-        first, along = index * step // block, coding.scale_axes.index(axis)
-        return lax.dynamic_update_slice_in_dim(found, own, first, along)
+    def in_pieces(q: Coded, needed: jax.Array) -> jax.Array:
+        axis, step = _indexing.pieces(q, _PIECE)
+        count, rest = divmod(coding.shape[axis], step)
 
-    found = repeat(count, add_piece) if count else none
-    return add_piece(count, found, rest) if rest else found
+        def add_piece(index: int | jax.Array, found: jax.Array, size: int = step) -> jax.Array:
+            own = within(_indexing.cut(q, axis, index * step, size))
+            if (block := coding.blocks[axis]) is None:
+                return found | own
+            first, along = index * step // block, coding.scale_axes.index(axis)
+            return lax.dynamic_update_slice_in_dim(found, own, first, along)
+
+        found = repeat(needed * count, q, add_piece) if count else jnp.zeros_like(within(q))
+        return add_piece(count, found, rest) if rest else found
+
+    coding, needed = q.coding, possible.astype(jnp.int32)
+    if at_most(math.prod(coding.shape), _PIECE) or any(jax.typeof(q.stored).sharding.spec):
+        return at_once(q, needed)
+    return _indexing.by_platform(in_pieces, at_once, q, needed)

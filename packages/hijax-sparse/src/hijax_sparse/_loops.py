@@ -30,6 +30,10 @@ def _add(y: Array, values: Array, targets: Array, sources: Array, x: Array) -> A
     return y.at[targets].add(updates, mode="drop", wrap_negative_indices=False)
 
 
+def _fits_at_once(numbers: int) -> bool:
+    return jax.export.is_symbolic_dim(numbers) or numbers <= AT_ONCE
+
+
 def _block(x: Array) -> int:
     return max(BLOCK // x.shape[1], 1)
 
@@ -40,7 +44,7 @@ def accumulate(values: Array, targets: Array, sources: Array, x: Array, size: in
         return jnp.zeros_like(x, shape=(size, x.shape[1]))
     operands = values, targets, sources, x
     at_once = lambda *operands: _add(jnp.zeros((size, x.shape[1]), x.dtype), *operands)
-    if values.size * x.shape[1] <= AT_ONCE:
+    if _fits_at_once(values.size * x.shape[1]):
         return at_once(*operands)
     return lax.platform_dependent(*operands, cpu=functools.partial(_large, size), default=at_once)
 
@@ -117,7 +121,7 @@ def sample(targets: Array, sources: Array, y: Array, x: Array) -> Array:
         total = jnp.dot(_read(y, target) * _read(x, source), ones, precision="highest")
         return jnp.where(target < len(y), total, 0)
 
-    if targets.size * x.shape[1] <= AT_ONCE:
+    if _fits_at_once(targets.size * x.shape[1]):
         return jax.vmap(one)((targets, sources))
     in_blocks = functools.partial(lax.map, one, batch_size=_block(x))
     return lax.platform_dependent((targets, sources), cpu=in_blocks, default=jax.vmap(one))

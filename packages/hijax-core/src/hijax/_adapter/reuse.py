@@ -1,19 +1,21 @@
 """Running a loop or a `shard_map` outside `jit` without compiling it again.
 
 JAX finds a compiled program by the identity of its jaxpr, and a body that is traced anew has a new
-one. So each jaxpr is exchanged for the first that was seen with the same structure. Unlike a cache
-of functions, this is right when a body reads a variable that has changed.
+one. So an equation that has bodies runs as the `jit` of the first that had the same structure.
+Unlike a cache of functions, this is right when a body reads a variable that has changed.
 """
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import jax
 import numpy as np
-from jax._src import core
+from jax._src import core, source_info_util
 from jax._src import linear_util as lu
 
 from hijax._adapter import tracing
-from hijax._adapter.values import Tree
+from hijax._adapter.values import Tree, Value
 
 _JAXPRS = core.Jaxpr, core.ClosedJaxpr
 _CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
@@ -35,47 +37,37 @@ def call(function: Callable[[], Tree], context: Hashable) -> Tree:
         return function()
     staged = tracing.stage(function)
     with_rules = tracing.may_be_differentiated()
-    seen = _seen((context, with_rules))
-
-    def first(param: object) -> object:
-        if type(param) is tuple:
-            return tuple(map(first, param))
-        if not isinstance(param, _JAXPRS):
-            return param
-        try:
-            key = _structure(param, with_rules)
-        except _Incomparable:
-            return param
-        seen[key] = found = seen.pop(key, param)
-        while len(seen) > _MOST_PROGRAMS:
-            seen.pop(next(iter(seen)), None)
-        return found
-
-    jaxpr = staged.program.opened()
-    equations = [e.replace(params={k: first(v) for k, v in e.params.items()}) for e in jaxpr.eqns]
-    program = tracing.Program(jaxpr.replace(eqns=equations), staged.program.consts)
-    return staged.structure.unflatten(program())
+    seen, jaxpr = _seen((context, with_rules)), staged.program.jaxpr
+    known = dict(zip(staged.program.binders, staged.program.consts))
+    read = lambda x: x.val if isinstance(x, core.Literal) else known[x]
+    for e in jaxpr.eqns:
+        run = _binder(e.primitive, e.params)
+        with contextlib.suppress(_Incomparable):
+            if any(True for _ in core.jaxprs_in_params(e.params)):
+                key = _operation(e, with_rules)
+                seen[key] = run = seen.pop(key, None) or jax.jit(run)
+        with source_info_util.user_context(e.source_info.traceback), e.ctx.manager:
+            known.update(zip(e.outvars, run(*map(read, e.invars))))
+    for key in list(seen)[:-_MOST_PROGRAMS]:
+        seen.pop(key, None)
+    return staged.structure.unflatten(map(read, jaxpr.outvars))
 
 
-def _structure(jaxpr: Any, with_rules: bool) -> Hashable:
-    program = tracing.as_program(jaxpr)
-    numbers = {var: n for n, var in enumerate(program.binders)}
+def _binder(primitive: Any, params: dict[str, object]) -> tracing.FlatFunction:
+    def bind(*args: Value) -> list[Value]:
+        result = primitive.bind(*args, **primitive.get_bind_params(params))
+        return list(result) if primitive.multiple_results else [result]
 
-    def atom(x: Any) -> Hashable:
-        return (x.aval, _bits(x.val)) if isinstance(x, core.Literal) else numbers[x]
+    bind.__name__ = primitive.name
+    return bind
 
-    def equation(e: Any) -> Hashable:
-        params = e.params
-        if e.primitive.name in _CUSTOM_DERIVATIVES and not with_rules:
-            params = {"call_jaxpr": params["call_jaxpr"]}
-        inputs = tuple(map(atom, e.invars))
-        for var in e.outvars:
-            numbers[var] = len(numbers)
-        return e.primitive, e.ctx, inputs, param(params), tuple(var.aval for var in e.outvars)
+
+def _operation(e: Any, with_rules: bool) -> Hashable:
+    """All of an equation but its operands."""
 
     def param(x: object) -> Hashable:
         if isinstance(x, _JAXPRS):
-            return _structure(x, with_rules)
+            return _structure(tracing.as_program(x), with_rules)
         if isinstance(x, lu.WrappedFun) or not isinstance(x, Hashable | dict | list | np.ndarray):
             raise _Incomparable
         if isinstance(x, dict):
@@ -84,15 +76,29 @@ def _structure(jaxpr: Any, with_rules: bool) -> Hashable:
             return type(x), *map(param, x)
         return type(x), _bits(x) if isinstance(x, float | complex | np.ndarray | np.generic) else x
 
+    ignores_rules = e.primitive.name in _CUSTOM_DERIVATIVES and not with_rules
+    params = e.params["call_jaxpr"] if ignores_rules else e.params
+    return e.primitive, e.ctx, param(params), tuple(var.aval for var in e.outvars)
+
+
+def _structure(program: tracing.Program, with_rules: bool) -> Hashable:
     if any(isinstance(const, core.Tracer) for const in program.consts):
         raise _Incomparable
-    # The jaxpr that is kept holds its constants, so that no other object can take their ids.
-    constants = tuple(map(id, program.consts))
-    inputs = tuple(var.aval for var in program.binders)
-    body = tuple(map(equation, program.jaxpr.eqns))
-    return type(jaxpr), constants, inputs, body, tuple(map(atom, program.jaxpr.outvars))
+    equations = program.jaxpr.eqns
+    defined = [*program.binders, *(var for e in equations for var in e.outvars)]
+    numbers = {var: n for n, var in enumerate(defined)}
+    atom = lambda x: (x.aval, _bits(x.val)) if isinstance(x, core.Literal) else numbers[x]
+    return (
+        # The equation that is kept holds its constants, so no other object can take their ids.
+        tuple(map(id, program.consts)),
+        tuple(var.aval for var in program.binders),
+        tuple((_operation(e, with_rules), *map(atom, e.invars)) for e in equations),
+        tuple(map(atom, program.jaxpr.outvars)),
+    )
 
 
 def _bits(number: Any) -> Hashable:
+    if isinstance(number, jax.Array) and jax.dtypes.issubdtype(number.dtype, jax.dtypes.extended):
+        raise _Incomparable
     array = np.asarray(number)
     return array.shape, array.dtype, array.tobytes()

@@ -1,6 +1,7 @@
 """The state of JAX's tracer, and conversions between functions and jaxprs."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -39,8 +40,10 @@ def under_trace(trace: Any) -> AbstractContextManager[Any]:
 
 def evaluate_apart(function: Callable[[], Any]) -> Any:
     """Compile and run a function of constants, outside any transformation and mesh."""
-    with core.eval_context(), jax.set_mesh(None), config._check_vma(False):
-        return jax.jit(function)()
+    # Traces, meshes and JAX's other settings belong to a thread.
+    run = jax.enable_x64(config.enable_x64.value)(jax.jit(function))
+    with futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
 
 
 def keeps_hi_values() -> bool:

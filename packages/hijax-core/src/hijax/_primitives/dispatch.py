@@ -104,13 +104,11 @@ class Application(Resolved):
 
     def _by_platform(self, *components: Any) -> Values:
         default, branches = self._implementations()
-        avals = list(map(values.typeof, components))
-        if all(isinstance(aval, values.ShapedArray) for aval in avals):
-            # An exported program must run where no kernel's library is installed.
-            default = tracing.trace(default, avals, lower=True)
-            for platform, kernel in branches.items():
-                program = tracing.trace(kernel, avals, lower=True)
-                branches[platform] = functools.partial(lowerings.unless_exported, program, default)
+        if all(isinstance(values.typeof(x), values.ShapedArray) for x in components):
+            branches = {
+                platform: functools.partial(lowerings.choose, kernel, default, kernels.is_unfit)
+                for platform, kernel in branches.items()
+            }
         return lax.platform_dependent(*components, default=default, **branches)
 
     def expansion(self, args: Values) -> tracing.Program:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from hijax._adapter.lowerings import Purpose
 from hijax._plugins import manager
 from hijax._protocol import lowering
 
@@ -18,9 +19,14 @@ _enabled = jax.make_user_context(True)
 def use_kernels(enabled: bool) -> AbstractContextManager[Any]:
     """A context manager that lets primitives use plugins' kernels, or keeps them to `expand`.
 
-    A program that `jax.export` lowers never uses them.
+    Kernels are never used by `jax.export`, nor on values that only `in_shardings` puts on a mesh.
     """
     return _enabled(bool(enabled))
+
+
+def is_unfit(purpose: Purpose) -> bool:
+    """An export must run without a kernel's library, and the compiler cannot partition a kernel."""
+    return purpose.is_exported or purpose.is_placed_late
 
 
 def find(primitive: Any) -> dict[str, Callable[..., Any]]:

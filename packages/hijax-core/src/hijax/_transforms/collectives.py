@@ -16,6 +16,7 @@ from hijax._components.stand_ins import unlift
 from hijax._protocol import batch_dims, lowering
 from hijax._protocol.lowering import is_hi
 from hijax._transforms.placement import spread_spec
+from hijax._trees import materialize
 from hijax._types.derived import DerivedType
 
 AxisName = Hashable
@@ -204,8 +205,8 @@ def ppermute(x: Tree, axis_name: AxisName, perm: Sequence[tuple[int, int]]) -> T
 @functools.lru_cache(maxsize=256)
 def _zeros_make_zero(ty: Type) -> bool:
     def is_zero() -> jax.Array:
-        value = ty.raise_val(*(jnp.zeros(aval.shape, aval.dtype) for aval in ty.lo_ty()))
-        return jnp.all(ty.materialize(value) == 0)
+        zeros = [jnp.zeros(aval.shape, aval.dtype) for aval in ty.lo_ty()]
+        return jnp.all(materialize(split_join.join(ty, zeros)) == 0)
 
     return bool(tracing.evaluate_apart(is_zero))
 

@@ -103,6 +103,11 @@ def export(s: Subject) -> None:
     """`vmap` of the operation, exported for a batch of any size."""
     rows, (count,) = s.samples(3), jax.export.symbolic_shape("count")
     stack_type = lambda x: (ty := jax.typeof(x)).inc_rank(count, ty.leading_axis_spec())
-    exported = hijax.export.export(hijax.vmap(s.actual))(*jax.tree.map(stack_type, s.args))
+    types = jax.tree.map(stack_type, s.args)
+    try:
+        hijax.export.export(hijax.vmap(s.expected))(*types)
+    except Exception as error:
+        raise NotApplicable(f"the reference cannot be exported so: {error}") from None
+    exported = hijax.export.export(hijax.vmap(s.actual))(*types)
     expected = _trees.stack([s.value(row) for row in rows])
     s.close("The exported function", exported.call(*_trees.stack(rows)), expected)
