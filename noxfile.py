@@ -19,7 +19,7 @@ PURE = sorted({path.parent.name for path in ROOT.glob("packages/*/pyproject.toml
 # For each supported minor version of JAX: the requirement, and the oldest Python that has it.
 JAX = {"0.10": ("jax==0.10.2", 11), "0.11": ("jax==0.11.*", 12), "0.12": ("jax==0.12.*", 12)}
 TEST_TOOLS = ["pytest-xdist", "hypothesis", "optax", "flax", "equinox", "orbax-checkpoint", "nox"]
-TEST_TOOLS += ["tokenizers>=1"]
+TEST_TOOLS += ["mypy", "tokenizers>=1"]
 EXAMPLE_TOOLS = ["huggingface_hub", "tokenizers>=1", "optax"]
 PEERS = ["llama-cpp-python", "transformers", "accelerate", "compressed-tensors", "bitsandbytes"]
 PEERS += ["peft", "mlx[cpu]" if sys.platform == "linux" else "mlx", "torch==2.13.0"]

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+import hijax
+
 
 def interleaved(
     contenders: Mapping[str, Callable[[], Any]], rounds: int, calls: int = 1, settle: bool = False
@@ -30,5 +32,4 @@ def interleaved(
 
 
 def table(header: list[str], rows: list[list[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+    return "\n".join(hijax.format_table([header, *rows], markdown=True))

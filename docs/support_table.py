@@ -3,6 +3,7 @@
 import inspect
 import pathlib
 
+import hijax
 from hijax_testing import _runner
 from hijax_testing._checks import CHECKS
 
@@ -29,12 +30,12 @@ def cell(cases: list, check: object) -> str:
 
 def main() -> None:
     cases = [_runner.plugin_cases(name)[1] for name in COLUMNS]
-    rows = [["Check", "What it checks", *COLUMNS.values()], ["---"] * (2 + len(COLUMNS))]
+    rows = [["Check", "What it checks", *COLUMNS.values()]]
     for name, check in CHECKS.items():
         summary = " ".join(inspect.getdoc(check.function).split("\n\n")[0].split())
         rows.append([f"`{name}`", summary, *(cell(own, check) for own in cases)])
         print(*rows[-1][:1], *rows[-1][2:], sep="  ", flush=True)
-    table = "\n".join("| " + " | ".join(row) + " |" for row in rows)
+    table = "\n".join(hijax.format_table(rows, markdown=True))
     pathlib.Path(__file__).with_name("support.md").write_text(f"{INTRODUCTION}\n{table}\n")
 
 

@@ -46,10 +46,12 @@ from hijax._primitives.rule_helpers import (
 )
 from hijax._protocol.specs import HiPspec, MappingSpec
 from hijax._selection import map_selected
+from hijax._short.bases import HiArray, HiValue
 from hijax._short.hitype import component, hitype
 from hijax._short.overload import overload, overloads_of
 from hijax._short.primitive import primitive
 from hijax._stepping import apply_tangent
+from hijax._tables import format_table
 from hijax._transforms.axis_types import auto_axes, explicit_axes
 from hijax._transforms.callbacks import io_callback, pure_callback
 from hijax._transforms.collectives import (
@@ -81,10 +83,16 @@ from hijax._types.derived import DerivedType
 from hijax._types.layout import Layout
 
 if _typing.TYPE_CHECKING:
+    from hijax import equinox as equinox
+    from hijax import export as export
+    from hijax import nnx as nnx
+    from hijax import orbax as orbax
     from hijax._storage.browsing import read_contents
     from hijax._storage.loading import load
     from hijax._storage.readers import Contents, Entry
     from hijax._storage.saving import save
+
+    __version__: str
 
 _tracing.hide_frames(_os.path.dirname(__file__) + _os.sep)
 
@@ -99,9 +107,11 @@ __all__ = [
     "DerivedType",
     "Entry",
     "GradAccum",
+    "HiArray",
     "HiPrim",
     "HiPspec",
     "HiType",
+    "HiValue",
     "Layout",
     "MappingSpec",
     "MaterializationError",
@@ -133,6 +143,7 @@ __all__ = [
     "explain",
     "explicit_axes",
     "fori_loop",
+    "format_table",
     "from_arrays",
     "hessian",
     "hitype",
@@ -199,7 +210,7 @@ _LAZY = {
 _LIBRARIES = ("equinox", "export", "nnx", "orbax")
 
 
-def __getattr__(name: str) -> _typing.Any:
+def _on_first_use(name: str) -> object:
     if name == "__version__":
         return _manager.core_version()
     if name in _LIBRARIES:
@@ -209,6 +220,10 @@ def __getattr__(name: str) -> _typing.Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'hijax' has no attribute {name!r}")
     return getattr(_importlib.import_module(_LAZY[name]), name)
+
+
+if not _typing.TYPE_CHECKING:  # A type checker would let any misspelt name through it.
+    __getattr__ = _on_first_use
 
 
 def __dir__() -> list[str]:

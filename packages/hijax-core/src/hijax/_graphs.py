@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from hijax._adapter.values import Tree, TreeDef
 from hijax._protocol.lowering import is_hi
 
 KeyPath = tuple[Any, ...]
@@ -95,7 +96,7 @@ class Shell(NamedTuple):
     """An object, or the tree around all objects, flattened as far as the objects inside it."""
 
     kind: type
-    structure: Any
+    structure: TreeDef
     items: list[Any]
 
 
@@ -166,7 +167,7 @@ class Builder:
     def __init__(self, shells: Mapping[int, Shell], existing: Mapping[int, object]) -> None:
         self._shells, self.objects = shells, dict(existing)
 
-    def build(self, index: int = ROOT) -> Any:
+    def build(self, index: int = ROOT) -> Tree:
         """What one shell holds, with objects in place of its links."""
         _, structure, items = self._shells[index]
         return structure.unflatten([self._object(x.index) if type(x) is Link else x for x in items])
@@ -190,7 +191,7 @@ def leaves(tree: object) -> list[Any]:
 
 def map_leaves(
     f: Callable[[Any], object], tree: object, is_leaf: Callable[[Any], bool] | None = None
-) -> Any:
+) -> Tree:
     """`jax.tree.map`, which visits what is shared once, and keeps it shared."""
     if loaded_nnx() is None:
         return jax.tree.map(f, tree, is_leaf=is_leaf)

@@ -7,17 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from hijax._adapter.values import Tree, Value
 from hijax._graphs import Builder, Graph, is_state
 from hijax._protocol.lowering import is_hi
 
 
 def map_selected(
     f: Callable[[str, Any], Any],
-    tree: Any,
+    tree: Tree,
     select: str | Callable[[str, Any], bool],
     *,
     share_state: bool = False,
-) -> Any:
+) -> Tree:
     """Replace the chosen arrays and hi values of a pytree by `f(path, leaf)`.
 
     A Flax NNX variable or module that is shared stays shared. It is chosen if any of its paths is,
@@ -61,7 +62,7 @@ def _apply(f: Callable[[str, Any], Any], path: str, leaf: object) -> object:
         raise
 
 
-def is_selected(select: Any, path: str, leaf: Any) -> bool:
+def is_selected(select: Any, path: str, leaf: Value) -> bool:
     if callable(select):
         return bool(select(path, leaf))
     try:

@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from hijax._adapter import tracing, values
+from hijax._adapter.auxiliary import with_aux
 from hijax._adapter.values import Tree, Type, Value
 from hijax._components import pack_unpack, retraction, split_join, stand_ins
 from hijax._components.materialize import materialize_value
@@ -112,14 +113,11 @@ def _check_tangent(ty: Type, given: Type) -> None:
 def _value_class(ty: Type) -> type:
     if lowering.is_declared(ty):
         return ty._declaration.value_class
-    found: list[type] = []
 
-    def build(*arrays: Value) -> list[Value]:
-        found.append(type(lowering.raise_all([ty], arrays)[0]))
-        return []
+    def build(*arrays: Value) -> tuple[list[Value], type]:
+        return [], type(lowering.raise_all([ty], arrays)[0])
 
-    tracing.trace(build, ty.lo_ty(), lower=True)
-    return found[0]
+    return with_aux(tracing.trace, build, ty.lo_ty(), lower=True)[1]
 
 
 @primitive(out_type=lambda ty, tangent, step: ty, name="apply_tangent")

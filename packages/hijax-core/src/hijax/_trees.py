@@ -10,24 +10,24 @@ import numpy as np
 
 from hijax import _graphs
 from hijax._adapter import values
-from hijax._adapter.values import Type
+from hijax._adapter.values import Tree, Type
 from hijax._components import split_join, stand_ins
 from hijax._components.materialize import materialize_value
 from hijax._protocol import lowering
 from hijax._protocol.lowering import is_hi, stands_for_array
 
 
-def materialize(tree: Any) -> Any:
+def materialize(tree: Tree) -> Tree:
     """Replace each hi value that stands for an array by that array. Other leaves pass through."""
 
-    def visit(leaf: Any) -> Any:
+    def visit(leaf: object) -> object:
         is_dense = is_hi(leaf) and stands_for_array(values.typeof(leaf))
         return materialize_value(leaf) if is_dense else stand_ins.expose(leaf)
 
     return _graphs.map_leaves(visit, tree)
 
 
-def nbytes(tree: Any) -> int:
+def nbytes(tree: Tree) -> int:
     """The bytes that a tree's arrays, and its hi values' components, take up."""
     total = 0
     for leaf in map(stand_ins.unlift, _graphs.leaves(tree)):
@@ -81,10 +81,10 @@ class Arrays:
         return cls(children[0], kind.ty)
 
 
-def to_arrays(tree: Any) -> Any:
+def to_arrays(tree: Tree) -> Tree:
     """Replace each hi leaf by a pytree node of plain arrays, for code that knows only arrays."""
 
-    def visit(leaf: Any) -> Any:
+    def visit(leaf: object) -> object:
         if not is_hi(leaf := stand_ins.unlift(leaf)):
             return leaf
         return Arrays(
@@ -94,10 +94,10 @@ def to_arrays(tree: Any) -> Any:
     return _graphs.map_leaves(visit, tree)
 
 
-def from_arrays(tree: Any) -> Any:
+def from_arrays(tree: Tree) -> Tree:
     """Undo `to_arrays`. The arrays may have gained or lost leading batch axes in between."""
 
-    def visit(node: Any) -> Any:
+    def visit(node: object) -> object:
         if not isinstance(node, Arrays):
             return node
         expected = node.type.lo_ty()
@@ -114,7 +114,7 @@ def from_arrays(tree: Any) -> Any:
         values.typeof(value)
         return value
 
-    def is_code(aval: Any) -> bool:
+    def is_code(aval: Type) -> bool:
         return isinstance(aval.dtype, np.dtype) and aval.dtype.kind in "biu"
 
     return _graphs.map_leaves(visit, tree, is_leaf=lambda node: isinstance(node, Arrays))

@@ -3,6 +3,7 @@
 import builtins
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -20,7 +21,7 @@ def callback(
     ordered: bool = False,
     partitioned: bool = False,
     **kwargs: Tree,
-) -> Callable[..., None] | None:
+) -> Callable[..., object] | None:
     """`jax.debug.callback`. With only options, it returns a function that takes the rest."""
     if callback is None:
         return functools.partial(_callback, ordered=ordered, partitioned=partitioned)
@@ -38,9 +39,9 @@ def print(
     partitioned: bool = False,
     skip_format_check: bool = False,
     **kwargs: Tree,
-) -> Callable[..., None] | None:
+) -> Callable[..., object] | None:
     """`jax.debug.print`. The format string gets each hi value itself, so it can say `{q.scale}`."""
-    options = {"ordered": ordered, "partitioned": partitioned}
+    options: dict[str, Any] = {"ordered": ordered, "partitioned": partitioned}
     if fmt is None:
         return functools.partial(print, **options, skip_format_check=skip_format_check)
     if not any(is_hi(unlift(leaf)) for leaf in jax.tree.leaves((args, kwargs))):

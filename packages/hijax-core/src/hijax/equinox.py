@@ -15,6 +15,7 @@ import equinox as eqx
 import jax
 
 from hijax._adapter import values
+from hijax._adapter.values import Tree, TreeDef
 from hijax._jit.jitted import Jitted, jit
 from hijax._parameters import has_derivatives
 from hijax._protocol.lowering import is_hi
@@ -51,7 +52,7 @@ class _Filtered:
 
     arrays: list[object]
     others: tuple[tuple[type, object] | None, ...] = dataclasses.field(metadata={"static": True})
-    structure: Any = dataclasses.field(metadata={"static": True})
+    structure: TreeDef = dataclasses.field(metadata={"static": True})
 
     @staticmethod
     def of(tree: object) -> "_Filtered":
@@ -59,7 +60,7 @@ class _Filtered:
         others = tuple(None if is_array(x) else (type(x), x) for x in leaves)
         return _Filtered([x for x, other in zip(leaves, others) if not other], others, structure)
 
-    def whole(self) -> Any:
+    def whole(self) -> Tree:
         arrays = iter(self.arrays)
         return self.structure.unflatten(x[1] if x else next(arrays) for x in self.others)
 
@@ -97,7 +98,7 @@ def filter_jit(fun: Callable[..., Any] | None = None, *, donate: _Donate = "none
     signature = inspect.signature(fun)
 
     @functools.wraps(fun, updated=())
-    def jitted(*args: Any, **kwargs: Any) -> Any:
+    def jitted(*args: Tree, **kwargs: Tree) -> Tree:
         bound = signature.bind(*args, **kwargs)
         parts = map(_Filtered.of, (fun, bound.args[:1], (bound.args[1:], bound.kwargs)))
         if not donate.startswith("all"):
@@ -110,13 +111,13 @@ def filter_jit(fun: Callable[..., Any] | None = None, *, donate: _Donate = "none
 
 
 def _differentiating(
-    transform: Callable[..., Any], fun: Callable[..., Any], **options: Any
+    transform: Callable[..., Any], fun: Callable[..., Any], **options: object
 ) -> Callable[..., Any]:
     if "argnums" in options:
         raise ValueError("Only the first argument is differentiated. Put several in a tuple there.")
 
     @functools.wraps(fun, updated=())
-    def derivative(model: object, /, *args: Any, **kwargs: Any) -> Any:
+    def derivative(model: object, /, *args: Tree, **kwargs: Tree) -> Tree:
         params, rest = eqx.partition(model, is_inexact_array)
         of_params = lambda params: fun(eqx.combine(params, rest), *args, **kwargs)
         return transform(of_params, **options)(params)
@@ -125,7 +126,7 @@ def _differentiating(
 
 
 def filter_grad(
-    fun: Callable[..., Any] | None = None, *, has_aux: bool = False, **options: Any
+    fun: Callable[..., Any] | None = None, *, has_aux: bool = False, **options: Tree
 ) -> Callable[..., Any]:
     """`eqx.filter_grad`, which also gives each hi value in the first argument its gradient."""
     if fun is None:
@@ -134,7 +135,7 @@ def filter_grad(
 
 
 def filter_value_and_grad(
-    fun: Callable[..., Any] | None = None, *, has_aux: bool = False, **options: Any
+    fun: Callable[..., Any] | None = None, *, has_aux: bool = False, **options: Tree
 ) -> Callable[..., Any]:
     """`eqx.filter_value_and_grad`, with the gradients of `filter_grad`."""
     if fun is None:

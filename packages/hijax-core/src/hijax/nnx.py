@@ -8,6 +8,7 @@ import optax
 from flax import nnx
 
 from hijax import _parameters
+from hijax._adapter.values import Tree
 from hijax._graphs import is_variable
 from hijax._protocol.lowering import Value, is_hi
 from hijax._selection import is_selected
@@ -70,7 +71,7 @@ class Optimizer(nnx.Optimizer):
                 f"frozen={self.frozen!r} matches no parameter. The paths begin {list(seen)[:20]}."
             )
 
-    def update(self, model: object, grads: object, /, **kwargs: Any) -> Any:
+    def update(self, model: object, grads: object, /, **kwargs: object) -> Tree:
         """Take one step, in place. The keywords go to the Optax optimizer's `update`.
 
         Returns:
@@ -95,7 +96,7 @@ class Optimizer(nnx.Optimizer):
         self.step[...] += 1
         return updates
 
-    def _for_line_search(self, params: Any, seen: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _for_line_search(self, params: Tree, seen: Tree, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords, with Optax's `grad` and `value_fn` turned to the form of `seen`."""
         extra = dict(kwargs)
         if "grad" in kwargs:
@@ -108,7 +109,7 @@ class Optimizer(nnx.Optimizer):
         return extra
 
 
-def _widened(slopes: Any, parts: Any, seen: Any) -> Any:
+def _widened(slopes: Tree, parts: Tree, seen: Tree) -> Tree:
     """The gradients, with that of each hi value in the dtype in which Optax sees the value."""
     return jax.tree.map(lambda g, x, y: g.astype(y.dtype) if is_hi(x) else g, slopes, parts, seen)
 

@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 
 from hijax import _graphs
 from hijax._adapter import values
+from hijax._adapter.values import Tree, Type
 from hijax._protocol import lowering
 from hijax._protocol.lowering import is_hi
 from hijax._storage import contents, dtypes, encoding, paths, template
@@ -63,7 +64,7 @@ class Checkpointer(ocp.StandardCheckpointer):
         super().save(directory, stored, custom_metadata=metadata, **options)
 
     @overload  # type: ignore[override]
-    def restore(self, directory: str | os.PathLike[str], *, strict: bool = True) -> Any: ...
+    def restore(self, directory: str | os.PathLike[str], *, strict: bool = True) -> Tree: ...
 
     @overload
     def restore(
@@ -71,8 +72,8 @@ class Checkpointer(ocp.StandardCheckpointer):
     ) -> _T: ...
 
     def restore(
-        self, directory: str | os.PathLike[str], like: Any = None, *, strict: bool = True
-    ) -> Any:
+        self, directory: str | os.PathLike[str], like: Tree = None, *, strict: bool = True
+    ) -> Tree:
         """Read a checkpoint.
 
         Args:
@@ -123,7 +124,7 @@ def _read_record(record: object, types: NamedTypes) -> tuple[_Name, Any]:
     raise ValueError("its record of types is damaged.")
 
 
-def _hi_type(leaf: object) -> Any:
+def _hi_type(leaf: object) -> Type:
     return values.typeof(leaf) if is_hi(leaf) else leaf if lowering.is_hi_type(leaf) else None
 
 
@@ -172,10 +173,10 @@ def _check_types(
             )
 
 
-def _joined(tree: object, saved: Mapping[_Name, Any]) -> Any:
+def _joined(tree: object, saved: Mapping[_Name, Any]) -> Tree:
     """A tree that was restored without a template, with its hi values put together."""
 
-    def join(keys: _graphs.KeyPath, node: Any) -> object:
+    def join(keys: _graphs.KeyPath, node: Tree) -> object:
         ty = saved.get(_name(keys))
         return node if ty is None else from_arrays(Arrays(tuple(node["components"]), ty))
 
@@ -201,7 +202,7 @@ def _without_objects(tree: object) -> object:
     return nested
 
 
-def _with_objects(like: object, nested: object) -> Any:
+def _with_objects(like: object, nested: object) -> Tree:
     """Undo `_without_objects(like)`."""
     graph, leaves = _graphs.Graph(like), _named_leaves(nested)
     for (index, position), routes in graph.places().items():

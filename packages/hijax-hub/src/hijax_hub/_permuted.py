@@ -33,7 +33,7 @@ class PermutedTy(hijax.DerivedType):
 
 
 @hijax.hitype("... m n", type=PermutedTy)
-class Permuted:
+class Permuted(hijax.HiArray):
     """The matrix whose column `order[j]` is column `j` of `base`.
 
     GPTQ may put any columns in one group. They load as a `QArray` with each group's columns side

@@ -185,7 +185,7 @@ CASES = [
     ),
     Case(
         "slice",
-        lambda q: dequantize(_moves.slice_(q, cut=_CUT)),
+        lambda q: dequantize(_moves.slice_(q, cut=_CUT)),  # type: ignore[arg-type]
         lambda key: (_grouped(_normal(key, SHAPE)),),
         lambda x: x[4:, 1:4],
     ),

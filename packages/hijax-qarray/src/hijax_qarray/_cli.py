@@ -277,8 +277,7 @@ def _table(rows: list[tuple[str, Any, float, int]]) -> list[str]:
         (name, str(jax.typeof(q)), f"{loss:.2%}", f"{before:,}", f"{hijax.nbytes(q):,}")
         for name, q, loss, before in rows
     ]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    return ["  ".join(map("{:{}{}}".format, row, "<<>>>", widths)) for row in cells]
+    return hijax.format_table(cells, right=[2, 3, 4])
 
 
 def _printable(text: str) -> str:

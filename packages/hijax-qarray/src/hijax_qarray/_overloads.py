@@ -62,7 +62,7 @@ def ragged_dot(op: ops.RaggedDot, x: Value, q: Value, sizes: jax.Array) -> Answe
     free = [axis for axis in range(x.ndim) if axis not in (*op.contracting[0], *op.batch[0])]
     if not is_quantized(q) or op.group is None or free != [op.ragged] or 0 in (x.size, q.size):
         return NotImplemented
-    if not _is_fixed(x, q, sizes) or not _is_real(x.dtype, op.dtype):
+    if _is_sharded(x, sizes) or not _is_fixed(q) or not _is_real(x.dtype, op.dtype):
         return NotImplemented
     if op.batch != (tuple(range(batch)),) * 2 or not all(
         map(jax.typeof(q).is_batch_axis, op.batch[1])

@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -58,7 +58,7 @@ quantize_p.defjvp(_straight_through, symbolic_zeros=True)
 def _quantize_batch(
     axis_data: Any, args: Any, dims: Any, *, recipe: Recipe, calibration: str
 ) -> Any:
-    stacked = (
+    stacked: Iterator[Any] = (
         None if arg is None else hijax.move_batch_axis(axis_data, arg, dim)
         for arg, dim in zip(args, dims)
     )

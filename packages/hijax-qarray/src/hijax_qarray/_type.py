@@ -6,7 +6,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -301,7 +301,7 @@ def check_piece(recipe: Recipe, axis: int, size: int) -> None:
 
 
 @hijax.hitype(type=QArrayTy)
-class QArray:
+class QArray(hijax.HiArray):
     """An array of low-precision codes, in which each block shares a scale. `quantize` makes one.
 
     An entry is `(code - zero_point) * scale`, or `code * scale + offset`. `QArray(qvalue, scale)`
@@ -337,10 +337,6 @@ class QArray:
     table: tuple[float, ...] | None = None
     round_writes: bool = False
     activations: str | None = None
-
-    if TYPE_CHECKING:  # `hitype` adds an array's attributes and methods.
-
-        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(
         self,
@@ -457,7 +453,7 @@ def closed(q: Coded) -> QArray:
     return hijax.pack(QArray, q.stored, whole, **static_fields(q.coding))
 
 
-def is_quantized(x: Any) -> bool:
+def is_quantized(x: object) -> TypeGuard["QArray"]:
     """Whether `x` is a `QArray`, or a tracer of one."""
     return isinstance(x, QArray) or isinstance(getattr(x, "aval", None), QArrayTy)
 

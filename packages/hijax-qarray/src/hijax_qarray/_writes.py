@@ -17,9 +17,9 @@ def fitted(update: QArray | jax.Array, recipe: Recipe) -> QArray | None:
     if is_quantized(update):
         own = recipe_of(update)
         if own == recipe:
-            return update  # type: ignore[return-value]
+            return update
         if own._replace(coding=own.coding._replace(round_writes=rounds)) == recipe:
-            return move(update, op=Concatenate(0), round_writes=rounds)
+            return move(update, op=Concatenate(0), round_writes=rounds)  # type: ignore[return-value]
     return rounded(update, recipe) if rounds else None
 
 

@@ -46,7 +46,7 @@ def init_adapters(
         raise ValueError(f"The rank must be a positive integer, not {rank!r}.")
     adapters: Adapters = {}
 
-    def create(path: str, leaf: Any) -> Any:
+    def create(path: str, leaf: jax.Array) -> object:
         if len(getattr(leaf, "shape", ())) < 2 or not jnp.issubdtype(leaf.dtype, jnp.floating):
             raise TypeError(f"an adapter needs a floating-point matrix, not {jax.typeof(leaf)}.")
         if path in adapters:
@@ -97,7 +97,7 @@ def attach_adapters(
     def select(path: str, _: object) -> bool:
         return path in adapters or not adapters
 
-    def attach(path: str, leaf: Any) -> Any:
+    def attach(path: str, leaf: jax.Array) -> object:
         if path not in adapters:
             return leaf
         unused.discard(path)
@@ -149,7 +149,7 @@ def merge_adapters(tree: Tree, *, convert: Callable[[jax.Array, Any], Any] | Non
     as `hijax_qarray.quantize_like`. It is called once, with the base under all the adapters.
     """
 
-    def merge(_: str, leaf: Any) -> Any:
+    def merge(_: str, leaf: object) -> object:
         if not is_lora(leaf):
             return leaf
         dense, base = merged(leaf)

@@ -1,5 +1,7 @@
 """Operations whose result is as structured as their operand."""
 
+import typing
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +14,14 @@ from hijax_rank1._ranges import Factors, fitted
 from hijax_rank1._tangents import tangent_take
 from hijax_rank1._types import Factored, as_matrices, of_same_class
 
+S = typing.TypeVar("S", bound=Structured)
+
 
 @hijax.primitive(like=jnp.matrix_transpose, name="transpose_lr")
-def transpose(a: Structured) -> Structured:
+def transpose(a: S) -> S:
     parts = Parts.of(a)
     picks = tuple((right.mT, left.mT) for left, right in parts.picks)
-    return Parts(parts.right.mT, parts.left.mT, parts.diagonal, picks).value(like=a)
+    return typing.cast(S, Parts(parts.right.mT, parts.left.mT, parts.diagonal, picks).value(like=a))
 
 
 @hijax.primitive(like=lambda a, *, dtype: a.astype(dtype), name="cast_lr")

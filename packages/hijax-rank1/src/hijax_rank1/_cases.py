@@ -23,11 +23,11 @@ def _arrays(key: jax.Array, *shapes: tuple[int, ...]) -> tuple[jax.Array, ...]:
     return tuple(map(jax.random.normal, jax.random.split(key, len(shapes)), shapes))
 
 
-def _rank1(key: jax.Array) -> Any:
+def _rank1(key: jax.Array) -> jax.Array:
     return outer(*_arrays(key, (N,), (N,)))
 
 
-def _rank2(key: jax.Array) -> Any:
+def _rank2(key: jax.Array) -> jax.Array:
     left, right = _arrays(jax.random.fold_in(key, 1), (N, 2), (2, N))
     # Two clearly different singular values keep the derivatives of truncation well conditioned.
     return low_rank(jnp.linalg.qr(left)[0] * jnp.array([2.0, 0.7]), jnp.linalg.qr(right.T)[0].T)
@@ -64,7 +64,7 @@ def _top_component(x: jax.Array) -> jax.Array:
     return x @ gram
 
 
-def _adapted(key: jax.Array) -> Any:
+def _adapted(key: jax.Array) -> jax.Array:
     left, right = _arrays(jax.random.fold_in(key, 3), (N, 2), (2, N))
     return lora(_rank1(key), left, right, scale=0.5)
 

@@ -4,7 +4,7 @@ It is its own tangent type, so gradients reach the factors with no dense gradien
 """
 
 import dataclasses
-from typing import Any
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 import hijax
 from hijax.operations import Dot, Operation
 from hijax_rank1._ranges import widest, working_dtype
-from hijax_rank1._types import Matrix, explicit_sharding, is_returned_dense
+from hijax_rank1._types import explicit_sharding, is_returned_dense
 
 
 class LoRATy(hijax.DerivedType):
@@ -68,10 +68,10 @@ class LoRATy(hijax.DerivedType):
 
 
 @hijax.hitype("... m n", tangent="self", type=LoRATy)
-class LoRA(Matrix):
+class LoRA(hijax.HiArray):
     """The matrix `base + scale * left @ right`. `lora` makes one."""
 
-    base: Any = hijax.component("... m n")
+    base: jax.Array = hijax.component("... m n")
     left: jax.Array = hijax.component("... m r")
     right: jax.Array = hijax.component("... r n")
     scale: float = 1.0
@@ -80,12 +80,12 @@ class LoRA(Matrix):
         return _sum(self, self.base, self.left, self.right).astype(self.base.dtype)
 
 
-def is_lora(x: object) -> bool:
+def is_lora(x: object) -> TypeGuard[LoRA]:
     """Whether `x` is a `LoRA`, a tracer of one, or the type of one."""
     return isinstance(getattr(x, "aval", x), LoRA | LoRATy)
 
 
-def _sum(w: LoRA, base: Any, left: jax.Array, right: jax.Array) -> jax.Array:
+def _sum(w: LoRA, base: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
     """What `w`, with these parts, stands for, in the working dtype. No stacked update is rounded."""
     dense = _sum(base, *hijax.unpack(base)) if is_lora(base) else hijax.materialize(base)
     dtype = working_dtype(dense.dtype, left.dtype, right.dtype)
@@ -95,9 +95,9 @@ def _sum(w: LoRA, base: Any, left: jax.Array, right: jax.Array) -> jax.Array:
     return dense.astype(dtype) + w.scale * product(left.astype(dtype), right.astype(dtype))
 
 
-def merged(w: LoRA) -> tuple[jax.Array, Any]:
+def merged(w: LoRA) -> tuple[jax.Array, jax.Array]:
     """The array that `w` stands for, in the widest dtype of its parts, and its innermost base."""
-    base: Any = w
+    base: jax.Array = w
     dtypes: list[np.dtype] = []
     while is_lora(base):
         base, left, right = hijax.unpack(base)
@@ -105,7 +105,7 @@ def merged(w: LoRA) -> tuple[jax.Array, Any]:
     return _sum(w, *hijax.unpack(w)).astype(widest(base.dtype, *dtypes)), base
 
 
-def lora(base: Any, left: ArrayLike, right: ArrayLike, scale: float = 1.0) -> LoRA:
+def lora(base: ArrayLike, left: ArrayLike, right: ArrayLike, scale: float = 1.0) -> LoRA:
     """The value that stands for `base + scale * left @ right`.
 
     Each of m and n may be several axes, as in an attention kernel of shape `[m, heads, size]`, whose

@@ -6,6 +6,7 @@ Below, the LoRA is `B + s L R`. A scaling by a vector has no rule, so that it wa
 import dataclasses
 import functools
 import math
+import typing
 from types import NotImplementedType
 from typing import Any
 
@@ -45,13 +46,13 @@ def _summed(op: Any, operands: tuple[Any, ...], update: jax.Array) -> jax.Array:
 
 
 @adapted(operations.Dot)
-def dot(op: operations.Dot, left: Any, right: Any) -> jax.Array | NotImplementedType:
+def dot(op: operations.Dot, left: jax.Array, right: jax.Array) -> jax.Array | NotImplementedType:
     """x (B + s L R) = x B + s (x L) R."""
     left_labels, right_labels, out = labels_of(op, left.ndim, right.ndim)
     if is_lora(left):
         w, labels, x = left, left_labels, Term(right, right_labels)
     else:
-        w, labels, x = right, right_labels, Term(left, left_labels)
+        w, labels, x = typing.cast(LoRA, right), right_labels, Term(left, left_labels)
     result = op.result_type(jax.typeof(left), jax.typeof(right))
     if not _is_array(x.array) or result.sharding.spec.unreduced:
         return NotImplemented
@@ -61,7 +62,7 @@ def dot(op: operations.Dot, left: Any, right: Any) -> jax.Array | NotImplemented
 
 @adapted(operations.RaggedDot)
 def ragged_dot(
-    op: operations.RaggedDot, x: Any, w: Any, sizes: jax.Array
+    op: operations.RaggedDot, x: jax.Array, w: LoRA, sizes: jax.Array
 ) -> jax.Array | NotImplementedType:
     """Each run of rows goes through its own expert's two factors."""
     if not _is_array(x) or _groups(w) != (range(1), range(1, 2), range(2, 3)):
@@ -81,7 +82,9 @@ def ragged_dot(
 
 
 @adapted(operations.Convolution)
-def convolution(op: operations.Convolution, x: Any, w: Any) -> jax.Array | NotImplementedType:
+def convolution(
+    op: operations.Convolution, x: jax.Array, w: LoRA
+) -> jax.Array | NotImplementedType:
     """A convolution into r channels, then a product that mixes them into the outputs."""
     if not _is_array(x) or op.batch_groups != 1 or is_sharded(jax.typeof(x), jax.typeof(w)):
         return NotImplemented

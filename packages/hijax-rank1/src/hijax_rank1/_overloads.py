@@ -1,8 +1,9 @@
 """What `lift` and the operators do with a structured matrix: one rule for each operation."""
 
 import functools
+import typing
 from types import NotImplementedType
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +42,8 @@ def dot(op: operations.Dot, left: Operand, right: Operand) -> Result:
     if not is_known or not jnp.issubdtype(dtype, jnp.inexact) or _is_split_sum(left, right):
         return NotImplemented
     if 0 in (left.ndim, right.ndim) and left.dtype == right.dtype == dtype and not op.out_sharding:
-        return _algebra.scale(left, right) if left.ndim else _algebra.scale(right, left)
+        matrix, scalar = (left, right) if left.ndim else (right, left)
+        return _algebra.scale(typing.cast(Structured, matrix), scalar)
     # A diagonal or a selection needs an axis to be summed over, and two of them need both in common.
     sums = [side for side, ty in enumerate(types) if is_structured(ty) and not is_factored(ty)]
     if any(max(op.contracting[side], default=-1) < types[side].ndim - 2 for side in sums):
@@ -86,12 +88,13 @@ def scale_axis(op: operations.ScaleAxis, a: Structured, vector: jax.Array) -> Re
 
 
 @structured(operations.Elementwise)
-def scale_each_matrix(op: operations.Elementwise, *operands: Any) -> Result:
+def scale_each_matrix(op: operations.Elementwise, *operands: jax.Array) -> Result:
     """A scaling of rows or columns that differs along the batch axes."""
     if op.name != "mul":
         return NotImplemented
     a, factor = operands if is_structured(operands[0]) else operands[::-1]
-    if not isinstance(jax.typeof(factor), hijax.ShapedArray) or factor.dtype != a.dtype:
+    is_array = isinstance(jax.typeof(factor), hijax.ShapedArray)
+    if not is_structured(a) or not is_array or factor.dtype != a.dtype:
         return NotImplemented
     fits = factor.ndim == a.ndim and jnp.broadcast_shapes(a.shape, factor.shape) == a.shape
     return _scaled(a, factor) if fits and 1 in factor.shape[-2:] else NotImplemented
@@ -103,7 +106,8 @@ def _scaled(a: Structured, factor: jax.Array) -> Result:
         return NotImplemented
     if factor.shape[-1] == 1:
         return _algebra.scale(a, jnp.broadcast_to(factor[..., 0], a.shape[:-1]))
-    return _algebra.transpose(_scaled(_algebra.transpose(a), factor.mT))
+    columns = jnp.broadcast_to(factor[..., 0, :], (*a.shape[:-2], a.shape[-1]))
+    return _algebra.transpose(_algebra.scale(_algebra.transpose(a), columns))
 
 
 @structured(operations.Add)
@@ -182,8 +186,9 @@ def trace(a: Structured, offset: ArrayLike = 0) -> Result:
     )
 )
 def norm_of_each(a: Structured) -> Result:
-    is_known = (is_factored(a) or is_shifted(a)) and not _is_split(a)
-    return _linalg.norm_p(a) if is_known else NotImplemented
+    if (is_factored(a) or is_shifted(a)) and not _is_split(a):
+        return _linalg.norm_p(a)
+    return NotImplemented
 
 
 @structured(jnp.linalg.norm)
@@ -199,7 +204,7 @@ def _no_diagonal(a: Shifted) -> jax.Array:
 
 
 @shifted((jnp.linalg.solve, jax.scipy.linalg.solve))
-def solve(a: Operand, b: Any) -> Result:
+def solve(a: Operand, b: jax.Array) -> Result:
     if not is_shifted(a) or not isinstance(jax.typeof(b), hijax.ShapedArray) or _is_split(a, b):
         return NotImplemented
     if jnp.iscomplexobj(b) or jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]) != a.shape[:-2]:

@@ -11,7 +11,7 @@ from jax import lax
 import hijax
 from hijax_rank1._contract import Labels, Term, exact_matmul, factor_terms
 from hijax_rank1._ranges import Factors, widened
-from hijax_rank1._types import LowRank, Matrix, MatrixTy, Rank1, as_matrices, of_same_class
+from hijax_rank1._types import LowRank, MatrixTy, Rank1, as_matrices, of_same_class
 
 
 class ShiftedTy(MatrixTy):
@@ -19,10 +19,10 @@ class ShiftedTy(MatrixTy):
 
 
 @hijax.hitype("... n n", name="diag+lr", type=ShiftedTy)
-class Shifted(Matrix):
+class Shifted(hijax.HiArray):
     """`diag(diagonal) + left @ right`: a covariance with noise, or the gradient of a determinant."""
 
-    diagonal: jax.Array = hijax.component("... n")
+    diagonal: jax.Array = hijax.component("... n")  # type: ignore[assignment]
     left: jax.Array = hijax.component("... n rank")
     right: jax.Array = hijax.component("... rank n")
 
@@ -36,7 +36,7 @@ class PickedTy(MatrixTy):
 
 
 @hijax.hitype("... m n", name="picked", type=PickedTy)
-class Picked(Matrix):
+class Picked(hijax.HiArray):
     """`rest + left @ right`, where one factor is boolean and puts the other's vectors in place.
 
     It is the cotangent of a lookup. As a `LowRank`, one infinity would reach the rows not read.

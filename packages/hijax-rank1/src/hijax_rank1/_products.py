@@ -69,21 +69,22 @@ def is_matrix_product(dot: Dot, left: Operand, right: Operand) -> bool:
 def _prepared(left: Operand, right: Operand, stays_factored: bool) -> list[Parts | jax.Array]:
     """The operands, with factors in which the product stays in range and cancels only once."""
     ranks = [Parts.of(x).left.shape[-1] for x in (left, right) if is_structured(x)]
+    # Of two structured operands either could be freed of cancellation, and the thinner is cheaper.
+    has_two = len(ranks) == 2
+    is_left_thinner = has_two and ranks[0] <= ranks[1]
 
-    def prepare(x: Any, side: int) -> Parts | jax.Array:
+    def prepared(x: Operand, uncancel: bool) -> Parts | jax.Array:
         if not is_structured(x):
             return x
         parts = Parts.of(x)
-        if stays_factored and side == 1 and is_per_device():
-            return parts  # One of its factors goes into the result as it is.
         factors = balanced(parts.left, parts.right)
-        if len(ranks) == 2 and side == ranks.index(
-            min(ranks)
-        ):  # Either would do, and this is cheaper.
-            factors = uncancelled(*factors)
-        return dataclasses.replace(parts, left=factors[0], right=factors[1])
+        new_left, new_right = uncancelled(*factors) if uncancel else factors
+        return dataclasses.replace(parts, left=new_left, right=new_right)
 
-    return [prepare(left, 0), prepare(right, 1)]
+    first = prepared(left, uncancel=is_left_thinner)
+    if stays_factored and is_structured(right) and is_per_device():
+        return [first, Parts.of(right)]  # One of its factors goes into the result as it is.
+    return [first, prepared(right, uncancel=has_two and not is_left_thinner)]
 
 
 def _expanded(
@@ -138,7 +139,7 @@ def _by_right(
 product_p.defjvps(_by_left, _by_right)
 
 
-def _with_one_factored(function: str, first: Any, second: Any) -> tuple[Any, Any]:
+def _with_one_factored(function: str, first: ArrayLike, second: ArrayLike) -> tuple[Any, Any]:
     first, second = hijax.unlift(first), hijax.unlift(second)
     return first, second if is_factored(first) else require_factored(function, second)
 
@@ -149,7 +150,7 @@ def matmul_r1(
     *,
     out_sharding: jax.P | jax.NamedSharding | None = None,
     precision: lax.PrecisionLike = None,
-) -> Any:
+) -> jax.Array:
     """`x @ a` as `jnp.matmul` defines it, where either or both are factored.
 
     The product of two factored matrices is a `LowRank`.

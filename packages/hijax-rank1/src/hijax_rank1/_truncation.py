@@ -117,7 +117,7 @@ def _truncate_jvp(primals: Sequence[Any], tangents: Sequence[jax.Array], *, rank
     return truncate_p(a, rank=rank), (u_kept @ rows + columns @ v_kept.mT).astype(a.dtype)
 
 
-def _checked_rank(rank: int, limit: int, of: Any) -> int:
+def _checked_rank(rank: int, limit: int, of: jax.Array) -> int:
     if not 1 <= operator.index(rank) <= limit:
         raise ValueError(f"The rank must be from 1 to {limit} for {jax.typeof(of)}, not {rank}.")
     return operator.index(rank)

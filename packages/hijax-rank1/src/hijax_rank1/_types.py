@@ -4,26 +4,14 @@ Tangents are dense, since a sum of low-rank matrices does not keep their rank.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike
 
 import hijax
 from hijax import operations
-
-
-class Matrix:
-    """For type checkers, the part of what `@hitype` adds to a class that this package uses."""
-
-    if TYPE_CHECKING:
-        shape: tuple[int, ...]
-        ndim: int
-        dtype: np.dtype
-
-        def astype(self, dtype: DTypeLike) -> Self: ...
 
 
 def is_returned_dense(operation: operations.Operation) -> bool:
@@ -42,10 +30,10 @@ class MatrixTy(hijax.DerivedType):
 class Rank1Ty(MatrixTy):
     """The type of a `Rank1`, such as `r1[6,5]`. `Rank1Ty(shape, sharding)` has float32 factors."""
 
-    def __new__(cls, shape: Sequence[int], sharding: Any = None) -> "Rank1Ty":
+    def __new__(cls, shape: Sequence[int], sharding: jax.NamedSharding | None = None) -> "Rank1Ty":
         dense = hijax.ShapedArray(tuple(shape), jnp.dtype(jnp.float32), sharding=sharding)
 
-        def factor(axis: int) -> Any:
+        def factor(axis: int) -> hijax.ShapedArray:
             spec = jax.P(*dense.sharding.spec[:-2], dense.sharding.spec[axis])
             sharding = dense.sharding.update(spec=spec)
             return dense.update(shape=(*shape[:-2], shape[axis]), sharding=sharding)
@@ -83,7 +71,7 @@ def _check_floats(name: str, factors: Sequence[Any]) -> None:
 
 
 @hijax.hitype("... m n", name="r1", type=Rank1Ty)
-class Rank1(Matrix):
+class Rank1(hijax.HiArray):
     """The outer product of `col` and `row`. `outer` makes one."""
 
     col: jax.Array = hijax.component("... m")
@@ -96,7 +84,7 @@ class Rank1(Matrix):
 
 
 @hijax.hitype("... m n", name="lr", type=LowRankTy)
-class LowRank(Matrix):
+class LowRank(hijax.HiArray):
     """The product `left @ right`. `low_rank` makes one."""
 
     left: jax.Array = hijax.component("... m rank")
@@ -114,7 +102,7 @@ class LowRank(Matrix):
 Factored: TypeAlias = Rank1 | LowRank
 
 
-def matrix_product(result: Any) -> operations.Dot:
+def matrix_product(result: jax.Array) -> operations.Dot:
     """The product of a left and a right factor, sharded like the matrix `result`."""
     batch = tuple(range(result.ndim - 2))
     return operations.Dot(
@@ -124,13 +112,13 @@ def matrix_product(result: Any) -> operations.Dot:
     )
 
 
-def explicit_sharding(x: Any) -> Any:
+def explicit_sharding(x: jax.Array) -> jax.NamedSharding | None:
     """The sharding of a value or type, if its mesh has explicit axes, and otherwise None."""
     sharding = (x if isinstance(x, hijax.ShapedArray) else jax.typeof(x)).sharding
     return sharding if sharding.mesh.explicit_axes else None
 
 
-def is_sharded(*types: Any) -> bool:
+def is_sharded(*types: hijax.ShapedArray | hijax.DerivedType) -> bool:
     """Whether an explicit mesh axis splits any array of these types."""
     return any(any(aval.sharding.spec.partitions) for ty in types for aval in ty.lo_ty())
 
@@ -140,7 +128,7 @@ def is_factored(x: object) -> TypeGuard[Factored]:
     return isinstance(getattr(x, "aval", x), Rank1 | LowRank | Rank1Ty | LowRankTy)
 
 
-def require_factored(function: str, x: Any) -> Factored:
+def require_factored(function: str, x: object) -> Factored:
     """`x`, or inside `lift` the factored matrix that it stands in for."""
     x = x if is_factored(x) else hijax.unlift(x, MatrixTy)
     if not is_factored(x):
@@ -158,11 +146,11 @@ def as_matrices(a: Factored) -> tuple[jax.Array, jax.Array]:
     return a.left, a.right
 
 
-def of_same_class(a: object, left: jax.Array, right: jax.Array) -> Any:
+def of_same_class(a: object, left: jax.Array, right: jax.Array) -> Factored:
     return Rank1(left[..., 0], right[..., 0, :]) if isinstance(a, Rank1) else LowRank(left, right)
 
 
-def _promoted(*factors: Any) -> list[jax.Array]:
+def _promoted(*factors: ArrayLike) -> list[jax.Array]:
     arrays = list(map(jnp.asarray, factors))
     return [array.astype(jnp.result_type(*arrays)) for array in arrays]
 
@@ -188,12 +176,12 @@ outer_p.defjvps(
 )
 
 
-def outer(col: Any, row: Any) -> Rank1:
+def outer(col: ArrayLike, row: ArrayLike) -> Rank1:
     """The rank-1 matrix with entries `col[..., i] * row[..., j]`."""
     return outer_p(*_promoted(col, row))
 
 
-def low_rank(left: Any, right: Any) -> LowRank:
+def low_rank(left: ArrayLike, right: ArrayLike) -> LowRank:
     """The matrix `left @ right`, from factors of shapes `[..., m, r]` and `[..., r, n]`."""
     return low_rank_p(*_promoted(left, right))
 

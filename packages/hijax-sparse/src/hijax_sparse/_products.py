@@ -123,11 +123,11 @@ def _accumulator(dtype: np.dtype) -> np.dtype:
 
 
 @hijax.overload(SparseMatrix, ops.Dot)
-def dot(op: ops.Dot, left: Any, right: Any) -> Array | None:
-    side = 0 if is_sparse(left) else 1
-    a, x = (right, left) if side else (left, right)
+def dot(op: ops.Dot, left: Array, right: Array) -> Array | None:
     out = op.result_type(jax.typeof(left), jax.typeof(right))
-    return _contract(a, op, side, x, out) if is_array(x) else None
+    if is_sparse(left) and is_array(right):
+        return _contract(left, op, 0, right, out)
+    return _contract(right, op, 1, left, out) if is_sparse(right) and is_array(left) else None
 
 
 @hijax.overload(SparseMatrix, ops.Reduce)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ class SparseMatrixTy(hijax.DerivedType):
 
 
 @hijax.hitype("... m n", name="sparse", tangent="self", type=SparseMatrixTy)
-class SparseMatrix:
+class SparseMatrix(hijax.HiArray):
     """An `m` x `n` matrix, or a stack of them, with `values` at `rows` and `cols` and zero elsewhere.
 
     `sparse` and `from_coo` make one. No place occurs twice, and the entries may be in any order.
@@ -57,11 +57,6 @@ class SparseMatrix:
     cols: Array = hijax.component("... k")
     m: int
     n: int
-
-    if TYPE_CHECKING:
-        shape = property(lambda self: (self.m, self.n))
-        ndim = property(lambda self: 2)
-        dtype = property(lambda self: self.values.dtype)
 
     @property
     def capacity(self) -> int:
@@ -118,7 +113,7 @@ class SparseMatrix:
         return BCSR((coo.data, cols, indptr), shape=self.shape)
 
 
-def is_sparse(x: object) -> bool:
+def is_sparse(x: object) -> TypeGuard[SparseMatrix]:
     """Whether an operand of a rule is a `SparseMatrix`."""
     return isinstance(jax.typeof(x), SparseMatrixTy)
 

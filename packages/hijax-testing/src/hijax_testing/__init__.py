@@ -1,7 +1,7 @@
 """Conformance checks for hijax types and primitives."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from hijax_testing._case import Case
@@ -29,7 +29,11 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _on_first_use(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+if not TYPE_CHECKING:  # A type checker would let any misspelt name through it.
+    __getattr__ = _on_first_use

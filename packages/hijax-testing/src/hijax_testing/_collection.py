@@ -11,7 +11,9 @@ from hijax_testing._case import Case
 from hijax_testing._checks import Check
 
 
-def parametrize_with_checks(*sources: str | Case, checks: Iterable[str] | None = None) -> Any:
+def parametrize_with_checks(
+    *sources: str | Case, checks: Iterable[str] | None = None
+) -> pytest.MarkDecorator:
     """Parametrize `def test(case, check): check(case)` with every case and check.
 
     Args:

@@ -16,8 +16,9 @@ from jax._src import linear_util as lu
 
 from hijax._adapter import tracing
 from hijax._adapter.values import Tree, Value
+from hijax._adapter.version import JAX
 
-_JAXPRS = core.Jaxpr, core.ClosedJaxpr
+_JAXPRS = (core.Jaxpr, core.ClosedJaxpr) if JAX < (0, 11) else core.Jaxpr
 _CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
 _MOST_PROGRAMS = 256
 
@@ -74,7 +75,8 @@ def _operation(e: Any, with_rules: bool) -> Hashable:
             return tuple((name, param(value)) for name, value in x.items())
         if isinstance(x, tuple | list):
             return type(x), *map(param, x)
-        return type(x), _bits(x) if isinstance(x, float | complex | np.ndarray | np.generic) else x
+        is_number = isinstance(x, float | complex | np.ndarray | np.generic)
+        return x.__class__.__name__, _bits(x) if is_number else x
 
     ignores_rules = e.primitive.name in _CUSTOM_DERIVATIVES and not with_rules
     params = e.params["call_jaxpr"] if ignores_rules else e.params

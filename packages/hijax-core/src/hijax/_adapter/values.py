@@ -14,6 +14,8 @@ Type: TypeAlias = Any
 Value: TypeAlias = Any
 # A pytree of values.
 Tree: TypeAlias = Any
+# The structure of a pytree. JAX binds `PyTreeDef` to a variable, which is no type to a checker.
+TreeDef: TypeAlias = Any
 
 AbstractValue = core.AbstractValue
 ShapedArray = core.ShapedArray

@@ -12,7 +12,7 @@ from hijax._errors import PluginConflictError, PluginWarning
 from hijax._plugins import manager
 from hijax._primitives import rules
 from hijax._primitives.base import HiPrim, application_of_any
-from hijax._tables import table
+from hijax._tables import format_table
 
 _UNDECIDED = "depends on the arguments"
 
@@ -123,4 +123,4 @@ def _status(error: str | None) -> str:
 def _section(title: str, heading: list[str], rows: list[list[str]]) -> list[str]:
     if not rows:
         return ["", f"{title}: none"]
-    return ["", title, *(f"  {line}" for line in table([heading, *rows]))]
+    return ["", title, *(f"  {line}" for line in format_table([heading, *rows]))]

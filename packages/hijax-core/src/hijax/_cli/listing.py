@@ -4,9 +4,10 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from hijax._adapter.values import Tree
 from hijax._storage import container, contents, paths, readers
 from hijax._storage.contents import Omitted, StoredArray, StoredType, StoredValue
-from hijax._tables import printable, table
+from hijax._tables import format_table, printable
 from hijax._types.base import HiType
 
 
@@ -27,7 +28,7 @@ def render(path: str) -> str:
 
 
 def _listed(rows: Sequence[Sequence[str]], total: int, kind: str) -> list[str]:
-    lines = table([("path", "type", "shape", "bytes"), *rows], right=[3])
+    lines = format_table([("path", "type", "shape", "bytes"), *rows], right=[3])
     count = "1 leaf" if len(rows) == 1 else f"{len(rows):,} leaves"
     return [*lines, "", printable(f"{count}, {total:,} bytes of data, in {kind}.")]
 
@@ -36,10 +37,10 @@ def _metadata(metadata: Mapping[str, Any]) -> list[str]:
     short = reprlib.Repr()
     short.maxstring, short.maxlevel = 60, 2
     rows = [(key, short.repr(value)) for key, value in metadata.items()]
-    return [*table([("key", "value"), *rows]), ""] if rows else []
+    return [*format_table([("key", "value"), *rows]), ""] if rows else []
 
 
-def _describe(leaf: Any) -> tuple[str, str, str]:
+def _describe(leaf: object) -> tuple[str, str, str]:
     match leaf:
         case readers.Entry(ty):
             name = ty.str_short() if isinstance(ty, HiType) else str(ty.dtype)
@@ -62,7 +63,7 @@ def _describe(leaf: Any) -> tuple[str, str, str]:
     return f"{type(leaf).__name__} {reprlib.repr(leaf)}", "", ""
 
 
-def _type_names(params: Any) -> Iterator[str]:
+def _type_names(params: Tree) -> Iterator[str]:
     for _, leaf in paths.leaves(params):
         if isinstance(leaf, StoredType):
             yield leaf.name

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from hijax._adapter import batching, values
+from hijax._adapter.auxiliary import with_aux
 from hijax._adapter.batching import AxisData
 from hijax._adapter.values import Tree, Type, Value
 from hijax._components.opened import move_batch_axis
@@ -70,18 +71,22 @@ def vmap_rule(
             values.Zero(ty.dec_rank(axis_data.size, dim)) if is_zero(x) and dim is not None else x
             for x, ty, dim in zip(leaves, types, dims)
         ]
-        seen = []
 
-        def run(*elements: Value) -> list[Value]:
+        def run(*elements: Value) -> tuple[list[Value], tuple[Tree, ...]]:
             outputs, wanted, out_tree = _flatten(
                 f(*tree.unflatten(fill(present, elements, zeros))), out_axes
             )
-            seen.append(([x if is_zero(x) else None for x in outputs], wanted, out_tree))
-            return nonzero(outputs)
+            return nonzero(outputs), (
+                [x if is_zero(x) else None for x in outputs],
+                wanted,
+                out_tree,
+            )
 
         live_dims = [dim for dim, marked in zip(dims, present) if marked]
-        found = zip(*batching.run_batched(run, axis_data, nonzero(leaves), live_dims))
-        out_zeros, wanted, out_tree = seen.pop()
+        batches, (out_zeros, wanted, out_tree) = with_aux(
+            batching.run_batched, run, axis_data, nonzero(leaves), live_dims
+        )
+        found = zip(*batches)
         return out_tree.unflatten(
             placed(*next(found), dim)
             if zero is None

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from hijax._adapter import argnums
+from hijax._adapter.values import TreeDef
 from hijax._protocol.lowering import is_hi
 from hijax._transforms import placement
 
@@ -17,7 +18,7 @@ Static = tuple[tuple[int | str, type, object], ...]
 class Arguments(NamedTuple):
     """The form of a call: the structure of `(args, kwargs)`, with None for each static position."""
 
-    tree: Any
+    tree: TreeDef
     static: Static
 
     def filled(self, leaves: Iterable[object]) -> tuple[list[Any], dict[str, Any]]:

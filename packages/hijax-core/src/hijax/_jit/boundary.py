@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from hijax._adapter import calls, tracing, values
+from hijax._adapter.values import Tree, TreeDef, Type, Value
 from hijax._components.opened import Opened, close_tree, open_tree
 from hijax._jit.arguments import Arguments
 from hijax._lift import fusion
@@ -34,7 +35,7 @@ class Crossing(enum.IntEnum):
     OPENED = enum.auto()
 
 
-def parts_of(leaf: Any) -> tuple[Builder, tuple[jax.Array, ...]]:
+def parts_of(leaf: Value) -> tuple[Builder, tuple[jax.Array, ...]]:
     """What a concrete hi value shares with others of its kind, and its arrays."""
     ty = values.typeof(leaf)
     parts = _builder(ty), tuple(ty.lower_val(leaf))
@@ -43,11 +44,11 @@ def parts_of(leaf: Any) -> tuple[Builder, tuple[jax.Array, ...]]:
     return parts
 
 
-def _builder(ty: Any) -> Builder:
+def _builder(ty: Type) -> Builder:
     return getattr(ty, "_structure", ty) if lowering.is_hi_type(ty) else None
 
 
-def _build(builder: Builder, group: Any) -> Any:
+def _build(builder: Builder, group: Tree) -> Value:
     if builder is None:
         return group
     return builder.build(group) if isinstance(builder, Structure) else builder.raise_val(*group)
@@ -63,11 +64,11 @@ class Results:
     """
 
     groups: list[Any]
-    tree: Any = dataclasses.field(metadata={"static": True})
+    tree: TreeDef = dataclasses.field(metadata={"static": True})
     types: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
     builders: tuple[Builder, ...] | None = dataclasses.field(metadata={"static": True})
 
-    def build(self) -> Any:
+    def build(self) -> Tree:
         if self.builders is None:
             return self.tree.unflatten(close_tree(self.groups))
         return self.tree.unflatten(map(_build, self.builders, self.groups))
@@ -79,7 +80,7 @@ class Results:
         return dataclasses.replace(self, groups=list(map(spread, self.groups, self.types, targets)))
 
 
-def spread(group: object, ty: Any, target: object) -> object:
+def spread(group: object, ty: Type, target: object) -> object:
     """The shardings of one leaf's arrays, in the form of its group."""
     if isinstance(group, Opened):
         # A carrier goes wherever its type says. JAX would refuse to move it for `in_shardings`.
@@ -107,7 +108,7 @@ class Body:
         self._crossing, self._builders, self._always_flat = crossing, builders, always_flat
         self.__name__ = self.__qualname__ = getattr(fun, "__name__", type(fun).__name__)
 
-    def __call__(self, *groups: Any) -> Any:
+    def __call__(self, *groups: Tree) -> Tree:
         if tracing.is_jit_disabled():
             args, kwargs = self._arguments.filled(map(_build, self._builders, close_tree(groups)))
             return self._fun(*args, **kwargs)
@@ -118,14 +119,14 @@ class Body:
     def _trace(self, leaves: Sequence[object]) -> tuple[tracing.Program, Any]:
         return tracing.trace_call(self._plain, *self._arguments.filled(leaves))
 
-    def _on_values(self, leaves: Sequence[object]) -> Any:
+    def _on_values(self, leaves: Sequence[object]) -> Tree:
         program, tree = self._trace(leaves)
         outputs = fusion.evaluate_dense(program, leaves)
         if self._crossing is Crossing.WHOLE:
             return tree.unflatten(outputs)
         return Results(open_tree(outputs, carry=True), tree, tuple(program.out_avals), None)
 
-    def _beside_a_ref(self, groups: Sequence[Any]) -> Any:
+    def _beside_a_ref(self, groups: Sequence[Any]) -> Tree:
         # A ref of a hi value has no arrays to pass, so the other hi values are joined up again.
         leaves = [lowering.as_one_value(_build(b, g)) for b, g in zip(self._builders, groups)]
         program, tree = self._trace(leaves)
@@ -135,7 +136,7 @@ class Body:
         made = [x if b is None else tuple(lowering.components_of(x)) for b, x in pairs]
         return Results(made, tree, types, builders)
 
-    def _on_arrays(self, groups: Sequence[Any]) -> Any:
+    def _on_arrays(self, groups: Sequence[Any]) -> Tree:
         # Types stand in for the hi values. One hi equation in the function that is being compiled
         # would cost it fast dispatch before JAX 0.12.
         pairs = list(zip(self._builders, groups))

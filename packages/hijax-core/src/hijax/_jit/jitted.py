@@ -7,12 +7,13 @@ it can dispatch from C++. Under a transformation they stay whole, so their rules
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 import jax
 
 from hijax._adapter import tracing, values
+from hijax._adapter.values import Tree
 from hijax._components.opened import open_tree
 from hijax._jit.arguments import Arguments, Choices, Static
 from hijax._jit.boundary import Body, Builder, Crossing, Results, parts_of, spread
@@ -42,9 +43,9 @@ class _Options(TypedDict, total=False):
     donate_argnums: int | Sequence[int] | None
     donate_argnames: str | Iterable[str] | None
     keep_unused: bool
-    device: Any
+    device: object
     backend: str | None
-    inline: Any
+    inline: object
     compiler_options: dict[str, Any] | None
 
 
@@ -69,11 +70,11 @@ def jit(
     donate_argnums: int | Sequence[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
     keep_unused: bool = False,
-    device: Any = None,
+    device: object = None,
     backend: str | None = None,
-    inline: Any = False,
+    inline: object = False,
     compiler_options: dict[str, Any] | None = None,
-) -> Any:
+) -> object:
     """`jax.jit`, for functions of hi values.
 
     It dispatches about as fast as `jax.jit` does on pytrees, fuses array operations on hi values
@@ -122,14 +123,16 @@ class Jitted(Generic[P, R]):
         self: "Jitted[Concatenate[Owner, Rest], R]", instance: Owner, owner: type | None = None
     ) -> Callable[Rest, R]: ...
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[object, ...]:
         given = {name: value for name, value in self._given.items() if value is not _UNSPECIFIED}
         return functools.partial(jit, **given), (self._fun,)
 
-    def _prepare(self, crossing: Crossing, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    def _prepare(
+        self, crossing: Crossing, args: Sequence[Tree], kwargs: Mapping[str, Tree]
+    ) -> tuple[Any, list[Any]]:
         """The `jax.jit` function for this form of call, and its arguments, one for each leaf."""
         static: Static = ()
         if self._choices.has_static:
@@ -167,7 +170,9 @@ class Jitted(Generic[P, R]):
             options["out_shardings"] = results.shardings(self._out)
         return jax.jit(body, **options)
 
-    def _abstract(self, args: Any, kwargs: Any) -> tuple[Arguments, list[object]]:
+    def _abstract(
+        self, args: Sequence[Tree], kwargs: Mapping[str, Tree]
+    ) -> tuple[Arguments, list[object]]:
         """The form of a call, and its leaves, with an abstract value in place of each hi type."""
         static, args, kwargs = self._choices.take_static(args, kwargs)
         leaves, tree = _flatten((args, kwargs))
@@ -178,7 +183,7 @@ class Jitted(Generic[P, R]):
         arguments, leaves = self._abstract(args, kwargs)
         call = arguments.filled(leaves)
 
-        def traced(crossing: Crossing) -> Any:
+        def traced(crossing: Crossing) -> jax.stages.Traced:
             function, groups = self._prepare(crossing, tuple(call[0]), call[1])
             return function.trace(*groups)
 
@@ -191,7 +196,7 @@ class Jitted(Generic[P, R]):
         """Lower the function ahead of time. A hi argument may be given as its type."""
         return self.trace(*args, **kwargs).lower()
 
-    def eval_shape(self, /, *args: object, **kwargs: object) -> Any:
+    def eval_shape(self, /, *args: object, **kwargs: object) -> Tree:
         """The shapes of the results, with its type in place of each hi value."""
         arguments, leaves = self._abstract(args, kwargs)
         positional, named = arguments.filled(leaves)

@@ -5,17 +5,18 @@ from typing import Any
 
 import jax
 
+from hijax._adapter.values import Tree, Type
 from hijax._jit.boundary import Results, parts_of
 from hijax._protocol import lowering
 from hijax._protocol.lowering import is_hi
 
 
-def abstract_value(leaf: Any) -> Any:
+def abstract_value(leaf: Tree) -> Tree:
     """For a hi type, a value whose components are `jax.ShapeDtypeStruct`s. Other leaves pass."""
     if not lowering.is_hi_type(leaf):
         return leaf
 
-    def shape_of(aval: Any) -> jax.ShapeDtypeStruct:
+    def shape_of(aval: Type) -> jax.ShapeDtypeStruct:
         sharding = None if aval.sharding.mesh.empty else aval.sharding
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
 
@@ -40,13 +41,13 @@ class Stage:
     def __getattr__(self, name: str) -> Any:
         return self._jaxpr() if name == "jaxpr" and self._jaxpr else getattr(self._stage, name)
 
-    def lower(self, **options: Any) -> "Stage":
+    def lower(self, **options: object) -> "Stage":
         return Stage(self._stage.lower(**options), self._signature)
 
-    def compile(self, *args: Any, **options: Any) -> "Stage":
+    def compile(self, *args: object, **options: object) -> "Stage":
         return Stage(self._stage.compile(*args, **options), self._signature)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Tree, **kwargs: Tree) -> Tree:
         """Run a compiled stage. As in JAX, static arguments are left out."""
         signature, groups = signature_of(args, kwargs)
         if signature != self._signature:

@@ -31,7 +31,7 @@ class Explanation(list[Step]):
         for s in self:
             status, size = "fused" if s.fused else "materialized", f"{s.nbytes:,}"
             rows.append([status, s.operation, s.path, str(s.type), size, s.source, s.reason])
-        return "\n".join([*_tables.table(rows), total])
+        return "\n".join([*_tables.format_table(rows), total])
 
     def __repr__(self) -> str:
         return f"<Explanation of {len(self)} steps>"

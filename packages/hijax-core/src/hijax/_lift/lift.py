@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
@@ -15,10 +15,11 @@ from hijax._lift.lazy import Lazy, Origin, Returned
 from hijax._primitives import sharing
 from hijax._protocol import lowering
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def lift(f: Callable[..., T], *, strict: bool = False) -> Callable[..., T]:
+def lift(f: Callable[P, T], *, strict: bool = False) -> Callable[P, T]:
     """Let `f`, which was written for arrays, take hi values that stand for arrays.
 
     `f` is traced, as under `jax.jit`, with an array in place of each such value. Each operation then
@@ -35,7 +36,7 @@ def lift(f: Callable[..., T], *, strict: bool = False) -> Callable[..., T]:
     if not callable(f):
         raise TypeError(f"hijax.lift takes a function or a callable model, but got {f!r}.")
 
-    def lifted(*args: Any, **kwargs: Any) -> T:
+    def lifted(*args: P.args, **kwargs: P.kwargs) -> T:
         owner, function = (f.__self__, f.__func__) if inspect.ismethod(f) else (f, None)
 
         def call(owner: Any, args: Any, kwargs: Any) -> T:

@@ -8,13 +8,16 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pluggy
 
 from hijax._adapter import values
 from hijax._errors import PluginConflictError, PluginWarning
 from hijax._plugins import hooks
+
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution, EntryPoint
 
 CORE = "hijax-core"
 
@@ -60,16 +63,17 @@ class _Registry:
         for message in complaints:
             warnings.warn(message, PluginWarning, stacklevel=2)
 
-    def _load(self, entry_point: Any, pending: list[Any]) -> None:
+    def _load(self, entry_point: "EntryPoint", pending: list[Any]) -> None:
         is_pending = lambda: any(other is entry_point for other in pending)
         if not is_pending():
             return
-        record = Plugin(entry_point.name, entry_point.dist.name, entry_point.dist.version)
+        distribution = cast("Distribution", entry_point.dist)
+        record = Plugin(entry_point.name, distribution.name, distribution.version)
         failure: BaseException | None = None
         # The import is outside the lock: another thread may be importing this very plugin, and
         # waiting for the lock in a hook call.
         try:
-            _check_core_version(entry_point.dist)
+            _check_core_version(distribution)
             plugin = entry_point.load()
         except (Exception, SystemExit) as error:
             failure = error
@@ -88,7 +92,7 @@ class _Registry:
             self.records.append(dataclasses.replace(record, error=reason))
             self.complaints.append(f"The hijax plugin {record} is disabled: {reason}")
 
-    def add(self, record: Plugin, plugin: Any) -> None:
+    def add(self, record: Plugin, plugin: object) -> None:
         """Register a plugin whole, or not at all."""
         for other in self.records:
             if other.name == record.name and not other.error:
@@ -103,7 +107,7 @@ class _Registry:
         self.records.append(record)
         self.reindex()
 
-    def _validate(self, plugin: Any) -> None:
+    def _validate(self, plugin: object) -> None:
         self.manager.check_pending()
         for name in dir(plugin):
             is_like_hook = name.startswith("hijax_") and inspect.isroutine(getattr(plugin, name))
@@ -142,14 +146,14 @@ class _Registry:
         }
 
 
-def _is_being_imported(entry_point: Any) -> bool:
+def _is_being_imported(entry_point: "EntryPoint") -> bool:
     """Whether a plugin has called a hook during its own import, which the next call can finish."""
     parts = entry_point.value.partition(":")[0].strip().split(".")
     modules = [sys.modules.get(".".join(parts[: n + 1])) for n in range(len(parts))]
     return any(getattr(getattr(m, "__spec__", None), "_initializing", False) for m in modules)
 
 
-def _check_types(types: Any) -> None:
+def _check_types(types: object) -> None:
     if not isinstance(types, Mapping):
         raise TypeError(f"hijax_types must return a dict from names to types, not {types!r}")
     for name, cls in types.items():
@@ -187,7 +191,7 @@ def core_version() -> str:
     return metadata.version(CORE)
 
 
-def _check_core_version(distribution: Any) -> None:
+def _check_core_version(distribution: "Distribution") -> None:
     from packaging.requirements import Requirement
     from packaging.utils import canonicalize_name
 
@@ -209,7 +213,7 @@ def plugins() -> list[Plugin]:
     return sorted(_registry.records, key=lambda record: record.name)
 
 
-def register_plugin(plugin: Any, name: str) -> None:
+def register_plugin(plugin: object, name: str) -> None:
     """Add a module or object with hooks that has no entry point, as in a notebook or a test.
 
     It replaces an earlier plugin that was registered in this way under the same name. Functions
@@ -251,7 +255,7 @@ def implementers(hook: str) -> list[Plugin]:
     return list(dict.fromkeys(record for record, _ in found))
 
 
-def answers(hook: str, **arguments: Any) -> Iterator[tuple[Plugin, Any]]:
+def answers(hook: str, **arguments: object) -> Iterator[tuple[Plugin, Any]]:
     """Call a hook of each plugin in turn, and yield `(plugin, answer)` unless the answer is None.
 
     The order is by name, with `tryfirst` hooks before the others and `trylast` hooks after them.
@@ -281,7 +285,7 @@ def hooks_around(hook: str, type_class: type) -> tuple[list[Hook], list[Hook]]:
     return hooks[:count], hooks[count:]
 
 
-def _rank(implementation: Any) -> tuple[int, str]:
+def _rank(implementation: pluggy.HookImpl) -> tuple[int, str]:
     return implementation.trylast - implementation.tryfirst, implementation.plugin_name
 
 
@@ -291,7 +295,9 @@ def _owners(generation: int) -> dict[type, str]:
     return {getattr(c, "Type", c): plugin.name for plugin, types in listed for c in types.values()}
 
 
-def _call(hook: str, record: Plugin, implementation: Any, /, **arguments: Any) -> Any:
+def _call(
+    hook: str, record: Plugin, implementation: pluggy.HookImpl, /, **arguments: object
+) -> Any:
     try:
         return implementation.function(*(arguments[name] for name in implementation.argnames))
     except Exception as error:

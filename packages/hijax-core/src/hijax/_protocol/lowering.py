@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from hijax._adapter import tracing, values
+from hijax._adapter.auxiliary import with_aux
 from hijax._adapter.values import Type, Value
 from hijax._protocol import scope
 
@@ -87,14 +88,10 @@ def retype(ty: Any, components: Sequence[Any]) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _retype(ty: Any, components: tuple[Any, ...]) -> Any:
-    found = []
+    def build(*arrays: Value) -> tuple[list[Value], Type]:
+        return [], values.typeof(raise_all([ty], arrays)[0])
 
-    def build(*arrays: Any) -> list[Any]:
-        found.append(values.typeof(raise_all([ty], arrays)[0]))
-        return []
-
-    tracing.trace(build, components, lower=True)
-    return found[0]
+    return with_aux(tracing.trace, build, components, lower=True)[1]
 
 
 def same_type(declared: Any, actual: Any) -> bool:

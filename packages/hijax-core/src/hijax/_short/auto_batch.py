@@ -7,6 +7,8 @@ from typing import Any
 import jax
 
 from hijax._adapter import batching, binding, values
+from hijax._adapter.auxiliary import with_aux
+from hijax._adapter.values import Tree, TreeDef, Type, Value
 from hijax._components.opened import move_batch_axis
 from hijax._primitives import autodiff, checks, rules
 from hijax._primitives.autodiff import fill, is_zero, nonzero, zero_tangents
@@ -19,7 +21,9 @@ from hijax._protocol import batch_dims, lowering
 Values = Sequence[Any]
 
 
-def batch_by_mapping(applied: Application, axis: Any, args: Any, dims: Any) -> tuple[Any, Any]:
+def batch_by_mapping(
+    applied: Application, axis: batching.AxisData, args: Tree, dims: Tree
+) -> tuple[Any, Any]:
     flat, flat_dims = (applied.in_tree.flatten_up_to(tree) for tree in (args, dims))
     mask = tuple(dim is not None for dim in flat_dims)
     flat = [move_batch_axis(axis, x, d) if m else x for x, d, m in zip(flat, flat_dims, mask)]
@@ -28,7 +32,9 @@ def batch_by_mapping(applied: Application, axis: Any, args: Any, dims: Any) -> t
     return unflatten(outputs), unflatten(map(_leading, applied.out_types))
 
 
-def _batch_by_dim_rule(applied: Application, axis: Any, args: Any, dims: Any) -> tuple[Any, Any]:
+def _batch_by_dim_rule(
+    applied: Application, axis: batching.AxisData, args: Tree, dims: Tree
+) -> tuple[Any, Any]:
     """Map every rule, and put each result's batch axis where `batch_dim_rule` says."""
     answer = applied.primitive.batch_dim_rule(axis, dims)
     wanted = checks.per_leaf(applied, "batch_dim_rule", "batch axes", applied.out_tree, answer)
@@ -46,7 +52,7 @@ def _batch_by_dim_rule(applied: Application, axis: Any, args: Any, dims: Any) ->
 rules.DERIVATIONS["batch_dim_rule"] = _batch_by_dim_rule
 
 
-def _leading(aval: Any) -> Any:
+def _leading(aval: Type) -> object:
     return aval.leading_axis_spec()
 
 
@@ -63,11 +69,11 @@ class Mapped(Builtin):
 
     _applied_as = _MappedApplication
     inner: Application
-    _axis: Any
+    _axis: batching.AxisData
     _mask: tuple[bool, ...]
 
     def __init__(
-        self, inner: Application, axis: Any, mask: tuple[bool, ...], avals: Values
+        self, inner: Application, axis: batching.AxisData, mask: tuple[bool, ...], avals: Values
     ) -> None:
         outputs = [batch_dims.batched_type(axis, aval) for aval in inner.out_types]
         self.effects = inner.effects
@@ -80,17 +86,15 @@ class Mapped(Builtin):
 
     def _map(
         self, function: Callable[..., Values], xs: Values, dims: Values, keep: Iterable[bool]
-    ) -> list[Any]:
+    ) -> list[Value]:
         """Map a flat function. Results are stacked where `keep` is true, and otherwise summed."""
-        zeros: list[bool] = []
 
-        def without_zeros(*elements: Any) -> Values:
+        def without_zeros(*elements: Value) -> tuple[Values, list[bool]]:
             outputs = function(*elements)
-            zeros.extend(map(is_zero, outputs))
-            return nonzero(outputs)
+            return nonzero(outputs), list(map(is_zero, outputs))
 
-        found = iter(zip(*batching.run_batched(without_zeros, self._axis, xs, dims)))
-        results: list[Any] = []
+        batches, zeros = with_aux(batching.run_batched, without_zeros, self._axis, xs, dims)
+        found, results = zip(*batches), []
         for is_absent, kept in zip(zeros, keep):
             value = None if is_absent else move_batch_axis(self._axis, *next(found))
             if value is not None and not kept:
@@ -98,10 +102,10 @@ class Mapped(Builtin):
             results.append(value)
         return results
 
-    def expand(self, *args: Any) -> Any:
+    def expand(self, *args: Value) -> list[Value]:
         inner = self.inner
 
-        def run(*arrays: Any) -> Values:
+        def run(*arrays: Value) -> Values:
             return inner.expansion(lowering.raise_all(inner.in_types, arrays))()
 
         dims = [
@@ -113,11 +117,11 @@ class Mapped(Builtin):
         keep = [True] * sum(len(lowering.lo_types(aval)) for aval in self.out_aval)
         return lowering.raise_all(self.out_aval, self._map(run, arrays, dims, keep))
 
-    def jvp(self, primals: Any, tangents: Any) -> Any:
+    def jvp(self, primals: Values, tangents: Values) -> tuple[Values, Values]:
         inner, count = self.inner, len(self.out_aval)
         present = [not is_zero(tangent) for tangent in tangents]
 
-        def rule(*xs: Any) -> Values:
+        def rule(*xs: Value) -> Values:
             dots = fill(present, xs[len(primals) :], zero_tangents(inner.in_types))
             outputs, out_dots = autodiff.call_jvp(inner, xs[: len(primals)], dots)
             return [*outputs, *out_dots]
@@ -126,18 +130,18 @@ class Mapped(Builtin):
         results = self._map(rule, [*primals, *nonzero(tangents)], dims, [True] * (2 * count))
         return results[:count], results[count:]
 
-    def forward(self, nzs_in: Any, *args: Any) -> Any:
-        trees, count = [], len(self.out_aval)
+    def forward(self, nzs_in: Sequence[bool], *args: Value) -> tuple[Values, Tree]:
+        count, in_dims = len(self.out_aval), self._dims(args, self._mask)
 
-        def rule(*xs: Any) -> Values:
+        def rule(*xs: Value) -> tuple[Values, TreeDef]:
             outputs, residuals, _ = autodiff.call_forward(self.inner, "vjp", nzs_in, xs)
             leaves, tree = jax.tree.flatten(residuals)
-            trees.append(tree)
-            return [*outputs, *leaves]
+            return [*outputs, *leaves], tree
 
-        found, dims = batching.run_batched(rule, self._axis, args, self._dims(args, self._mask))
+        batches, tree = with_aux(batching.run_batched, rule, self._axis, args, in_dims)
+        found, dims = batches
         outputs = [move_batch_axis(self._axis, *pair) for pair in zip(found[:count], dims)]
-        return outputs, (found[count:], Static((trees[0], dims[count:], nzs_in)))
+        return outputs, (found[count:], Static((tree, dims[count:], nzs_in)))
 
     def _map_backward(
         self,
@@ -149,16 +153,16 @@ class Mapped(Builtin):
         sums: Values,
     ) -> binding.Logs:
         """Map `rule(known, cotangents)`, and add what it gives to the `sums` that `mask` marks."""
-        present, log_trees = [not is_zero(ct) for ct in cts], []
+        present = [not is_zero(ct) for ct in cts]
         zeros = [values.Zero(aval.to_ct_aval()) for aval in self.inner.out_types]
 
-        def flat(*xs: values.Value) -> Values:
+        def flat(*xs: Value) -> tuple[Values, TreeDef]:
             found, logs = rule(xs[: len(known)], fill(present, xs[len(known) :], zeros))
-            log_trees.append(jax.tree.structure(logs))
-            return [*found, *jax.tree.leaves(logs)]
+            return [*found, *jax.tree.leaves(logs)], jax.tree.structure(logs)
 
         keep = [batched for batched, marked in zip(self._mask, mask) if marked]
-        found = self._map(
+        found, log_tree = with_aux(
+            self._map,
             flat,
             [*known, *nonzero(cts)],
             [*dims, *self._dims(cts, present)],
@@ -166,9 +170,11 @@ class Mapped(Builtin):
         )
         for total, cotangent in zip(itertools.compress(sums, mask), found):
             total.accum(cotangent)
-        return log_trees[0].unflatten(found[len(keep) :])
+        return log_tree.unflatten(found[len(keep) :])
 
-    def backward(self, residuals: Any, cotangents: Any, *sums: Any) -> binding.Logs:
+    def backward(
+        self, residuals: Tree, cotangents: Values, *sums: values.GradAccum
+    ) -> binding.Logs:
         leaves, static = residuals
         tree, dims, mask = static.value
 
@@ -177,7 +183,7 @@ class Mapped(Builtin):
 
         return self._map_backward(rule, leaves, dims, cotangents, mask, sums)
 
-    def transpose(self, cotangents: Any, *args: Any) -> binding.Logs:
+    def transpose(self, cotangents: Values, *args: Value) -> binding.Logs:
         inner, linear = self.inner, [isinstance(arg, values.GradAccum) for arg in args]
         fixed = [not marked for marked in linear]
 
@@ -191,5 +197,5 @@ class Mapped(Builtin):
         arrays, mask = [arg for arg, _ in known], [batched for _, batched in known]
         return self._map_backward(rule, arrays, self._dims(arrays, mask), cotangents, linear, args)
 
-    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+    def batch(self, axis_data: batching.AxisData, args: Tree, dims: Tree) -> tuple[Tree, Tree]:
         return batch_by_mapping(application_of(self), axis_data, args, dims)

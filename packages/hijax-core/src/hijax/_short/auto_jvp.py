@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from hijax._adapter import tracing, values
+from hijax._adapter.values import Tree, Value
 from hijax._components import pack_unpack, retraction, transposition
 from hijax._lift import fusion
 from hijax._primitives import autodiff, checks
@@ -19,11 +20,11 @@ Values = Sequence[Any]
 
 
 def on_trees(
-    rule: Callable[..., Any], applied: Application, *extra: Any
+    rule: Callable[..., Any], applied: Application, *extra: object
 ) -> Callable[[Any, Any], Any]:
     """Give a rule on flat lists the signature of `HiPrim.jvp`."""
 
-    def jvp(primals: Any, tangents: Any) -> Any:
+    def jvp(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         flat = map(applied.in_tree.flatten_up_to, (primals, tangents))
         return tuple(map(applied.out_tree.unflatten, rule(applied, *flat, *extra)))
 
@@ -60,7 +61,7 @@ def from_backward(applied: Application, primals: Values, tangents: Values) -> tu
     outputs, residuals, live = autodiff.call_forward(applied, "vjp", mask, primals)
     zeros = [values.Zero(aval.to_ct_aval()) for aval in applied.out_types]
 
-    def backward(*cotangents: Any) -> Values:
+    def backward(*cotangents: Value) -> Values:
         found, _ = autodiff.backward_values(applied, residuals, fill(live, cotangents, zeros), mask)
         return list(map(values.instantiate_zeros, found))
 
@@ -88,11 +89,11 @@ def from_dense(
                 "of another type. Leave `like` out, or use `defjvp`."
             )
 
-    def dense(*args: Any) -> Values:
+    def dense(*args: Value) -> Values:
         result = like(*materialize(applied.in_tree.unflatten(args)), **applied.primitive.params)
         return applied.out_tree.flatten_up_to(result)
 
-    def tangent(*args: Any) -> Values:
+    def tangent(*args: Value) -> Values:
         dots = fill(mask, args[len(primals) :], tangents)
         return autodiff.push_forward(dense, args[: len(primals)], dots)[1]
 
@@ -105,7 +106,7 @@ def from_body(applied: Application, primals: Values, tangents: Values) -> tuple[
     types, moving = applied.in_types, [not is_zero(tangent) for tangent in tangents]
     _check_no_rounding(applied, moving)
 
-    def body(read_all: bool, *args: Any) -> Values:
+    def body(read_all: bool, *args: Value) -> Values:
         with scope.expanding():
             args = tuple(
                 readable(x, read_all) if read_all or _has_own_tangent(x) else x for x in args
@@ -133,7 +134,7 @@ def from_body(applied: Application, primals: Values, tangents: Values) -> tuple[
     return autodiff.push_forward(lambda *args: body(True, *args), primals, tangents)
 
 
-def _has_own_tangent(x: Any) -> bool:
+def _has_own_tangent(x: Value) -> bool:
     return lowering.is_hi_type(ty := values.typeof(x)) and _is_own_tangent(ty)
 
 
@@ -141,7 +142,7 @@ def _is_own_tangent(ty: values.Type) -> bool:
     return lowering.has_hi_tangent(ty) and lowering.tangent_kind(ty) != "other"
 
 
-def readable(x: Any, deep: bool = False) -> Any:
+def readable(x: Value, deep: bool = False) -> Value:
     """A hi tracer as its value class, around tracers. With `deep`, so are its hi fields."""
     ty = values.typeof(x)
     if not isinstance(x, values.Tracer) or not lowering.is_hi_type(ty):

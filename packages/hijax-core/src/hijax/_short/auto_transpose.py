@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hijax._adapter import tracing, values
+from hijax._adapter.batching import AxisData
+from hijax._adapter.values import Tree, Value
 from hijax._components import transposition
 from hijax._primitives import accumulators, autodiff
 from hijax._primitives.autodiff import any_nonzero, zero_tangents
@@ -15,7 +17,7 @@ from hijax._short.auto_batch import batch_by_mapping
 Values = Sequence[Any]
 
 
-def transpose_by_body(applied: Application, cotangent: Any, *args: Any) -> None:
+def transpose_by_body(applied: Application, cotangent: Tree, *args: Tree) -> None:
     flat = applied.in_tree.flatten_up_to(args)
     mask = tuple(isinstance(arg, values.GradAccum) for arg in flat)
     cotangents = list(map(values.instantiate_zeros, applied.out_tree.flatten_up_to(cotangent)))
@@ -45,7 +47,7 @@ class Transposed(Builtin):
         sources = iter(known), iter(linear)
         return [next(sources[marked]) for marked in self._mask]
 
-    def expand(self, cotangents: Any, known: Any) -> Any:
+    def expand(self, cotangents: Tree, known: Tree) -> Tree:
         sums = list(map(values.ValAccum, self.out_aval))
         cotangent = self.inner.out_tree.unflatten(cotangents)
         try:
@@ -57,14 +59,14 @@ class Transposed(Builtin):
             ) from error
         return [values.instantiate_zeros(total.freeze()) for total in sums]
 
-    def jvp(self, primals: Any, tangents: Any) -> Any:
+    def jvp(self, primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         (cotangents, known), (cotangent_dots, known_dots) = primals, tangents
         dots = zero_tangents(self.out_aval)
         if any_nonzero(cotangent_dots):
             dots = self(list(map(values.instantiate_zeros, cotangent_dots)), known)
         if any_nonzero(known_dots):
             # Moving the fixed arguments changes the linear map, and so changes its transpose.
-            def change(*linear: Any) -> Values:
+            def change(*linear: Value) -> Values:
                 moved = self._merge(zero_tangents(self.out_aval), known_dots)
                 _, out = autodiff.call_jvp(self.inner, self._merge(linear, known), moved)
                 return list(map(values.instantiate_zeros, out))
@@ -74,7 +76,7 @@ class Transposed(Builtin):
             )
         return self(*primals), dots
 
-    def transpose(self, outputs: Any, cotangents: Any, known: Any) -> None:
+    def transpose(self, outputs: Tree, cotangents: Tree, known: Tree) -> None:
         # <transposed(c, k), u> = <c, inner(u, k)>, which is linear in c, and perhaps in k.
         args = self._merge(list(map(values.instantiate_zeros, outputs)), known)
         if not any(isinstance(arg, values.GradAccum) for arg in known):
@@ -87,5 +89,5 @@ class Transposed(Builtin):
         else:
             self.inner.transpose(cotangents, args)
 
-    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+    def batch(self, axis_data: AxisData, args: Tree, dims: Tree) -> tuple[Tree, Tree]:
         return batch_by_mapping(application_of(self), axis_data, args, dims)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import values
+from hijax._adapter.values import Value
 from hijax._components import pack_unpack, tangents
 from hijax._components.materialize import noticing
 from hijax._errors import UnreadableComponentError
@@ -39,7 +40,7 @@ def hitype(
     *,
     name: str | None = None,
     tangent: Literal["dense", "self"] = "dense",
-    dtype: Any = None,
+    dtype: jax.typing.DTypeLike | None = None,
     type: type[DerivedType] = DerivedType,
     implicit: bool = True,
 ) -> Callable[[type[T]], type[T]]:
@@ -87,7 +88,7 @@ def hitype(
     return decorate
 
 
-def _check(declared: Declaration, type_class: Any) -> None:
+def _check(declared: Declaration, type_class: type) -> None:
     owner = declared.value_class.__name__
     if not declared.components:
         raise TypeError(
@@ -114,7 +115,7 @@ def _check(declared: Declaration, type_class: Any) -> None:
         )
 
 
-def _typeof(declared: Declaration, value: Any) -> DerivedType:
+def _typeof(declared: Declaration, value: Value) -> DerivedType:
     state = value.__dict__
     if (ty := state.get("_type")) is None:
         components = [values.contents_type(state[name]) for name in declared.components]
@@ -123,7 +124,7 @@ def _typeof(declared: Declaration, value: Any) -> DerivedType:
     return ty
 
 
-def _as_component(owner: str, name: str, x: Any) -> Any:
+def _as_component(owner: str, name: str, x: Value) -> Value:
     if isinstance(x, np.ndarray | np.generic | list | tuple | bool | int | float | complex):
         x = jnp.asarray(x)
     if not isinstance(x, jax.Array | jax.ShapeDtypeStruct) and not lowering.is_hi(x):
@@ -136,7 +137,7 @@ def _complete_value_class(declared: Declaration, is_implicit: bool) -> None:
     initialize = cls.__init__
 
     @functools.wraps(initialize)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Value, *args: object, **kwargs: object) -> None:
         initialize(self, *args, **kwargs)
         state = self.__dict__
         if scope.forbids_tracers():
@@ -148,7 +149,7 @@ def _complete_value_class(declared: Declaration, is_implicit: bool) -> None:
             checks.check_hashable(cls.__name__, name, state[name])
         values.typeof(self)
 
-    def __getstate__(self: Any) -> dict[str, Any]:
+    def __getstate__(self: Value) -> dict[str, Any]:
         names = (*declared.components, *declared.static, "_is_gradient")
         return {name: self.__dict__[name] for name in names if name in self.__dict__}
 
@@ -179,7 +180,7 @@ class _TracerHasNoMethod(UnreadableComponentError, TypeError):
     pass
 
 
-def _materialize(self: Any, value: Any = None) -> Any:
+def _materialize(self: DerivedType, value: Value = None) -> jax.Array:
     if value is None:  # A tracer answers `x.materialize` with this method of its type.
         raise _TracerHasNoMethod(
             f"A traced {self} has no `materialize()`. Use `hijax.materialize(x)`."
@@ -187,12 +188,12 @@ def _materialize(self: Any, value: Any = None) -> Any:
     return value.materialize()
 
 
-def _vspace_zero(self: Any) -> Any:
+def _vspace_zero(self: DerivedType) -> Value:
     zeros = [values.instantiate_zeros(values.Zero(aval)) for aval in self.components]
     return pack_unpack.repack(self, zeros)
 
 
-def _vspace_add(self: Any, x: Any, y: Any) -> Any:
+def _vspace_add(self: DerivedType, x: Value, y: Value) -> Value:
     def add(a: values.Value, b: values.Value) -> values.Value:
         if lowering.is_integer(aval := values.typeof(a)):
             return tangents.Union(aval)(a, b)
@@ -201,7 +202,7 @@ def _vspace_add(self: Any, x: Any, y: Any) -> Any:
     return pack_unpack.repack(self, list(map(add, pack_unpack.unpack(x), pack_unpack.unpack(y))))
 
 
-def _complete_type(declared: Declaration, type_class: Any) -> Any:
+def _complete_type(declared: Declaration, type_class: type[DerivedType]) -> type[DerivedType]:
     cls = declared.value_class
     if type_class is DerivedType:
         names = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}.Type"}

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar, overload
+from typing import Any, ClassVar, Generic, ParamSpec, TypeVar, overload
 
 import jax
 
 from hijax._adapter import tracing, values
+from hijax._adapter.auxiliary import with_aux
+from hijax._adapter.values import Tree, TreeDef, Value
 from hijax._components import stand_ins
 from hijax._plugins import manager
 from hijax._primitives import autodiff, checks, rule_helpers
@@ -19,11 +21,13 @@ from hijax._short import auto_jvp
 from hijax._short.auto_batch import batch_by_mapping
 from hijax._short.auto_transpose import transpose_by_body
 
+P = ParamSpec("P")
+R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 @overload
-def primitive(body: Callable[..., Any], /) -> "Primitive": ...
+def primitive(body: Callable[P, R], /) -> "Primitive[P, R]": ...
 @overload
 def primitive(
     *,
@@ -32,7 +36,7 @@ def primitive(
     out_type: Callable[..., Any] | None = None,
     name: str | None = None,
     aliases: bool = False,
-) -> Callable[[Callable[..., Any]], "Primitive"]: ...
+) -> Callable[[Callable[P, R]], "Primitive[P, R]"]: ...
 def primitive(
     body: Callable[..., Any] | None = None,
     /,
@@ -42,7 +46,7 @@ def primitive(
     out_type: Callable[..., Any] | None = None,
     name: str | None = None,
     aliases: bool = False,
-) -> Any:
+) -> object:
     """Make a function into a primitive, and derive every rule that it is not given.
 
     Positional arguments are traced, and may be pytrees. Keyword-only arguments are static params,
@@ -60,19 +64,22 @@ def primitive(
         aliases: Let a result share buffers with a hi argument, as when a container is built or
             read. Otherwise, outside `jit`, they are copied, so that donating one spares the other.
     """
-    make = lambda body: Primitive(body, like, linear, out_type, name, aliases)
+
+    def make(body: Callable[P, R]) -> Primitive[P, R]:
+        return Primitive(body, like, linear, out_type, name, aliases)
+
     return make if body is None else make(body)
 
 
-class Primitive:
+class Primitive(Generic[P, R]):
     """What `@primitive` returns. `isinstance(p, f)` tells a hook that `p` is an application of `f`."""
 
     def __init__(
         self,
-        body: Any,
-        like: Any,
-        linear: Any,
-        out_type: Any,
+        body: Callable[P, R],
+        like: Callable[..., Tree] | None,
+        linear: int | Sequence[int],
+        out_type: Callable[..., Tree] | None,
         name: str | None,
         aliases: bool = False,
     ) -> None:
@@ -91,7 +98,10 @@ class Primitive:
         self._rules: dict[str, Any] = {}
         self._class = type(self.__name__, (_Applied,), {"_owner": self, "aliases": bool(aliases)})
 
-    def __call__(self, /, *args: Any, **params: Any) -> Any:
+    def __call__(self, /, *args: P.args, **params: P.kwargs) -> R:
+        return self._apply(args, params)
+
+    def _apply(self, args: tuple[Tree, ...], params: dict[str, object]) -> Tree:
         if len(args) != self._positional or params.keys() != self._keywords:
             try:
                 bound = self._signature.bind(*args, **params)
@@ -112,7 +122,7 @@ class Primitive:
             raise
         return applied(*args)
 
-    def _applied(self, leaves: Sequence[Any], tree: Any, params: dict[str, Any]) -> "_Applied":
+    def _applied(self, leaves: Sequence[Any], tree: TreeDef, params: dict[str, Any]) -> "_Applied":
         what = f"An argument of {self.__name__}, whose static params must be keyword-only,"
         avals = tuple(checks.typeof(what, leaf) for leaf in leaves)
         static = tuple(
@@ -120,7 +130,7 @@ class Primitive:
         )
         return _instance(self, tree, avals, static)
 
-    def __instancecheck__(self, instance: Any) -> bool:
+    def __instancecheck__(self, instance: object) -> bool:
         return isinstance(instance, self._class)
 
     def __repr__(self) -> str:
@@ -169,21 +179,26 @@ class Primitive:
 
 
 @tracing.cache
-def _instance(owner: Primitive, tree: Any, avals: tuple[Any, ...], static: Any) -> Any:
+def _instance(
+    owner: Primitive,
+    tree: TreeDef,
+    avals: tuple[Any, ...],
+    static: tuple[tuple[str, object, object], ...],
+) -> "_Applied":
     params, in_avals = {key: value for key, _, value in static}, tree.unflatten(avals)
     if owner._out_type is not None:
         return owner._class(in_avals, owner._out_type(*in_avals, **params), frozenset(), params)
-    found = []
 
-    def run(*arrays: Any) -> list[Any]:
+    def run(*arrays: Value) -> tuple[list[Value], Tree]:
         with scope.expanding():
             result = owner._body(*tree.unflatten(lowering.raise_all(avals, arrays)), **params)
             what = f"The result of {owner.__name__}"
-            found.append(jax.tree.map(lambda x: checks.typeof(what, x), result))
-            return lowering.lower_all(jax.tree.leaves(found[0]), jax.tree.leaves(result))
+            types = jax.tree.map(lambda x: checks.typeof(what, x), result)
+            return lowering.lower_all(jax.tree.leaves(types), jax.tree.leaves(result)), types
 
+    components = [part for aval in avals for part in lowering.lo_types(aval)]
     try:
-        program = tracing.trace(run, [lo for a in avals for lo in lowering.lo_types(a)], lower=True)
+        program, out_aval = with_aux(tracing.trace, run, components, lower=True)
     except jax.errors.ConcretizationTypeError as error:
         error.add_note(
             f"{owner.__name__} is traced to find its result's type. Make that argument keyword-only, "
@@ -195,7 +210,7 @@ def _instance(owner: Primitive, tree: Any, avals: tuple[Any, ...], static: Any) 
             f"{owner.__name__} closes over a traced value, which its rules could not see. Pass "
             "that value as a positional argument."
         )
-    return owner._class(in_avals, found[0], program.effects, params)
+    return owner._class(in_avals, out_aval, program.effects, params)
 
 
 @tracing.cache
@@ -204,7 +219,7 @@ def _has_kernel(applied: BuiltinApplication, plugins: int) -> bool:
     return BuiltinApplication.has_kernel(applied)
 
 
-def _filled(tree: Any) -> Any:
+def _filled(tree: Tree) -> Tree:
     return jax.tree.map(values.instantiate_zeros, tree, is_leaf=autodiff.is_zero)
 
 
@@ -253,7 +268,7 @@ class _FunctionApplication(BuiltinApplication):
                 return self._transpose_body if self.owner._linear else None
         return super().derived_rule(transformation)
 
-    def _transpose_body(self, cotangent: Any, *args: Any) -> None:
+    def _transpose_body(self, cotangent: Tree, *args: Tree) -> None:
         for position, arg in enumerate(args):
             is_linear = any(isinstance(leaf, values.GradAccum) for leaf in jax.tree.leaves(arg))
             if is_linear and position not in self.owner._linear:
@@ -270,9 +285,11 @@ class _Applied(Builtin):
     _applied_as = _FunctionApplication
     _owner: ClassVar[Primitive]
 
-    def __init__(self, in_avals: Any, out_aval: Any, effects: Any, params: dict[str, Any]) -> None:
+    def __init__(
+        self, in_avals: Tree, out_aval: Tree, effects: frozenset[object], params: dict[str, Any]
+    ) -> None:
         self.effects = effects
         super().__init__(in_avals, out_aval, **params)
 
-    def expand(self, *args: Any) -> Any:
+    def expand(self, *args: Tree) -> Tree:
         return self._owner._body(*args, **self.params)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NoReturn
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import values
+from hijax._adapter.values import Value
 from hijax._components.materialize import materialize_value
 from hijax._components.permute import transpose as permute
 from hijax._errors import MaterializationError
@@ -23,27 +24,16 @@ UNARY = ["neg", "pos", "abs"]
 OPERATORS = [*BINARY, *(f"r{name}" for name in BINARY), *COMPARISONS, *UNARY, "getitem"]
 _UPDATES = ["get", "set", "add", "subtract", "multiply", "divide", "power", "min", "max", "apply"]
 _METHODS = [
-    "astype",
-    "reshape",
-    "squeeze",
-    "swapaxes",
-    "take",
-    "ravel",
-    "flatten",
-    "sum",
-    "mean",
-    "max",
-    "min",
-    "var",
-    "std",
-    "dot",
+    *("astype", "reshape", "squeeze", "swapaxes", "take", "ravel", "flatten", "repeat", "dot"),
+    *("sum", "mean", "max", "min", "var", "std", "prod", "ptp", "all", "any", "argmax", "argmin"),
+    *("cumsum", "cumprod", "clip", "round", "conj", "sort", "argsort", "diagonal", "trace"),
 ]
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     function = getattr(operator, name)
 
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Value, other: object) -> Value:
         if is_hi(other):
             if name in ("eq", "ne") and not isinstance(self, values.Tracer):
                 return NotImplemented  # Caches compare the hi values that they hold as keys.
@@ -59,14 +49,14 @@ def _unary(name: str) -> Callable[[Any], Any]:
 
 
 def _method(name: str) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Value, *args: object, **kwargs: object) -> Value:
         return lift(lambda x, args: getattr(x, name)(*args, **kwargs))(self, args)
 
     method.__name__, method.__doc__ = name, f"`jax.Array.{name}`, through `hijax.lift`."
     return method
 
 
-def transpose(self: Any, *axes: Any) -> Any:
+def transpose(self: Value, *axes: Any) -> Value:
     """Reorder the axes, as `jax.Array.transpose` does."""
     ty = values.typeof(self)
     if len(axes) == 1 and not isinstance(axes[0], int):
@@ -81,23 +71,23 @@ def transpose(self: Any, *axes: Any) -> Any:
     return lift(lambda x: x.transpose(order))(self)
 
 
-def _length(self: Any) -> int:
+def _length(self: Value) -> int:
     if not self.shape:
         raise TypeError("len() of a value with no axes")
     return self.shape[0]
 
 
-def _to_numpy(self: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+def _to_numpy(self: Value, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
     if copy is False:
         raise ValueError(f"A {type(self).__name__} cannot become an array without a copy.")
     return np.asarray(materialize_value(self), dtype)
 
 
-def _no_truth(self: Any) -> bool:
+def _no_truth(self: Value) -> bool:
     return bool(materialize_value(self))
 
 
-def _refuse_conversion(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_conversion(self: Value, *args: object, **kwargs: object) -> NoReturn:
     raise MaterializationError(
         f"The type {values.typeof(self)} is implicit=False, so it does not become an array unasked. "
         "Run this code under hijax.lift, or call hijax.materialize."
@@ -108,24 +98,24 @@ def _refuse_conversion(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
 class _At:
     """`value.at[index]`. What it writes stays a hi value wherever the type has a rule."""
 
-    value: Any
-    index: Any = ...
+    value: Value
+    index: object = ...
 
-    def __getitem__(self, index: Any) -> "_At":
+    def __getitem__(self, index: object) -> "_At":
         return _At(self.value, index)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _UPDATES:
             raise AttributeError(f"`.at[]` has no method {name!r}. It has {', '.join(_UPDATES)}.")
 
-        def update(*args: Any, **options: Any) -> Any:
+        def update(*args: object, **options: object) -> Value:
             call = lambda x, args: getattr(x.at[self.index], name)(*args, **options)
             return keeping_types(call)(self.value, args)
 
         return update
 
 
-def _block_until_ready(self: Any) -> Any:
+def _block_until_ready(self: Value) -> Value:
     """Wait for every component to be computed."""
     jax.block_until_ready(values.typeof(self).lower_val(self))
     return self
@@ -163,7 +153,7 @@ IMPLICIT = {"__bool__": _no_truth, "__jax_array__": materialize_value, "__array_
 EXPLICIT = {"__bool__": _refuse_conversion, "__array__": _refuse_conversion}
 
 
-def for_tracers(value_class: type, hidden: Any) -> dict[str, Any]:
+def for_tracers(value_class: type, hidden: Container[str]) -> dict[str, Any]:
     """Attributes for a type that give its tracers the methods and operators of its values."""
     found: dict[str, Any] = {}
     for name in dir(value_class):

@@ -2,11 +2,11 @@
 
 import functools
 import os
-from typing import Any
 
 import jax
 import numpy as np
 
+from hijax._adapter.values import Value
 from hijax._storage import container, contents, dtypes, paths, readers
 from hijax._storage.contents import StoredArray, StoredValue
 from hijax._storage.named import NamedTypes
@@ -45,11 +45,11 @@ def read_contents(path: str | os.PathLike[str]) -> Contents:
     return Contents(file.description, entries, file.all_metadata)
 
 
-def _read_array(file: container.Reader, stored: StoredArray) -> np.ndarray:
+def _read_array(file: container.Reader, stored: StoredArray) -> np.ndarray | jax.Array:
     with container.naming(file.path):
         data = file.read_again(stored.tensor)
         return dtypes.from_bytes(data, dtypes.from_name(stored.dtype), stored.shape)
 
 
-def _read_value(file: container.Reader, stored: StoredValue, ty: HiType) -> Any:
+def _read_value(file: container.Reader, stored: StoredValue, ty: HiType) -> Value:
     return ty.raise_val(*(_read_array(file, part) for part in stored.components))

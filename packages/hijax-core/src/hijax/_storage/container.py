@@ -8,7 +8,6 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -111,7 +110,7 @@ def reading(path: str) -> Iterator[Reader]:
                     return
 
 
-def _check_header(path: str, file: Any) -> int:
+def _check_header(path: str, file: io.BufferedReader) -> int:
     import safetensors
 
     start = file.read(9)

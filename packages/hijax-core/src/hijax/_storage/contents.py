@@ -3,10 +3,16 @@
 import dataclasses
 import json
 import struct
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from hijax._adapter.values import Tree
 from hijax._storage import dtypes, paths
 from hijax._storage.container import Reader, Tensor
+
+# What `json.loads` gives. It comes from a file, so it is matched against patterns before use.
+Json: TypeAlias = Any
 
 VERSION = 1
 MAX_DEPTH = 64
@@ -22,7 +28,7 @@ class StoredArray:
     shape: tuple[int, ...]
     form: str = "jax"
 
-    def held_as(self, where: str) -> Any:
+    def held_as(self, where: str) -> np.dtype:
         """The dtype itself. `where` names the array in the error, if JAX has no such dtype."""
         if self.tensor.code not in dtypes.NATIVE:
             raise ValueError(f"{where} has the packed dtype {self.dtype}, which hijax cannot read.")
@@ -40,7 +46,7 @@ class StoredType:
     """A hi type: its stable name, and `to_json`'s result with records in place of types."""
 
     name: str
-    params: Any
+    params: Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +66,7 @@ class Omitted:
     label: str
 
 
-def read(file: Reader) -> Any:
+def read(file: Reader) -> Tree:
     """The saved tree, with the records above in place of its arrays and hi values."""
     if file.metadata is None:
         return {name: _plain(tensor) for name, tensor in sorted(file.tensors.items())}
@@ -89,7 +95,7 @@ def read(file: Reader) -> Any:
     return tree
 
 
-def _with_shared(tree: Any, pairs: Any) -> Any:
+def _with_shared(tree: Tree, pairs: Json) -> Tree:
     """The tree with each shared leaf's one record under all of its paths."""
     if not isinstance(pairs, list):
         raise _damaged(pairs, "a list of shared leaves")
@@ -109,7 +115,7 @@ def _with_shared(tree: Any, pairs: Any) -> Any:
     return paths.map_leaves(records.get, tree)
 
 
-def read_type(node: Any) -> StoredType:
+def read_type(node: Json) -> StoredType:
     if not isinstance(found := _node(node, None, 0), StoredType):
         raise _damaged(node, "a type")
     return found
@@ -118,7 +124,7 @@ def read_type(node: Any) -> StoredType:
 _TOO_DEEP = f"its hijax metadata is nested more than {MAX_DEPTH} levels deep, which is the limit."
 
 
-def _damaged(found: Any, expected: str) -> ValueError:
+def _damaged(found: Json, expected: str) -> ValueError:
     import reprlib
 
     return ValueError(f"its hijax metadata is damaged: {reprlib.repr(found)} is not {expected}.")
@@ -128,7 +134,7 @@ def _plain(tensor: Tensor) -> StoredArray:
     return StoredArray(tensor, dtypes.NATIVE.get(tensor.code, tensor.code), tensor.shape)
 
 
-def _node(node: Any, unused: dict[str, Tensor] | None, depth: int) -> Any:
+def _node(node: Json, unused: dict[str, Tensor] | None, depth: int) -> Tree:
     """Decode a node of the tree or, if `unused` is None, of a type's parameters."""
     if depth > MAX_DEPTH:
         raise ValueError(_TOO_DEEP)
@@ -171,7 +177,7 @@ def _bytes(digits: str) -> bytes:
         raise _damaged(digits, "hexadecimal") from None
 
 
-def _shape(shape: Any) -> tuple[int, ...]:
+def _shape(shape: Json) -> tuple[int, ...]:
     if not isinstance(shape, list) or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
         raise _damaged(shape, "a shape")
     return tuple(shape)
@@ -189,13 +195,13 @@ def _dict(pairs: list[Any], unused: dict[str, Tensor] | None, depth: int) -> dic
     return found
 
 
-def _is_key(key: Any) -> bool:
+def _is_key(key: object) -> bool:
     if isinstance(key, tuple):
         return all(map(_is_key, key))
     return key is None or isinstance(key, int | float | complex | str | bytes)
 
 
-def _array(fields: Any, unused: dict[str, Tensor]) -> StoredArray:
+def _array(fields: Json, unused: dict[str, Tensor]) -> StoredArray:
     if not isinstance(fields, dict) or not all(isinstance(x, str) for x in fields.values()):
         raise _damaged(fields, "an array")
     if (tensor := unused.pop(fields.get("tensor", "__metadata__"), None)) is None:

@@ -1,11 +1,14 @@
 """The names of dtypes in files, and how each dtype is held in a tensor."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from hijax._adapter.auxiliary import with_aux
+from hijax._adapter.values import Value
 
 # The dtypes that safetensors has, by its codes for them.
 NATIVE = {
@@ -29,24 +32,19 @@ def _known() -> dict[str, np.dtype]:
     return {dtype.name: dtype for dtype in found} | {"float0": jax.dtypes.float0}
 
 
-def is_key(dtype: Any) -> bool:
+def is_key(dtype: np.dtype) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 @functools.cache
-def _key_layout(dtype: Any) -> tuple[Any, tuple[int, ...]]:
+def _key_layout(dtype: np.dtype) -> tuple[Any, tuple[int, ...]]:
     """The implementation of a key dtype, and the shape of one key's data."""
-    found = []
-
-    def probe(key: Any) -> Any:
-        found.append(jax.random.key_impl(key))
-        return jax.random.key_data(key)
-
-    shape = jax.eval_shape(probe, jax.ShapeDtypeStruct((), dtype)).shape
-    return found[0], shape
+    probe = lambda key: (jax.random.key_data(key), jax.random.key_impl(key))
+    data, implementation = with_aux(jax.eval_shape, probe, jax.ShapeDtypeStruct((), dtype))
+    return implementation, data.shape
 
 
-def name_of(dtype: Any) -> str | None:
+def name_of(dtype: np.dtype) -> str | None:
     """What files call a dtype, or None if they cannot hold it."""
     if is_key(dtype):
         implementation, _ = _key_layout(dtype)
@@ -56,12 +54,12 @@ def name_of(dtype: Any) -> str | None:
     return dtype.name if dtype.name in _known() else None
 
 
-def from_name(name: str) -> Any:
+def from_name(name: str) -> np.dtype:
     if name in _known():
         return _known()[name]
     if name.startswith("key<") and name.endswith(">"):
         try:
-            return jax.random.key_dtype(name[4:-1])
+            return cast(np.dtype, jax.random.key_dtype(name[4:-1]))
         except ValueError:
             pass
     raise ValueError(f"this version of JAX has no dtype {name[:80]!r}.")
@@ -77,7 +75,7 @@ def holder(name: str) -> tuple[str, tuple[int, ...]]:
     return "uint8", () if dtype.itemsize == 1 else (dtype.itemsize,)
 
 
-def to_tensor(array: Any, name: str) -> np.ndarray:
+def to_tensor(array: Value, name: str) -> np.ndarray:
     """The contiguous tensor that holds an array. It shares the array's memory where it can."""
     held_as, added = holder(name)
     shape = (*array.shape, *added)
@@ -89,7 +87,7 @@ def to_tensor(array: Any, name: str) -> np.ndarray:
     return np.ascontiguousarray(host).reshape(-1).view(from_name(held_as)).reshape(shape)
 
 
-def from_bytes(data: np.ndarray, dtype: Any, shape: tuple[int, ...]) -> Any:
+def from_bytes(data: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray | jax.Array:
     """Undo `to_tensor`, from the tensor's bytes. Only keys come back as JAX arrays."""
     if is_key(dtype):
         implementation, added = _key_layout(dtype)
@@ -102,7 +100,7 @@ def from_bytes(data: np.ndarray, dtype: Any, shape: tuple[int, ...]) -> Any:
     return data.view(dtype).reshape(shape)
 
 
-def fits_jax(dtype: Any) -> bool:
+def fits_jax(dtype: np.dtype) -> bool:
     """Whether a JAX array can have this dtype, which for 64 bits depends on `jax_enable_x64`."""
     if is_key(dtype):
         return True

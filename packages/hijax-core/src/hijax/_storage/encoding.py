@@ -9,13 +9,14 @@ import jax
 import numpy as np
 
 from hijax._adapter import values
+from hijax._adapter.values import Tree, Type
 from hijax._protocol import lowering
 from hijax._storage import contents, dtypes, paths
 from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path
 
 
-def hi_type(ty: Any, arrays: Sequence[jax.Array], types: NamedTypes, path: Path) -> dict[str, Any]:
+def hi_type(ty: Type, arrays: Sequence[jax.Array], types: NamedTypes, path: Path) -> dict[str, Any]:
     """The node for the type of the value at `path`, whose components are `arrays`."""
     encoded = _params(ty, types, path, 0)
     # A file that cannot be read back must not replace one that can.
@@ -27,7 +28,7 @@ def hi_type(ty: Any, arrays: Sequence[jax.Array], types: NamedTypes, path: Path)
     return encoded
 
 
-def _params(node: Any, types: NamedTypes, path: Path, depth: int) -> Any:
+def _params(node: Tree, types: NamedTypes, path: Path, depth: int) -> contents.Json:
     check_depth(depth, path)
     if isinstance(node, values.ShapedArray):
         shape = list(map(int, node.shape))
@@ -66,20 +67,20 @@ def check_depth(depth: int, path: Path) -> None:
         )
 
 
-def dtype_name(dtype: Any, path: Path) -> str:
+def dtype_name(dtype: np.dtype, path: Path) -> str:
     if (name := dtypes.name_of(dtype)) is None:
         raise refusal(path, f"its dtype, {dtype}, is not one of JAX's own. Convert it.")
     return name
 
 
-def branch(found: paths.Branch, children: list[Any], path: Path, depth: int) -> Any:
+def branch(found: paths.Branch, children: list[Any], path: Path, depth: int) -> contents.Json:
     if found.plain is dict:
         keys = [dict_key(key, path, depth + 1) for key in found.children]
         return {"dict": [[key, child] for key, child in zip(keys, children)]}
     return {"tuple": children} if found.plain is tuple else children
 
 
-def dict_key(key: Any, path: Path, depth: int) -> Any:
+def dict_key(key: object, path: Path, depth: int) -> contents.Json:
     check_depth(depth, path)
     if isinstance(key, tuple):
         return {"tuple": [dict_key(part, path, depth + 1) for part in key]}
@@ -92,11 +93,11 @@ def dict_key(key: Any, path: Path, depth: int) -> Any:
     )
 
 
-def is_scalar(x: Any) -> bool:
+def is_scalar(x: object) -> bool:
     return x is None or isinstance(x, int | float | complex | str | bytes)
 
 
-def scalar(x: Any) -> Any:
+def scalar(x: object) -> contents.Json:
     if isinstance(x, bytes):
         return {"bytes": x.hex()}
     if isinstance(x, complex):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import values
+from hijax._adapter.values import Tree, Type, Value
 from hijax._protocol import lowering
 from hijax._storage import container, contents, dtypes, paths, readers, template, ties
 from hijax._storage.contents import Omitted, StoredArray, StoredValue
@@ -17,7 +18,7 @@ from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path
 
 
-def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     """Read a tree that `save` wrote, or any other safetensors file as a dict of arrays.
 
     Plugins add other formats, which load as flat dicts: hijax-hub reads GGUF files, and a model's
@@ -50,7 +51,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
 
 
 def _plan(
-    file: container.Reader, types: NamedTypes, path: Path, stored: Any, like: Any
+    file: container.Reader, types: NamedTypes, path: Path, stored: Tree, like: Value
 ) -> Callable[[], Any]:
     """Check one leaf, and return the function that reads it."""
     where = paths.shown(path)
@@ -68,7 +69,7 @@ def _plan(
     return functools.partial(_read_value, file, stored, found, _targets(found, like, where))
 
 
-def _load_entries(found: readers.Contents, like: Any) -> Any:
+def _load_entries(found: readers.Contents, like: Tree) -> Tree:
     """`load`, for a format that a plugin reads."""
     from tqdm import tqdm
 
@@ -78,7 +79,7 @@ def _load_entries(found: readers.Contents, like: Any) -> Any:
     total = sum(entry.nbytes for entry in stored.values())
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
-        def fill(at: Path, leaf: Any) -> Any:
+        def fill(at: Path, leaf: object) -> object:
             if at not in placers:
                 return leaf
             value = placers[at](stored[at].read())
@@ -88,7 +89,7 @@ def _load_entries(found: readers.Contents, like: Any) -> Any:
         return paths.map_leaves(fill, dict.fromkeys(found.entries) if like is None else like)
 
 
-def _plan_entry(path: Path, ty: Any, like: Any) -> Callable[[Any], Any]:
+def _plan_entry(path: Path, ty: Type, like: Value) -> Callable[[Any], Any]:
     """Check one entry, and return the function that puts its value where `like` is."""
     where = paths.shown(path)
     if like is not None:
@@ -100,14 +101,14 @@ def _plan_entry(path: Path, ty: Any, like: Any) -> Callable[[Any], Any]:
         return lambda array: _place(array, form, target)
     targets = _targets(ty, like, where)
 
-    def place(value: Any) -> Any:
+    def place(value: Value) -> Value:
         parts = zip(ty.lower_val(value), targets, strict=True)
         return ty.raise_val(*(_place(part, "jax", target) for part, target in parts))
 
     return place
 
 
-def _targets(ty: Any, like: Any, where: str) -> list[Any]:
+def _targets(ty: Type, like: Value, where: str) -> list[Any]:
     """Where each component of a value of type `ty` goes."""
     try:
         targets = template.component_shardings(ty, like)
@@ -120,7 +121,7 @@ def _targets(ty: Any, like: Any, where: str) -> list[Any]:
     return targets
 
 
-def _check_fit(shape: tuple[int, ...], target: Any, where: str) -> None:
+def _check_fit(shape: tuple[int, ...], target: jax.sharding.Sharding | None, where: str) -> None:
     try:
         if target is not None:
             target.shard_shape(shape)
@@ -128,12 +129,14 @@ def _check_fit(shape: tuple[int, ...], target: Any, where: str) -> None:
         raise ValueError(f"{where} cannot be sharded as `like` is. {error}") from None
 
 
-def _read_array(file: container.Reader, stored: StoredArray, form: str, target: Any) -> Any:
+def _read_array(
+    file: container.Reader, stored: StoredArray, form: str, target: jax.sharding.Sharding | None
+) -> Value:
     dtype = dtypes.from_name(stored.dtype)
     return _place(dtypes.from_bytes(file.read(stored.tensor), dtype, stored.shape), form, target)
 
 
-def _place(array: Any, form: str, target: Any) -> Any:
+def _place(array: Value, form: str, target: jax.sharding.Sharding | None) -> Value:
     if not dtypes.is_key(array.dtype):
         if form == "scalar":
             return array[()]
@@ -145,7 +148,7 @@ def _place(array: Any, form: str, target: Any) -> Any:
     return jax.device_put(array, target).block_until_ready()
 
 
-def _weak(array: Any) -> Any:
+def _weak(array: Value) -> Value:
     """The array as if it came from a Python number, so that it promotes as the saved one did."""
     for example in map(jnp.asarray, (0, 0.0, 0j)):
         if example.dtype == array.dtype:
@@ -154,7 +157,7 @@ def _weak(array: Any) -> Any:
     return array
 
 
-def _read_value(file: container.Reader, stored: StoredValue, ty: Any, targets: list[Any]) -> Any:
+def _read_value(file: container.Reader, stored: StoredValue, ty: Type, targets: list[Any]) -> Value:
     arrays = [
         _read_array(file, part, "weak" if part.form == "weak" else "jax", target)
         for part, target in zip(stored.components, targets)

@@ -8,6 +8,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from hijax._adapter import values
+from hijax._adapter.values import Type
 from hijax._plugins import manager
 from hijax._storage import dtypes, paths
 from hijax._storage.contents import StoredArrayType, StoredType
@@ -24,7 +25,7 @@ class NamedTypes:
     def names(self) -> dict[type, str]:
         return {cls: name for name, cls in self.classes.items()}
 
-    def build(self, stored: StoredType, components: Sequence[Any], where: str) -> Any:
+    def build(self, stored: StoredType, components: Sequence[Any], where: str) -> Type:
         """Rebuild a type, and check that it lowers to the dtypes and shapes of `components`."""
         ty = self._type(stored, where)
         expected = [(dtypes.name_of(aval.dtype), tuple(aval.shape)) for aval in ty.lo_ty()]
@@ -36,11 +37,11 @@ class NamedTypes:
             )
         return ty
 
-    def _type(self, stored: StoredType, where: str) -> Any:
+    def _type(self, stored: StoredType, where: str) -> Type:
         if stored.name not in self.classes:
             raise ValueError(f"{where} has the type {stored.name[:200]!r}, {_lack(stored.name)}")
 
-        def visit(_: paths.Path, leaf: Any) -> Any:
+        def visit(_: paths.Path, leaf: object) -> object:
             if isinstance(leaf, StoredArrayType):
                 return values.ShapedArray(leaf.shape, _held_by_jax(leaf.dtype, where))
             return self._type(leaf, where) if isinstance(leaf, StoredType) else leaf
@@ -59,7 +60,7 @@ class NamedTypes:
         return ty
 
 
-def _held_by_jax(name: str, where: str) -> Any:
+def _held_by_jax(name: str, where: str) -> Type:
     dtype = dtypes.from_name(name)
     if name != "float0" and not dtypes.fits_jax(dtype):
         raise ValueError(

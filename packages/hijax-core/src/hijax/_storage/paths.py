@@ -2,13 +2,14 @@
 
 import enum
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from hijax import _graphs
+from hijax._adapter.values import Tree, TreeDef
 from hijax._protocol.lowering import is_hi
 
 Path = tuple[Any, ...]
@@ -22,7 +23,7 @@ class Branch(NamedTuple):
     rebuild: Callable[[list[Any]], Any]
 
 
-def branch(node: Any) -> Branch | None:
+def branch(node: Tree) -> Branch | None:
     """The node's children by key, or None for a leaf. None itself is a leaf."""
     # JAX would sort a dict, which loses its order and fails on keys of mixed types.
     if type(node) is dict:
@@ -31,7 +32,7 @@ def branch(node: Any) -> Branch | None:
         return Branch(type(node), dict(enumerate(node)), type(node))
     if node is None or jax.tree_util.all_leaves([node := _graphs.as_pytree(node)]):
         return None
-    structure: Any
+    structure: TreeDef
     visits = itertools.count()
     pairs, structure = jax.tree_util.tree_flatten_with_path(node, lambda _: next(visits) > 0)
     entries = [path[0] for path, _ in pairs]
@@ -42,7 +43,7 @@ def branch(node: Any) -> Branch | None:
     return Branch(dict, children, structure.unflatten)
 
 
-def _key(entry: Any) -> Any:
+def _key(entry: object) -> Hashable:
     match entry:
         case jax.tree_util.GetAttrKey():
             return entry.name
@@ -76,7 +77,7 @@ class Route(NamedTuple):
 ROOT = Route()
 
 
-def routes(tree: Any, route: Route = ROOT) -> Iterator[tuple[Route, Any]]:
+def routes(tree: Tree, route: Route = ROOT) -> Iterator[tuple[Route, Any]]:
     """Each leaf, by every route that has no cycle."""
     if (node := branch(tree)) is None:
         yield route, tree
@@ -85,11 +86,11 @@ def routes(tree: Any, route: Route = ROOT) -> Iterator[tuple[Route, Any]]:
             yield from routes(child, route.child(tree, key))
 
 
-def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     return ((route.path, leaf) for route, leaf in routes(tree, Route(path)))
 
 
-def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
+def map_leaves(function: Callable[[Path, Any], Any], tree: Tree, path: Path = ()) -> Tree:
     if (node := branch(tree)) is None:
         return function(path, tree)
     items = node.children.items()
@@ -105,7 +106,7 @@ def shown(path: Path) -> str:
     return repr(joined(path)[:200]) if path else "the root"
 
 
-def is_code(leaf: Any) -> bool:
+def is_code(leaf: object) -> bool:
     """Whether a leaf is part of a model's definition, like an activation, and holds no arrays."""
     if isinstance(leaf, type | enum.Enum | np.dtype) or type(leaf) is object:
         return True

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from hijax._adapter import values
+from hijax._adapter.values import Tree, Type, Value
 from hijax._protocol import lowering
 from hijax._protocol.lowering import is_hi, stands_for_array
 from hijax._storage import container, contents, dtypes, encoding, paths
@@ -18,7 +19,7 @@ from hijax._storage.paths import Path
 from hijax._types.derived import DerivedType
 
 
-def save(path: str | os.PathLike[str], tree: Any) -> None:
+def save(path: str | os.PathLike[str], tree: Tree) -> None:
     """Write a pytree of arrays, hi values, numbers and strings to one safetensors file.
 
     The file is replaced in one step, so a failure or a kill leaves any earlier file whole. Leaves
@@ -52,7 +53,7 @@ class _Encoder:
         self._stored_at: dict[object, Path] = {}
         self._types = NamedTypes()
 
-    def tree(self, node: Any, route: paths.Route, in_model: bool) -> Any:
+    def tree(self, node: Tree, route: paths.Route, in_model: bool) -> contents.Json:
         path = route.path
         encoding.check_depth(len(path), path)
         if route.leads_back_to(node):
@@ -86,7 +87,7 @@ class _Encoder:
             "bytes and None. Leave it out, or register its class as a pytree.",
         )
 
-    def _array(self, array: Any, path: Path) -> dict[str, str]:
+    def _array(self, array: Value, path: Path) -> dict[str, str]:
         if isinstance(array, np.ma.MaskedArray):
             raise refusal(path, "it is a masked array. Save its data and its mask separately.")
         if isinstance(array, jax.Array) and not (
@@ -114,7 +115,7 @@ class _Encoder:
             unique = f"{name}~{count}"
         return unique
 
-    def _value(self, value: Any, path: Path) -> dict[str, Any]:
+    def _value(self, value: Value, path: Path) -> dict[str, Any]:
         placed = values.typeof(value)
         arrays, ty = list(placed.lower_val(value)), lowering.unplaced(placed)
         if not all(isinstance(x, jax.Array | np.ndarray | np.generic) for x in arrays) or any(
@@ -127,7 +128,7 @@ class _Encoder:
         return {**encoded, "components": components, "label": ty.str_short(), "shape": shape}
 
 
-def _component_paths(ty: Any) -> list[Path]:
+def _component_paths(ty: Type) -> list[Path]:
     if not isinstance(ty, DerivedType):
         return [(i,) for i in range(len(ty.lo_ty()))] if lowering.is_hi_type(ty) else [()]
     fields = zip(ty._declaration.components, ty.components)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from hijax._adapter import values
+from hijax._adapter.values import Tree, Type, Value
 from hijax._protocol import lowering
 from hijax._protocol.lowering import is_hi, stands_for_array
 from hijax._storage import paths
@@ -16,7 +17,7 @@ from hijax._storage.ties import is_record
 from hijax._transforms import placement
 
 
-def pair(stored: Mapping[Path, Any], like: Any) -> dict[Path, Any]:
+def pair(stored: Mapping[Path, Any], like: Tree) -> dict[Path, Any]:
     """The leaves of `like` that the file replaces, if the two have the same paths."""
     routes = [(route, x) for route, x in paths.routes(like) if x is not None]
     held = {path for path, x in stored.items() if x is not None and not isinstance(x, Omitted)}
@@ -47,11 +48,11 @@ def _some(found: list[Path]) -> str:
     return ", ".join(listed) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
 
 
-def _hi_type(leaf: Any) -> Any:
+def _hi_type(leaf: object) -> Type:
     return values.typeof(leaf) if is_hi(leaf) else leaf if lowering.is_hi_type(leaf) else None
 
 
-def _outline(leaf: Any) -> Any:
+def _outline(leaf: object) -> str:
     """What a leaf of the file and its template must share."""
     if (ty := _hi_type(leaf)) is not None:
         if stands_for_array(ty):
@@ -64,7 +65,7 @@ def _outline(leaf: Any) -> Any:
     return f"shape {tuple(leaf.shape)}"
 
 
-def check(path: Path, found: Any, like: Any) -> None:
+def check(path: Path, found: object, like: object) -> None:
     """Raise unless `like` can stand for `found`: a hi type, a `StoredArray` or a Python scalar."""
     if _outline(found) != _outline(like):
         raise ValueError(
@@ -73,7 +74,7 @@ def check(path: Path, found: Any, like: Any) -> None:
         )
 
 
-def form(stored: StoredArray, like: Any) -> str:
+def form(stored: StoredArray, like: object) -> str:
     """Whether an array comes back as JAX's or as NumPy's. The template decides, if it is either."""
     if isinstance(like, np.ndarray | np.generic):
         return "numpy" if isinstance(like, np.ndarray) else "scalar"
@@ -82,7 +83,7 @@ def form(stored: StoredArray, like: Any) -> str:
     return stored.form
 
 
-def sharding(like: Any) -> Any:
+def sharding(like: Value) -> jax.sharding.Sharding | None:
     """Where the array that `like` is, or stands for, is placed. None leaves that to JAX."""
     if (ty := _hi_type(like)) is None:
         if isinstance(like, jax.Array) and not isinstance(like, values.Tracer):
@@ -102,7 +103,7 @@ def sharding(like: Any) -> Any:
     return named[0].update(spec=jax.P(*map(entries.get, range(max(entries, default=-1) + 1))))
 
 
-def component_shardings(ty: Any, like: Any) -> list[Any]:
+def component_shardings(ty: Type, like: Value) -> list[Any]:
     """Where the components of a value of type `ty` go, for it to be placed as `like` is."""
     own = _hi_type(like)
     if type(own) is type(ty) and [a.shape for a in own.lo_ty()] == [a.shape for a in ty.lo_ty()]:
@@ -110,12 +111,12 @@ def component_shardings(ty: Any, like: Any) -> list[Any]:
     return placement.spread(ty, sharding(like), 0)[0]
 
 
-def _own_shardings(like: Any) -> list[Any]:
+def _own_shardings(like: Value) -> list[Any]:
     parts = values.typeof(like).lower_val(like) if is_hi(like) else like.lo_ty()
     return [sharding(part) for part in parts]
 
 
-def _concrete(found: Any) -> Any:
+def _concrete(found: jax.sharding.Sharding | None) -> jax.sharding.Sharding | None:
     """A type knows only the names and sizes of its mesh, so the current mesh gives the devices."""
     if not isinstance(found, jax.NamedSharding) or isinstance(found.mesh, jax.sharding.Mesh):
         return found

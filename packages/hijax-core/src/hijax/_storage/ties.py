@@ -9,6 +9,7 @@ import numpy as np
 
 from hijax import _graphs
 from hijax._adapter import values
+from hijax._adapter.values import Tree, Value
 from hijax._protocol.lowering import is_hi
 from hijax._storage import paths
 from hijax._storage.contents import StoredArray, StoredValue
@@ -20,7 +21,9 @@ def is_record(leaf: object) -> bool:
     return isinstance(leaf, StoredArray | StoredValue)
 
 
-def filled(like: Any, stored: Mapping[Path, object], read: Mapping[Path, Callable[[], Any]]) -> Any:
+def filled(
+    like: Tree, stored: Mapping[Path, object], read: Mapping[Path, Callable[[], Any]]
+) -> Tree:
     """`like`, with `read[path]()` in place of each leaf that has one.
 
     Args:
@@ -77,7 +80,7 @@ def _warn_of_lost_ties(variables: list[Route], stored: Mapping[Path, object]) ->
 _warn = functools.partial(warnings.warn, stacklevel=4)
 
 
-def _equal(a: Any, b: Any) -> bool:
+def _equal(a: Value, b: Value) -> bool:
     if a is b:
         return True
     if is_hi(a) or is_hi(b):
@@ -88,8 +91,8 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def _rebuilt(
-    node: Any, path: Path, found: Mapping[Path, object], built: dict[int, object], apart: set[int]
-) -> Any:
+    node: Tree, path: Path, found: Mapping[Path, object], built: dict[int, object], apart: set[int]
+) -> Tree:
     if (branch := paths.branch(node)) is None:
         return found.get(path, node)
     if id(node) in built:

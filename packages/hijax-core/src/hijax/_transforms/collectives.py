@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -150,7 +151,7 @@ def all_to_all(
     tiled: bool = False,
 ) -> Tree:
     """`jax.lax.all_to_all`. Without `tiled`, both axes must be batch axes."""
-    options = {"axis_index_groups": axis_index_groups, "tiled": tiled}
+    options: dict[str, Any] = {"axis_index_groups": axis_index_groups, "tiled": tiled}
     exchange = lambda x, split, concat: lax.all_to_all(x, axis_name, split, concat, **options)
 
     def tile(array: Value, split: int | None, concat: int | None, count: int) -> Value:

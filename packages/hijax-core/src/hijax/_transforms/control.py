@@ -7,7 +7,7 @@ them under `vmap`. Bodies still see hi values.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax import lax
@@ -19,6 +19,9 @@ from hijax._protocol import batch_dims, lowering
 from hijax._protocol.lowering import is_hi
 from hijax._transforms.closures import Boundary, compiled_once, has_explicit_axes
 from hijax._types.derived import DerivedType
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def _needs_opening_in_loop(ty: Any) -> bool:
@@ -144,13 +147,13 @@ def fori_loop(
 
 
 def checkpoint(
-    fun: Callable[..., Any],
+    fun: Callable[P, R],
     *,
     prevent_cse: Any = True,
     policy: Callable[..., Any] | None = None,
     static_argnums: int | tuple[int, ...] = (),
     static_argnames: str | Sequence[str] = (),
-) -> Callable[..., Any]:
+) -> Callable[P, R]:
     """`jax.checkpoint`, for functions that return hi values on every supported JAX."""
 
     @functools.wraps(fun, updated=())

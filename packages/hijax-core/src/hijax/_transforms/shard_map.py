@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Set
-from typing import Any
+from typing import Any, ParamSpec, Required, TypedDict, TypeVar, Unpack, overload
 
 import jax
 
@@ -21,7 +21,24 @@ from hijax._types.derived import DerivedType
 
 _INFER: Any = inspect.signature(jax.shard_map).parameters["in_specs"].default
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
+
+class _Options(TypedDict, total=False):
+    out_specs: Required[object]
+    in_specs: object
+    mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh | None
+    axis_names: Set[Any]
+    check_vma: bool
+
+
+@overload
+def shard_map(f: Callable[P, R], /, **options: Unpack[_Options]) -> Callable[P, R]: ...
+@overload
+def shard_map(
+    f: None = None, /, **options: Unpack[_Options]
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def shard_map(
     f: Callable[..., Any] | None = None,
     /,

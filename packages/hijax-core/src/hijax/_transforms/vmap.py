@@ -2,27 +2,35 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from hijax._adapter import batching, values
+from hijax._adapter.auxiliary import with_aux
+from hijax._adapter.values import Tree, TreeDef, Type, Value
 from hijax._components.opened import move_batch_axis
 from hijax._protocol import batch_dims, lowering
 from hijax._protocol.lowering import is_hi
+from hijax._protocol.specs import MappingSpec
 from hijax._transforms.placement import per_leaf
+
+P = ParamSpec("P")
+R = TypeVar("R")
+# Where a leaf has its batch axis, or None if it has none.
+Dim = int | MappingSpec | None
 
 
 def vmap(
-    fun: Callable[..., Any],
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    fun: Callable[P, R],
+    in_axes: Tree = 0,
+    out_axes: Tree = 0,
     axis_name: Hashable | None = None,
     axis_size: int | None = None,
-    spmd_axis_name: Any = None,
+    spmd_axis_name: Hashable | tuple[Hashable, ...] | None = None,
     sum_match: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[P, R]:
     """`jax.vmap`, with hi values mapped by integers or specs, and no need for `axis_size`.
 
     Unlike `jax.vmap`, it can broadcast a hi result, and map a hi value along a sharded axis.
@@ -31,80 +39,134 @@ def vmap(
         raise TypeError(f"Expected a function, but got {fun!r}.")
 
     @functools.wraps(fun, updated=())
-    def mapped(*args: Any, **kwargs: Any) -> Any:
-        positional = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        specs = per_leaf("vmap's in_axes", positional, args) + [0] * len(jax.tree.leaves(kwargs))
-        hi = {
-            index: values.typeof(leaf).axis_spec(spec) if type(spec) is int else spec
-            for index, (leaf, spec) in enumerate(zip(leaves, specs))
-            if spec is not None and is_hi(leaf) and values.typeof(leaf).lo_ty()
-        }
-        stand_ins = [s for index, spec in hi.items() if (s := _stand_in(leaves[index], spec))]
-        arrays = [
-            None if is_hi(leaf) or spec is None else leaf for leaf, spec in zip(leaves, specs)
-        ]
-        array_axes = [None if array is None else spec for array, spec in zip(arrays, specs)]
-        _check_sizes(arrays, array_axes, stand_ins, axis_size)
-        late_out_axes: list[Any] = []  # JAX reads out_axes only after the function has run.
-        left = []
+    def mapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        inputs = _Inputs(in_axes, args, kwargs)
+        size = inputs.agreed_size(axis_size)
+        array_out_axes: list[Dim] = []  # JAX reads out_axes only after the function has run.
 
-        def run(elements: list[Any], _: Any) -> list[Any]:
-            flat = [
-                batching.enter(leaf, hi.get(index)) if element is None else element
-                for index, (leaf, element) in enumerate(zip(leaves, elements))
-            ]
-            args, kwargs = tree.unflatten(flat)
-            result = fun(*args, **kwargs)
-            outputs, out_tree = jax.tree.flatten(result)
-            wanted = per_leaf("vmap's out_axes", out_axes, result)
-            batches = [batching.leave(out) if is_hi(out) else None for out in outputs]
-            left.append((out_tree, batching.current_axis(), batches, wanted))
-            late_out_axes.extend(None if b else spec for b, spec in zip(batches, wanted))
-            return [None if batch else out for batch, out in zip(batches, outputs)]
+        def on_elements(arrays: list[Value], _: object) -> tuple[list[Value], _Outputs]:
+            args, kwargs = inputs.entered(arrays)
+            outputs = _Outputs(fun(*args, **kwargs), out_axes)
+            array_out_axes.extend(outputs.array_dims)
+            return outputs.arrays, outputs
 
-        size = stand_ins[0][0] if stand_ins and axis_size is None else axis_size
-        sharded = [jnp.zeros(n, bool, out_sharding=s) for n, s, _ in stand_ins[:1] if s is not None]
-        outputs = jax.vmap(
-            run, (array_axes, 0), late_out_axes, axis_name, size, spmd_axis_name, sum_match
-        )(arrays, sharded)
-        out_tree, axis, batches, wanted = left.pop()
-        return out_tree.unflatten(
-            _finish(axis, *batch, spec, sum_match) if batch else out
-            for out, batch, spec in zip(outputs, batches, wanted)
-        )
+        def map_arrays(f: Callable[..., list[Value]]) -> list[Value]:
+            axes = (inputs.array_dims, 0), array_out_axes
+            by_jax = jax.vmap(f, *axes, axis_name, size, spmd_axis_name, sum_match)
+            return by_jax(inputs.arrays, inputs.sharded_stand_in())
+
+        arrays, outputs = with_aux(map_arrays, on_elements)
+        return outputs.whole(arrays, sum_match)
 
     return mapped
 
 
-def _stand_in(value: Any, spec: Any) -> tuple[int, Any, Any] | None:
-    """The size and sharding of the axis that `spec` maps, and the value's type."""
-    ty = values.typeof(value)
-    size = batch_dims.mapped_size(ty, spec)
-    if size is None:
+class _Extent(NamedTuple):
+    """The axis along which one leaf is mapped: its size, the mesh axes that split it, and where."""
+
+    size: int
+    mesh_axes: Hashable
+    type: Type
+    mesh: jax.sharding.AbstractMesh | None = None
+
+    def __str__(self) -> str:
+        on = f"@{self.mesh_axes}" if self.mesh_axes else ""
+        return f"{self.size}{on} in {self.type.str_short()}"
+
+
+def _extent_of_hi(ty: Type, dim: Dim) -> _Extent | None:
+    if (size := batch_dims.mapped_size(ty, dim)) is None:
         return None
-    for aval, dim in zip(ty.lo_ty(), batch_dims.component_dims(ty.dec_rank(size, spec), spec)):
-        if dim is not None and (entry := values.partitions(aval)[dim]) is not None:
-            return size, jax.NamedSharding(aval.sharding.mesh, jax.P(entry)), ty
-    return size, None, ty
+    for part, axis in zip(ty.lo_ty(), batch_dims.component_dims(ty.dec_rank(size, dim), dim)):
+        if axis is not None and (entry := values.partitions(part)[axis]) is not None:
+            return _Extent(size, entry, ty, part.sharding.mesh)
+    return _Extent(size, None, ty)
 
 
-def _check_sizes(arrays: Sequence[Any], axes: Sequence[Any], stand_ins: Any, size: Any) -> None:
-    found = {(n, s and s.spec[0]): ty for n, s, ty in stand_ins}
-    for array, axis in zip(arrays, axes) if stand_ins else ():
-        if type(axis) is int and -(aval := values.typeof(array)).ndim <= axis < aval.ndim:
-            found[aval.shape[axis], values.partitions(aval)[axis]] = aval
-    if len(found) > 1 or (size is not None and any(n != size for n, _ in found)):
-        listed = [
-            f"{n}{f'@{on}' if on else ''} in {ty.str_short()}" for (n, on), ty in found.items()
-        ]
-        listed += [] if size is None else [f"axis_size={size}"]
-        raise ValueError(
-            f"vmap's axes must agree in size and sharding, but got {', '.join(listed)}."
+def _extent_of_array(array: Value, dim: Dim) -> _Extent | None:
+    if type(dim) is not int or not -(ty := values.typeof(array)).ndim <= dim < ty.ndim:
+        return None  # JAX reports it.
+    return _Extent(ty.shape[dim], values.partitions(ty)[dim], ty)
+
+
+class _Inputs:
+    """The leaves of a call.
+
+    Attributes:
+        arrays: Those that JAX maps, with None in the place of each other leaf.
+        array_dims: Their axes.
+    """
+
+    def __init__(self, in_axes: Tree, args: Sequence[Tree], kwargs: dict[str, Tree]) -> None:
+        self._leaves, self._tree = jax.tree.flatten((args, kwargs))
+        positional = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+        dims = per_leaf("vmap's in_axes", positional, args) + [0] * len(jax.tree.leaves(kwargs))
+        self.arrays: list[Value] = [None] * len(dims)
+        self.array_dims: list[Dim] = [None] * len(dims)
+        self._hi_dims: list[Dim] = [None] * len(dims)
+        self._extents: list[_Extent] = []
+        for index, (leaf, dim) in enumerate(zip(self._leaves, dims)):
+            if dim is None:
+                continue
+            if not is_hi(leaf):
+                self.arrays[index], self.array_dims[index] = leaf, dim
+            elif (ty := values.typeof(leaf)).lo_ty():
+                self._hi_dims[index] = dim = ty.axis_spec(dim) if type(dim) is int else dim
+                self._extents += filter(None, [_extent_of_hi(ty, dim)])
+
+    def agreed_size(self, axis_size: int | None) -> int | None:
+        """The size to give JAX, which sees no hi value and so cannot check their axes."""
+        if not self._extents:
+            return axis_size
+        every = [*self._extents, *map(_extent_of_array, self.arrays, self.array_dims)]
+        distinct = {(extent.size, extent.mesh_axes): extent for extent in filter(None, every)}
+        size = self._extents[0].size
+        if len(distinct) > 1 or axis_size not in (None, size):
+            listed = list(map(str, distinct.values()))
+            listed += [] if axis_size is None else [f"axis_size={axis_size}"]
+            raise ValueError(
+                f"vmap's axes must agree in size and sharding, but got {', '.join(listed)}."
+            )
+        return size
+
+    def sharded_stand_in(self) -> jax.Array | None:
+        """If the hi values' axis is sharded, an array from which JAX can learn that."""
+        if not self._extents or (first := self._extents[0]).mesh is None:
+            return None
+        sharding = jax.NamedSharding(first.mesh, jax.P(first.mesh_axes))
+        return jnp.zeros(first.size, bool, out_sharding=sharding)
+
+    def entered(self, elements: Sequence[Value]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
+        """The arguments inside the batch, given JAX's elements of `arrays`."""
+        return self._tree.unflatten(
+            batching.enter(leaf, dim) if element is None else element
+            for leaf, dim, element in zip(self._leaves, self._hi_dims, elements)
         )
 
 
-def _finish(axis: Any, value: Any, source: Any, destination: Any, may_sum: bool) -> Any:
+class _Outputs:
+    """The leaves of a result, seen inside the batch. `arrays` and `array_dims` are as in `_Inputs`."""
+
+    def __init__(self, result: Tree, out_axes: Tree) -> None:
+        self._tree: TreeDef
+        leaves, self._tree = jax.tree.flatten(result)
+        self._axis = batching.current_axis()
+        self._dims = per_leaf("vmap's out_axes", out_axes, result)
+        self._batches = [batching.leave(leaf) if is_hi(leaf) else None for leaf in leaves]
+        self.arrays = [None if is_hi(leaf) else leaf for leaf in leaves]
+        self.array_dims = [None if is_hi(leaf) else dim for leaf, dim in zip(leaves, self._dims)]
+
+    def whole(self, stacked: Sequence[Value], may_sum: bool) -> Tree:
+        """The result outside the batch, given what JAX made of `arrays`."""
+        return self._tree.unflatten(
+            array if batch is None else _finish(self._axis, *batch, dim, may_sum)
+            for array, batch, dim in zip(stacked, self._batches, self._dims)
+        )
+
+
+def _finish(
+    axis: batching.AxisData, value: Value, source: Dim, destination: Dim, may_sum: bool
+) -> Value:
     ty = values.typeof(value)
     element = ty if source is None else ty.dec_rank(axis.size, source)
     destination = batch_dims.new_axis_spec(element, destination)

@@ -67,7 +67,8 @@ def component_specs(block: Type, spec: Any) -> list[Any]:
         def index_map(*program_ids: Any) -> tuple[Any, ...]:
             found = spec.index_map(*program_ids)
             indices = found if isinstance(found, tuple | list) else (found,)
-            return tuple(indices[axis] if axis in range(len(kinds)) else 0 for axis in axes)
+            by_axis: dict[int | None, Any] = dict(enumerate(indices))
+            return tuple(by_axis.get(axis, 0) for axis in axes)
 
         sizes = [None if axis in range(squeezed) else n for n, axis in zip(aval.shape, axes)]
         return dataclasses.replace(spec, block_shape=tuple(sizes), index_map=index_map)

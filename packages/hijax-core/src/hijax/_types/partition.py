@@ -95,9 +95,10 @@ def shard(ty: Any, mesh: Any, manual_axes: Any, check_vma: bool, spec: Component
 
 
 def resharded(ty: Any, sharding: jax.NamedSharding | values.HiPspec) -> Any:
-    is_named = isinstance(sharding, jax.NamedSharding)
-    mesh = sharding.mesh.abstract_mesh if is_named else jax.sharding.get_abstract_mesh()
-    specs = ty.partition_spec(sharding.spec if is_named else sharding).to_lo()
+    if isinstance(sharding, jax.NamedSharding):
+        mesh, specs = sharding.mesh.abstract_mesh, ty.partition_spec(sharding.spec).to_lo()
+    else:
+        mesh, specs = jax.sharding.get_abstract_mesh(), ty.partition_spec(sharding).to_lo()
     parts = [
         aval.update(sharding=jax.NamedSharding(mesh, jax.P(*padded(spec, aval.ndim))))
         for aval, spec in zip(ty.lo_ty(), specs, strict=True)

@@ -67,7 +67,8 @@ def stacked_jacobians(s: Subject, values: Values) -> None:
 @type_check(_LOWERING)
 def hi_callbacks(s: Subject, values: Values) -> None:
     """hijax's `debug.print`, `debug.callback`, `pure_callback` and `io_callback`."""
-    (first, second), seen = several(values, 2), []
+    first, second = several(values, 2)
+    seen: list[object] = []
 
     def run(x: Any, y: Any) -> Any:
         hijax.debug.print("seen {}", x)
@@ -114,5 +115,7 @@ def pallas(s: Subject, values: Values) -> None:
     def copy(source: Any, destination: Any) -> None:
         destination[...] = source[...]
 
-    backwards = pl.pallas_call(copy, ty, grid=3, in_specs=[read], out_specs=write, interpret=True)
+    backwards = pl.pallas_call(
+        copy, ty, grid=(3,), in_specs=[read], out_specs=write, interpret=True
+    )
     require_identical("the kernel's result", jax.jit(backwards)(stacked), stack(rows[::-1]))
