@@ -18,6 +18,8 @@ KERNELS = "hijax-qarray-cpu"
 PURE = sorted({path.parent.name for path in ROOT.glob("packages/*/pyproject.toml")} - {KERNELS})
 # For each supported minor version of JAX: the requirement, and the oldest Python that has it.
 JAX = {"0.10": ("jax==0.10.2", 11), "0.11": ("jax==0.11.*", 12), "0.12": ("jax==0.12.*", 12)}
+NEXT_DEFAULTS = ["JAX_REMAT3", "JAX_CUSTOM_JVP3", "JAX_CUSTOM_VJP3"]
+CONFORMANCE = sorted(map(str, ROOT.glob("packages/*/tests/*_conformance.py")))
 TEST_TOOLS = ["pytest-xdist", "hypothesis", "optax", "flax", "equinox", "orbax-checkpoint", "nox"]
 TEST_TOOLS += ["mypy", "tokenizers>=1"]
 EXAMPLE_TOOLS = ["huggingface_hub", "tokenizers>=1", "optax"]
@@ -85,6 +87,30 @@ for minor, (requirement, oldest_python) in JAX.items():
     define_jax_session(minor, requirement, oldest_python)
 
 
+@nox.session(python=find_python(12))
+@nox.parametrize("flags", [False, True], ids=["today", "flags"])
+def upcoming(session: nox.Session, flags: bool) -> None:
+    """Run every test on JAX's newest pre-release, also with the flags that will become defaults."""
+    install(session, *TEST_TOOLS)
+    session.install("--upgrade", "--pre", "jax", "jaxlib")
+    session.env.update(
+        HIJAX_TRY_NEWER_JAX="1", **dict.fromkeys(NEXT_DEFAULTS if flags else (), "1")
+    )
+    pytest(session)
+
+
+@nox.session
+@nox.parametrize("devices", [1, 2, 8], ids=["1", "2", "8"])
+@nox.parametrize("platform", ["gpu", "tpu"], ids=["gpu", "tpu"])
+def imitate(session: nox.Session, platform: str, devices: int) -> None:
+    """Run the conformance suite on a CPU that rounds products as an accelerator does."""
+    session.install(*EDITABLE, "pytest-xdist")
+    env = {"HIJAX_PLATFORM": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": "tests"}
+    options = ["-q", "-n", "auto", "-p", "imitate_accelerator", "--imitate", platform]
+    suites = [path for path in CONFORMANCE if KERNELS not in path]
+    session.run("pytest", *options, *suites, *session.posargs, env=env)
+
+
 @nox.session
 def programs(session: nox.Session) -> None:
     """Compare 2,000 random programs with their dense twins, or those with seeds `start:stop`."""
@@ -96,7 +122,7 @@ def programs(session: nox.Session) -> None:
 # These are the sessions that downstream noxfiles get, loaded before anything is installed.
 runpy.run_path(f"{source('hijax-testing')}/src/hijax_testing/_nox.py")["nox_sessions"](
     install=[*EDITABLE, *WITH_KERNELS],
-    pytest_args=["-q", *map(str, sorted(ROOT.glob("packages/*/tests/*_conformance.py")))],
+    pytest_args=["-q", *CONFORMANCE],
 )
 
 

@@ -1,6 +1,6 @@
 """What JAX's own functions cannot do with hi values, as docs/limits.md lists it.
 
-Each is a strict expected failure, beside the hijax form that works.
+Each function here takes the module to use. With JAX it is a strict expected failure.
 """
 
 import jax
@@ -8,14 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from numpy.testing import assert_allclose, assert_array_equal
 
 import hijax
 from hijax._adapter.version import JAX
 from hijax_qarray import dequantize, quantize
-from hijax_rank1 import lora
 from hijax_tuple import make_tup
 
 P = jax.P
+# Every row reaches 127, so that int8 holds each value exactly.
+DENSE = np.arange(32, dtype=np.float32).reshape(8, 4) * [1, -1, 2, 0] + np.float32([0, 0, 0, 127])
+FLAGS = np.arange(8) % 2 == 0
 
 
 class Plain:
@@ -25,23 +28,13 @@ class Plain:
         return getattr(jax, name, None) or getattr(lax, name)
 
 
+def same(value, expected):
+    assert_array_equal(hijax.materialize(value), expected)
+
+
 def placed(value):
-    assert value.qvalue.sharding.spec[0] == "i"
-
-
-def fetched(m, q):
-    assert isinstance(m.device_get(q).qvalue, np.ndarray)
-
-
-def leak_checked(m, q):
-    with jax.checking_leaks():
-        m.jit(lambda q: dequantize(q) + 1)(q)
-
-
-def constrained(m, q):
-    mesh = jax.make_mesh((8,), ("i",), (jax.sharding.AxisType.Auto,))
-    with jax.set_mesh(mesh):
-        jax.jit(lambda q: m.with_sharding_constraint(q, P("i")))(q)
+    assert value.qvalue.sharding.spec[:1] == ("i",)
+    same(value, DENSE)
 
 
 def split(q):
@@ -52,105 +45,169 @@ def rows():
     return jax.NamedSharding(jax.sharding.get_mesh(), P("i"))
 
 
-def mapped_shard_map(m, q):
-    spec = jax.typeof(q).partition_spec(P("i"))
-    stack = hijax.device_put(hijax.vmap(lambda _: q)(jnp.ones(2)), P(None, "i"))
-    jax.jit(m.vmap(m.shard_map(dequantize, in_specs=spec, out_specs=P("i"))))(stack)
+def spec_of(q):
+    return jax.typeof(q).partition_spec(P("i"))
+
+
+def mapped_constant(m, q):
+    same(m.vmap(lambda _: q)(FLAGS), [DENSE] * 8)
+
+
+def mapped_cond(m, q):
+    chosen = m.vmap(lambda flag, q: m.cond(flag, lambda: q, lambda: q * 2))(FLAGS, q)
+    same(chosen, DENSE * (2 - FLAGS[:, None]))
+
+
+def mapped_carry(m, q):
+    same(m.vmap(lambda x: m.fori_loop(0, 2, lambda *_: x, quantize(jnp.ones(4))))(q), DENSE)
 
 
 def mapped_jit(m, q):
     assert jax.typeof(jax.jit(m.vmap(m.jit(dequantize)))(split(q))).sharding.spec[0] == "i"
 
 
+def mapped_shard_map(m, q):
+    stack = hijax.device_put(hijax.vmap(lambda _: q)(jnp.ones(2)), P(None, "i"))
+    f = m.shard_map(dequantize, in_specs=spec_of(q), out_specs=P("i"))
+    same(jax.jit(m.vmap(f))(stack), [DENSE] * 2)
+
+
+def scanned(m, q):
+    same(m.scan(lambda total, x: (total + dequantize(x), None), jnp.zeros(4), q)[0], DENSE.sum(0))
+
+
+def stopped(m, q):
+    f = lambda q: (dequantize(m.stop_gradient(q)) * dequantize(q)).sum()
+    same(jax.jit(jax.grad(f))(q), DENSE)
+
+
+def in_shardings(m, q):
+    f = m.jit(lambda q: q, in_shardings=rows())
+    placed(f(hijax.device_get(q)))
+
+
+def fetched(m, q):
+    assert isinstance(getattr(m.device_get(q), "qvalue", None), np.ndarray)
+
+
+def constrained(m, q):
+    with jax.set_mesh(jax.make_mesh((8,), ("i",), (jax.sharding.AxisType.Auto,))):
+        placed(jax.jit(lambda q: m.with_sharding_constraint(q, P("i")))(hijax.device_get(q)))
+
+
+def plain_spec(m, q):
+    same(jax.jit(m.shard_map(dequantize, in_specs=P("i"), out_specs=P("i")))(split(q)), DENSE)
+
+
 def eager_shard_map(m, q):
-    m.shard_map(dequantize, in_specs=jax.typeof(q).partition_spec(P("i")), out_specs=P("i"))(
-        split(q)
-    )
+    same(m.shard_map(dequantize, in_specs=spec_of(q), out_specs=P("i"))(split(q)), DENSE)
 
 
-def solved(q):
-    return jax.scipy.sparse.linalg.cg(lambda v: v + v @ q[:4], jnp.ones(4))[0]
+def gathered(m, q):
+    gather = lambda q: dequantize(m.all_gather(q, "i", tiled=True))[None]
+    same(hijax.shard_map(gather, in_specs=P("i"), out_specs=P("i"))(split(q)), [DENSE] * 8)
 
 
-FLAGS = np.arange(8) % 2 == 0
-ALWAYS = True
+def auto_axes(m, q):
+    transform = hijax.auto_axes if m is hijax else jax.sharding.auto_axes
+    placed(jax.jit(transform(lambda q: q, out_sharding=P("i")))(q))
 
-# For each: a call that takes the module to use, and whether this JAX's own function fails.
+
+def checkpointed(m, q):
+    same(jax.jit(lambda q: dequantize(m.checkpoint(lambda q: q * 2)(q)))(q), DENSE * 2)
+
+
+def solved(m, q):
+    def solve(q):
+        return jax.scipy.sparse.linalg.cg(lambda v: 1e4 * v + q.T @ (q @ v), jnp.ones(4))[0]
+
+    expected = np.linalg.solve(1e4 * np.eye(4) + DENSE.T @ DENSE, np.ones(4))
+    assert_allclose(m.jit(solve)(q), expected, rtol=1e-3)
+
+
+def leak_checked(m, q):
+    with jax.checking_leaks():
+        same(m.jit(lambda q: dequantize(q) + 1)(q), DENSE + 1)
+
+
+def observed(m, q):
+    seen = []
+    jax.block_until_ready(jax.jit(lambda q: m.debug.callback(seen.append, q))(q))
+    jax.effects_barrier()
+    assert_array_equal([q.qvalue for q in seen], [DENSE])
+
+
+def called_back(m, q):
+    total = lambda q: np.sum(q.qvalue, dtype=np.float32)
+    same(jax.jit(lambda q: m.pure_callback(total, jnp.ones(()), q))(q), DENSE.sum())
+
+
+def exported(m, q):
+    same(m.export.export(jax.jit(dequantize))(q).call(q), DENSE)
+
+
+def jacobian(m, q):
+    found = m.jacfwd(lambda t: t[0] * t[1])(make_tup(2.0, 3.0))
+    assert (found[0], found[1]) == (3, 2)
+
+
+def mapped(m, q):
+    same(m.map(dequantize, q, batch_size=3), DENSE)
+
+
+def out_shardings(m, q):
+    placed(m.jit(lambda q: q, out_shardings=rows())(q))
+
+
+def put(m, q):
+    placed(m.device_put(q, P("i")))
+
+
+def resharded(m, q):
+    placed(m.reshard(q, P("i")))
+
+
+# For each: what JAX's own function raises in this version, if anything.
 LIMITS = {
-    "vmap with a constant result": (lambda m, q: m.vmap(lambda _: q)(FLAGS), ALWAYS),
-    "vmap of cond": (
-        lambda m, q: m.vmap(lambda f, q: m.cond(f, lambda: q, lambda: q * 2))(FLAGS, q),
-        ALWAYS,
-    ),
-    "vmap of a carry that becomes batched": (
-        lambda m, q: m.vmap(lambda x: m.fori_loop(0, 2, lambda *_: x, quantize(jnp.ones(4))))(q),
-        ALWAYS,
-    ),
-    "vmap of jit along a sharded axis": (mapped_jit, ALWAYS),
-    "vmap of shard_map": (mapped_shard_map, ALWAYS),
-    "scan without length": (lambda m, q: m.scan(lambda c, x: (c, x), 0, q), ALWAYS),
-    "stop_gradient": (lambda m, q: jax.jit(lambda q: dequantize(m.stop_gradient(q)))(q), ALWAYS),
-    "in_shardings": (lambda m, q: m.jit(dequantize, in_shardings=rows())(split(q)), JAX >= (0, 11)),
-    "out_shardings": (
-        lambda m, q: placed(m.jit(lambda q: q, out_shardings=rows())(q)),
-        JAX >= (0, 11),
-    ),
-    "device_put": (lambda m, q: placed(m.device_put(q, P("i"))), ALWAYS),
-    "device_get": (fetched, ALWAYS),
-    "reshard": (lambda m, q: placed(m.reshard(q, P("i"))), ALWAYS),
-    "with_sharding_constraint": (constrained, ALWAYS),
-    "shard_map with a plain spec": (
-        lambda m, q: jax.jit(m.shard_map(dequantize, in_specs=P("i"), out_specs=P("i")))(split(q)),
-        ALWAYS,
-    ),
-    "eager shard_map": (eager_shard_map, ALWAYS),
-    "checkpoint with a hi result": (
-        lambda m, q: jax.jit(lambda q: dequantize(m.checkpoint(lambda q: q * 2)(q)))(q),
-        JAX < (0, 12),
-    ),
-    "cg": (lambda m, q: m.jit(solved)(q), ALWAYS),
-    "checking_leaks": (leak_checked, JAX < (0, 11)),
+    mapped_constant: AttributeError if JAX < (0, 11) else ValueError,
+    mapped_cond: ValueError,
+    mapped_carry: AttributeError if JAX < (0, 11) else ValueError,
+    mapped_jit: AssertionError,
+    mapped_shard_map: TypeError,
+    scanned: ValueError,
+    mapped: AssertionError if JAX < (0, 12) else ValueError,
+    stopped: AttributeError,
+    in_shardings: None if JAX < (0, 11) else NotImplementedError,
+    out_shardings: None if JAX < (0, 11) else NotImplementedError,
+    put: AttributeError if JAX < (0, 11) else NotImplementedError,
+    fetched: AssertionError,
+    resharded: AssertionError if JAX < (0, 12) else None,
+    constrained: NotImplementedError,
+    plain_spec: TypeError,
+    eager_shard_map: AttributeError,
+    gathered: NotImplementedError,
+    auto_axes: AssertionError if JAX < (0, 12) else None,
+    checkpointed: ValueError if JAX < (0, 12) else None,
+    solved: AttributeError,
+    leak_checked: IndexError if JAX < (0, 11) else None,
+    observed: AttributeError,
+    called_back: AttributeError,
+    exported: ValueError,
+    jacobian: TypeError,
 }
 
 
-@pytest.mark.parametrize("name", LIMITS)
-def test_hijax_can(name, hijax_mesh):
-    LIMITS[name][0](hijax, quantize(np.ones((8, 4))))
+@pytest.mark.parametrize("use", LIMITS)
+def test_hijax_can(use, hijax_mesh):
+    use(hijax, quantize(DENSE))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.xfail(fails, reason="use hijax's function"))
-        for name, (_, fails) in LIMITS.items()
-    ],
-)
-def test_jax_cannot(name, hijax_mesh):
-    LIMITS[name][0](Plain(), quantize(np.ones((8, 4))))
-
-
-@pytest.mark.xfail(reason="use hijax.to_arrays")
 @pytest.mark.parametrize(
     "use",
     [
-        lambda q: jax.jit(lambda q: jax.debug.print("{}", q))(q),
-        lambda q: jax.jit(lambda q: jax.pure_callback(np.float32, jnp.ones(()), q))(q),
-        lambda q: jax.export.export(jax.jit(dequantize))(q).call(q),
+        pytest.param(use, marks=pytest.mark.xfail(bool(error), raises=error, reason="use hijax's"))
+        for use, error in LIMITS.items()
     ],
-    ids=["debug.print", "callbacks", "export"],
 )
-def test_functions_that_know_only_arrays(use):
-    jax.block_until_ready(use(quantize(np.ones((8, 4)))))
-
-
-@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.hessian])
-@pytest.mark.parametrize(
-    "opened", [True, pytest.param(False, marks=pytest.mark.xfail(reason="use hijax.to_arrays"))]
-)
-def test_jacobians_of_values_whose_tangents_are_not_arrays(jacobian, opened):
-    ones = jnp.ones((2, 2))
-    for value, f in (make_tup(1.0, 2.0), lambda t: t[0] * t[1]), (lora(ones, ones, ones), jnp.sum):
-        found = jacobian(lambda x, f=f: f(hijax.from_arrays(x)))(
-            hijax.to_arrays(value) if opened else value
-        )
-        assert any(leaf.any() for leaf in jax.tree.leaves(found))
+def test_jax_cannot(use, hijax_mesh):
+    use(Plain(), quantize(DENSE))

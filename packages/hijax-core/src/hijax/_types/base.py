@@ -187,7 +187,10 @@ class HiType(values.HiType):
     def update(self, *, shape: Sequence[int] | None = None, **others: object) -> "HiType":
         """The type of a block of this `shape`."""
         if shape is None or others:
-            raise missing(self, "update", f"Changing a type's {' and '.join(others)}")
+            raise NotImplementedError(
+                f"A function of JAX's that knows only arrays tried to set the {' and '.join(others)} "
+                f"of a {self}. Use hijax's function of the same name, or `hijax.to_arrays`."
+            )
         return blocks.resized(self, shape)
 
     def lower_block_spec(self, block_spec: BlockSpec) -> list[BlockSpec]:
