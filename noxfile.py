@@ -105,7 +105,7 @@ def upcoming(session: nox.Session, flags: bool) -> None:
 def imitate(session: nox.Session, platform: str, devices: int) -> None:
     """Run the conformance suite on a CPU that rounds products as an accelerator does."""
     session.install(*EDITABLE, "pytest-xdist")
-    env = {"HIJAX_PLATFORM": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": "tests"}
+    env = {"HIJAX_PLATFORM": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     options = ["-q", "-n", "auto", "-p", "imitate_accelerator", "--imitate", platform]
     suites = [path for path in CONFORMANCE if KERNELS not in path]
     session.run("pytest", *options, *suites, *session.posargs, env=env)

@@ -114,11 +114,14 @@ def test_a_carry_in_scan_and_fori_loop(kind, wrap):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_checkpoint_changes_no_gradient(kind):
+def test_checkpoint_recomputes_and_changes_no_gradient(kind):
     make, double = KINDS[kind]
     f = lambda value: jnp.sum(jnp.sin(flat(double(value))))
     value = make(normal(3))
     close(flat(jax.jit(jax.grad(hijax.checkpoint(f)))(value)), flat(jax.grad(f)(value)))
+    # The derivative of the sine needs a cosine, which only a checkpoint leaves to the backward pass.
+    backward = lambda f: str(jax.make_jaxpr(jax.vjp(f, value)[1])(1.0))
+    assert "cos" in backward(hijax.checkpoint(f)) and "cos" not in backward(f)
 
 
 def test_jvp_of_vmap_with_a_constant_weight():
@@ -186,9 +189,12 @@ def test_new_adapters_change_nothing_and_merging_keeps_small_updates():
     attached = attach_adapters(base, adapters)
     assert isinstance(attached["w"], LoRA) and attached["b"] is base["b"]
     np.testing.assert_array_equal(hijax.materialize(attached["w"]), dequantize(base["w"]))
+    loss = lambda adapters: hijax.materialize(attach_adapters(base, adapters)["w"]).sum()
+    assert jax.grad(loss)(adapters)["w"]["right"].all(), "New adapters must be able to learn."
 
     update = 0.01 * base["w"].scale
-    attached = attach_adapters(base, {"w": {"left": jnp.ones((16, 1)), "right": update[None]}})
+    factors = {"left": jnp.ones((16, 1)), "right": 4 * update[None]}
+    attached = attach_adapters(base, {"w": factors}, scale=0.25)
     np.testing.assert_allclose(
         merge_adapters(attached)["w"] - dequantize(base["w"]), np.tile(update, (16, 1)), rtol=1e-3
     )

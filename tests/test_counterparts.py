@@ -4,12 +4,12 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hijax
+from helpers import normal
 from hijax_qarray import quantize
 from hijax_rank1 import lora
 from hijax_sparse import sparse
@@ -17,10 +17,6 @@ from hijax_tuple import make_tup
 
 P = jax.P
 dense = hijax.materialize
-
-
-def normal(*shape, seed=0):
-    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), jnp.float32)
 
 
 def close(actual, expected):

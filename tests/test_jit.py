@@ -78,6 +78,8 @@ def test_shardings_with_gradients(kind):
         q = hijax.device_put(weight(), rows)
         out = f(2.0, q)
         gradient = jax.grad(lambda q: f(2.0, q)["q"].sum())(q)
+        (taken,) = jax.tree.leaves(f.lower(2.0, hijax.device_get(q)).compile().input_shardings)[:1]
+        assert taken.is_equivalent_to(rows, 2)
         with pytest.raises(ValueError, match="does not match the sharding"):
             f(2.0, hijax.device_put(q, whole))
     assert out["q"].qvalue.sharding.is_fully_replicated

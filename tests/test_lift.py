@@ -8,23 +8,16 @@ import numpy as np
 import pytest
 from jax import lax
 
+import helpers
 import hijax
+from helpers import normal
 from hijax_qarray import QArray, dequantize, quantize
 from hijax_rank1 import lora, low_rank
 
 P = jax.P
 
 
-def normal(*shape):
-    return jnp.asarray(np.random.default_rng(shape).standard_normal(shape), jnp.float32)
-
-
-def close(actual, expected):
-    for got, want in zip(
-        jax.tree.leaves(hijax.materialize(actual)), jax.tree.leaves(expected), strict=True
-    ):
-        assert got.dtype == want.dtype
-        np.testing.assert_allclose(got, want, atol=2e-5 * np.nanmax(np.abs(want)))
+close = functools.partial(helpers.alike, rtol=2e-5)
 
 
 WEIGHTS = {
@@ -120,7 +113,7 @@ def test_adapters_on_a_16_bit_base_that_is_cast_up_get_their_gradient():
 )
 def test_a_cast_up_keeps_the_rounding_outside_products(f, dtype):
     q, g = quantize((normal(4, 6) * 9).astype(dtype)), lambda w: f(w.astype(jnp.float32))
-    close(hijax.lift(g)(q), g(dequantize(q)))
+    helpers.alike(hijax.lift(g)(q), g(dequantize(q)), rtol=0)
 
 
 def test_while_loop_also_with_a_batched_condition():

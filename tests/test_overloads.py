@@ -11,7 +11,9 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.scipy.sparse import linalg as iterative
 
+import helpers
 import hijax
+from helpers import normal
 from hijax import operations as ops
 from hijax_qarray import matmul_q, quantize
 from hijax_testing import Case, ConformanceError, check
@@ -19,18 +21,7 @@ from hijax_testing import Case, ConformanceError, check
 P = jax.P
 
 
-def normal(*shape, seed=0):
-    return jnp.asarray(np.random.default_rng((seed, *shape)).standard_normal(shape), jnp.float32)
-
-
-def close(actual, expected):
-    found, wanted = (jax.tree.leaves(hijax.materialize(x)) for x in (actual, expected))
-    for got, want in zip(found, wanted, strict=True):
-        assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        size = np.nanmax(np.abs(np.asarray(want, float)), initial=0)
-        np.testing.assert_allclose(
-            np.asarray(got, float), np.asarray(want, float), atol=3e-5 * size
-        )
+close = functools.partial(helpers.alike, rtol=3e-5)
 
 
 def is_hi(x):

@@ -1,5 +1,6 @@
 """What programs lower to: on meshes that the compiler partitions, on accelerators, and for export."""
 
+import functools
 import re
 
 import jax
@@ -8,9 +9,11 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
+import helpers
 import hijax
+from helpers import host_normal as normal
 from hijax._adapter.version import JAX
 from hijax_qarray import QArray, dequantize, matmul_q, quantize, quantize_tree
 from hijax_qarray._formats import FORMATS
@@ -22,12 +25,7 @@ P = jax.P
 AUTO = jax.sharding.AxisType.Auto
 
 
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def close(actual, expected):
-    assert_allclose(actual, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+close = functools.partial(helpers.close, rtol=1e-5)
 
 
 def exchanged(compiled):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import checkify
+from jax.interpreters import partial_eval as pe
 
 import hijax
 from hijax import GradAccum, HiPrim, NullAccum, Zero, instantiate_zeros
@@ -273,7 +274,8 @@ def test_dce_replaces_the_primitive(extra):
 
     f = hijax.jit(lambda x: Pair(jax.typeof(x))(x, x)[0])
     close(f(2.0), 8)
-    assert "tan" not in f.lower(2.0).as_text()
+    kept = pe.dce_jaxpr(jax.make_jaxpr(f.__wrapped__)(2.0).jaxpr, [True])[0]
+    assert "Cube" in str(kept) and "Pair" not in str(kept)
 
 
 @pytest.mark.parametrize("saves", [False, True])

@@ -10,7 +10,9 @@ import numpy as np
 import optax
 import pytest
 
+import helpers
 import hijax
+from helpers import host_normal as normal
 from hijax_qarray import (
     QArray,
     QuantizedOptimizer,
@@ -27,10 +29,6 @@ ROWS, COLUMNS = 24, 256
 IQ4 = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 FP4_OF_BITSANDBYTES = F32([0, 0.0625, 8, 12, 4, 6, 2, 3, 0, -0.0625, -8, -12, -4, -6, -2, -3]) / 12
 E2M1, E4M3 = ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(F32)
 
 
 def integers(low, high, columns=COLUMNS, rows=ROWS):
@@ -141,8 +139,7 @@ def same(actual, expected):
     np.testing.assert_array_equal(hijax.materialize(actual), expected)
 
 
-def close(actual, expected):
-    np.testing.assert_allclose(actual, expected, atol=2e-5 * np.abs(expected).max())
+close = functools.partial(helpers.close, rtol=2e-5)
 
 
 def relative_error(q, x):

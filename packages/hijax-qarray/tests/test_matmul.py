@@ -6,7 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import helpers
 import hijax
+from helpers import host_normal as normal
 from hijax_qarray import (
     QArray,
     QArrayP,
@@ -22,15 +24,7 @@ P = jax.P
 every_format = pytest.mark.parametrize("format", ["int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2"])
 
 
-def normal(*shape):
-    return np.random.default_rng(sum(shape)).standard_normal(shape).astype(np.float32)
-
-
-def close(actual, expected, rtol=2e-5):
-    expected = np.asarray(expected, float)
-    np.testing.assert_allclose(
-        np.asarray(actual, float), expected, atol=rtol * np.abs(expected).max()
-    )
+close = functools.partial(helpers.close, rtol=2e-5)
 
 
 def dense(q):

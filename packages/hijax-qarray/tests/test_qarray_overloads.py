@@ -7,11 +7,8 @@ import pytest
 from jax import lax
 
 import hijax
+from helpers import host_normal as normal
 from hijax_qarray import QArray, dequantize, from_codes, matmul_q, quantize, quantize_like, to_codes
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def coded(shape, format, blocks, seed=0, **options):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hijax
+from helpers import host_normal as normal
 from hijax_qarray import (
     QArray,
     QArrayTy,
@@ -27,10 +28,6 @@ WORST = {"int8": 1 / 254, "int4": 1 / 14.99, "nf4": 0.152, "fp8_e4m3": 1 / 28, "
 
 def roundtrip(x, *args, **options):
     return dequantize(quantize(x, *args, **options))
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
 def test_the_default_scheme():

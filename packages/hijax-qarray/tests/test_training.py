@@ -31,9 +31,10 @@ def test_small_updates_add_up(stochastic, dtype):
     assert loss(params) > 2 and loss(trained) < 0.02
 
 
-def test_plain_requantizing_loses_them():
+@pytest.mark.parametrize(("rate", "learns"), [(7e-4, False), (7e-3, True)])
+def test_plain_requantizing_loses_them_but_keeps_large_ones(rate, learns):
     loss, params = problem()
-    optimizer = optax.adam(7e-4)
+    optimizer = optax.adam(rate)
 
     def step(params, state):
         updates, state = optimizer.update(jax.grad(loss)(params), state)
@@ -41,7 +42,8 @@ def test_plain_requantizing_loses_them():
         return {"w": w, "b": params["b"] + updates["b"]}, state
 
     trained, _ = train(step, (params, optimizer.init(hijax.materialize(params))))
-    assert isinstance(trained["w"], QArray) and loss(trained) > 0.5
+    assert isinstance(trained["w"], QArray)
+    assert loss(trained) < 0.02 if learns else loss(trained) > 0.5
 
 
 @pytest.mark.parametrize("format", ["int4", "nvfp4"])

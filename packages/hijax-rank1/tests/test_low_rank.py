@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hijax
+from helpers import close, normal
 from hijax_rank1 import (
     LowRank,
     Rank1,
@@ -24,8 +25,6 @@ from hijax_rank1 import (
     solve,
     trace,
 )
-
-from .support import close, normal
 
 
 def test_types_and_factors():

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import hijax
+from helpers import close, fused, normal, wide
 from hijax_rank1 import LoRA, attach_adapters, init_adapters, lora, merge_adapters
-
-from .support import close, fused, normal, wide
 
 KEY = jax.random.key(0)
 

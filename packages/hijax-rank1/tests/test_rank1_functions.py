@@ -9,8 +9,7 @@ import scipy.stats
 
 import hijax
 import hijax_rank1 as lr
-
-from .support import close, fused, normal, wide
+from helpers import close, fused, normal, wide
 
 N = 6
 

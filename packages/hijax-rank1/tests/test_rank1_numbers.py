@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hijax
+from helpers import close, fused, normal, wide
 from hijax_rank1 import (
     Rank1,
     approximate,
@@ -21,8 +22,6 @@ from hijax_rank1 import (
     solve,
     trace,
 )
-
-from .support import close, fused, normal, wide
 
 half, brain, single = jnp.float16, jnp.bfloat16, jnp.float32
 TOLERANCE = {half: 3e-3, brain: 2e-2, single: 1e-5}

@@ -255,6 +255,33 @@ def hooks():
     hijax.unregister_plugin("broken")
 
 
+@hijax.hitype("... n")
+class Kept:
+    values: jax.Array = hijax.component("... n")
+    step: float = 1.0
+
+    def materialize(self):
+        return self.values * self.step
+
+
+KEPT = Case("kept", hijax.materialize, lambda key: (Kept(vectors(key)[0], 2.0),), lambda x: x)
+
+
+def test_a_value_that_changes_when_pickled(monkeypatch):
+    assert check(KEPT, ["type_pickling"])[0].status == "passed"
+    monkeypatch.setattr(Kept, "__reduce__", lambda self: (Kept, (-self.values, self.step)))
+    with pytest.raises(ConformanceError, match="(?s)a pickled value.*expected:.*actual:"):
+        check(KEPT, ["type_pickling"])
+
+
+def test_a_value_that_changes_when_stored(hooks, monkeypatch):
+    hooks(hijax_types=lambda: {"broken/Kept": Kept})
+    assert check(KEPT, ["type_storage"])[0].status == "passed"
+    monkeypatch.setattr(Kept.Type, "raise_val", lambda self, values: Kept(-values, self.step))
+    with pytest.raises(ConformanceError, match="(?s)a loaded value.*expected:.*actual:"):
+        check(KEPT, ["type_storage"])
+
+
 def test_a_broken_kernel(hooks):
     case = product_case()
     hooks(
