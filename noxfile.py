@@ -238,6 +238,10 @@ def build(session: nox.Session) -> None:
     """Build and check an sdist and a wheel of each package, or of those named, in dist/."""
     shutil.rmtree(dist := ROOT / "dist", ignore_errors=True)
     build_into(session, dist, session.posargs or [*PURE, KERNELS])
+    for wheel in list(dist.glob("*-linux_*.whl")):
+        session.install("auditwheel", "patchelf")
+        session.run("auditwheel", "repair", "--wheel-dir", str(dist), str(wheel), silent=True)
+        wheel.unlink()
     session.install("twine")
     session.run("twine", "check", "--strict", *map(str, dist.iterdir()))
 

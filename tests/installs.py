@@ -3,6 +3,7 @@
 `nox -s build installs` runs this. The git installs use the last commit, not the working tree.
 """
 
+import argparse
 import pathlib
 import re
 import shlex
@@ -29,7 +30,10 @@ def from_readme(marker):
 # For each way: pip's arguments, and the folders whose READMEs must then run.
 WAYS = {
     "qarray": (from_wheels("hijax-qarray"), [".", "packages/hijax-qarray"]),
-    "qarray-cpu": (from_wheels("hijax-qarray[cpu]"), [".", "packages/hijax-qarray-cpu"]),
+    "qarray-cpu": (
+        ["--only-binary", ":all:", *from_wheels("hijax-qarray[cpu]")],
+        [".", "packages/hijax-qarray-cpu"],
+    ),
     "hub": (from_wheels("hijax-hub"), ["packages/hijax-hub"]),
     "rank1": (from_wheels("hijax-rank1"), ["packages/hijax-rank1"]),
     "sparse": (from_wheels("hijax-sparse"), ["packages/hijax-sparse"]),
@@ -44,21 +48,33 @@ WAYS = {
 }
 
 
-def main(names):
-    for name in names or WAYS:
+def run_example(python, folder, outside):
+    text = (ROOT / folder / "README.md").read_text()
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
+    assert blocks, f"{folder}/README.md has no example"
+    command = [python, "-W", "error::UserWarning", "-c", "\n".join(blocks)]
+    subprocess.run(command, check=True, cwd=outside)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ways", nargs="*", help=f"some of {', '.join(WAYS)}; by default, all")
+    parser.add_argument("--here", metavar="FOLDER", help="only run this README, with this Python")
+    args = parser.parse_args()
+    if args.here:
+        return run_example(sys.executable, args.here, tempfile.gettempdir())
+    for name in args.ways or WAYS:
         requirements, folders = WAYS[name]
         with tempfile.TemporaryDirectory() as outside:
             venv.create(outside, with_pip=True)
-            python = [f"{outside}/bin/python", "-W", "error::UserWarning"]
-            pip = [python[0], "-m", "pip", "install", "-q"]
-            subprocess.run([*pip, *requirements], check=True, cwd=ROOT)
+            python = f"{outside}/bin/python"
+            subprocess.run(
+                [python, "-m", "pip", "install", "-q", *requirements], check=True, cwd=ROOT
+            )
             for folder in folders:
-                text = (ROOT / folder / "README.md").read_text()
-                blocks = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
-                assert blocks, f"{folder}/README.md has no example"
-                subprocess.run([*python, "-c", "\n".join(blocks)], check=True, cwd=outside)
+                run_example(python, folder, outside)
         print(f"{name}: passed", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -25,7 +25,7 @@ jobs:
           - { python: "3.11", sessions: jax-0.10 }
           - { python: "3.12", sessions: jax-0.11 }
           - { python: "3.13", sessions: jax-0.12 }
-          - { python: "3.11", sessions: lint docs demo gpt2 llama transcripts multihost asan }
+          - { python: "3.11", sessions: lint docs demo gpt2 llama graph transcripts multihost asan }
           - { python: "3.13", sessions: cpu downstream build installs }
     steps:
       - uses: actions/checkout@v4
