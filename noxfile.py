@@ -120,10 +120,8 @@ def programs(session: nox.Session) -> None:
 
 
 # These are the sessions that downstream noxfiles get, loaded before anything is installed.
-runpy.run_path(f"{source('hijax-testing')}/src/hijax_testing/_nox.py")["nox_sessions"](
-    install=[*EDITABLE, *WITH_KERNELS],
-    pytest_args=["-q", *CONFORMANCE],
-)
+PLATFORMS = runpy.run_path(f"{source('hijax-testing')}/src/hijax_testing/_nox.py")
+PLATFORMS["nox_sessions"](install=[*EDITABLE, *WITH_KERNELS], pytest_args=["-q", *CONFORMANCE])
 
 
 @nox.session
@@ -190,7 +188,7 @@ def multihost(session: nox.Session) -> None:
 @nox.session(python=find_python(12))
 def bench(session: nox.Session) -> None:
     """Measure speed, memory and accuracy beside dense JAX, Qwix and ONNX Runtime."""
-    accelerator = ["jax[cuda12]"] if shutil.which("nvidia-smi") else []
+    accelerator = filter(None, (PLATFORMS["_EXTRAS"][name]() for name in ("gpu", "tpu")))
     install(session, *EXAMPLE_TOOLS, "qwix", "onnx", "onnxruntime", "matplotlib", *accelerator)
     session.run(
         "python", "benchmarks/run.py", *(session.posargs or ["--chart", "docs/products.png"])
@@ -223,8 +221,10 @@ def docs(session: nox.Session) -> None:
 @nox.session
 def support(session: nox.Session) -> None:
     """Rewrite the table of types by transformations from a run of the conformance suite."""
-    install(session)
-    session.run("python", "docs/support_table.py")
+    install(session, "pytest-xdist")
+    report = f"{session.create_tmp()}/conformance.xml"
+    session.run("pytest", "-q", "-n", "auto", f"--junitxml={report}", *CONFORMANCE)
+    session.run("python", "docs/support_table.py", report)
 
 
 def build_into(session: nox.Session, folder: pathlib.Path, packages: list[str]) -> None:

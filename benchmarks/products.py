@@ -16,7 +16,7 @@ from hijax_qarray import matmul_q, quantize
 
 SIZE, DEPTH = 4096, 8
 ROUNDS = {1: 15, 8: 7, 256: 3}
-DENSE = "dense float32"
+DENSE = "dense"
 Runner = Callable[[Any], Any]
 
 
@@ -69,10 +69,10 @@ def onnx_runtime(bits: int, group_size: int, int8_activations: bool) -> Runner:
     return lambda x: session.run(None, {"x0": np.asarray(x)})
 
 
-def contenders() -> tuple[dict[str, Runner], dict[str, int]]:
+def contenders(dtype: str) -> tuple[dict[str, Runner], dict[str, int]]:
     """Each way to run the chain, and for hijax's the bytes of weights that it reads."""
     keys = jax.random.split(jax.random.key(0), DEPTH)
-    dense = [jax.random.normal(key, (SIZE, SIZE)) / SIZE**0.5 for key in keys]
+    dense = [jax.random.normal(key, (SIZE, SIZE), dtype) / SIZE**0.5 for key in keys]
     runners, sizes = {DENSE: chain(jnp.matmul, dense)}, {DENSE: hijax.nbytes(dense)}
     on_cpu = jax.default_backend() == "cpu"
 
@@ -91,14 +91,14 @@ def contenders() -> tuple[dict[str, Runner], dict[str, int]]:
             add(f"hijax {format}, XLA only", matmul_q, by_input, kernels=False)
 
     rows = [quantize(w) for w in dense]
-    convert_then_multiply = lambda x, w: (x * w[1]) @ w[0].astype(jnp.float32)
+    convert_then_multiply = lambda x, w: (x * w[1]).astype(dtype) @ w[0].astype(dtype)
     runners["int8 converted, then multiplied"] = chain(
         convert_then_multiply, [(q.qvalue, q.scale) for q in rows]
     )
-    for name, dtype, tiles in ("int8", jnp.int8, {}), ("int4", jnp.int4, {0: 32}):
-        weights = [qwix.quantize(w, dtype, channelwise_axes=[1], tiled_axes=tiles) for w in dense]
+    for name, codes, tiles in ("int8", jnp.int8, {}), ("int4", jnp.int4, {0: 32}):
+        weights = [qwix.quantize(w, codes, channelwise_axes=[1], tiled_axes=tiles) for w in dense]
         runners[f"Qwix {name}"] = chain(qwix.dot, weights)
-    if on_cpu:
+    if on_cpu and dtype == "float32":
         runners["ONNX Runtime int8, int8 activations"] = onnx_runtime(8, 128, True)
         runners["ONNX Runtime int4"] = onnx_runtime(4, 32, False)
         runners["ONNX Runtime int4, int8 activations"] = onnx_runtime(4, 32, True)
@@ -114,12 +114,12 @@ def memory_reader() -> tuple[Runner, int]:
     return lambda _: total(on_device), matrix.nbytes
 
 
-def run() -> tuple[str, dict[str, dict[int, float]]]:
-    """A table, and each contender's speed as a multiple of dense float32's by batch size."""
-    runners, sizes = contenders()
+def run(dtype: str) -> tuple[str, dict[str, dict[int, float]]]:
+    """A table, and each contender's speed by batch size, as a multiple of dense weights'."""
+    runners, sizes = contenders(dtype)
     seconds = {}
     for batch, rounds in ROUNDS.items():
-        x = jax.random.normal(jax.random.key(1), (batch, SIZE))
+        x = jax.random.normal(jax.random.key(1), (batch, SIZE), dtype)
         seconds[batch] = interleaved(
             {k: functools.partial(f, x) for k, f in runners.items()}, rounds, settle=True
         )
@@ -139,7 +139,7 @@ def run() -> tuple[str, dict[str, dict[int, float]]]:
         for name, found in speeds.items()
     ]
     header = [
-        "Speed, as a multiple of dense",
+        f"Speed, as a multiple of dense {dtype}",
         *(f"Batch {n}" for n in ROUNDS),
         "Bandwidth at batch 1",
     ]

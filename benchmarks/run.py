@@ -14,7 +14,7 @@ import sparse
 import hijax
 
 
-def draw(speeds: dict[str, dict[int, float]], path: pathlib.Path) -> None:
+def draw(speeds: dict[str, dict[int, float]], dtype: str, path: pathlib.Path) -> None:
     import matplotlib
 
     matplotlib.use("agg")
@@ -35,7 +35,7 @@ def draw(speeds: dict[str, dict[int, float]], path: pathlib.Path) -> None:
         panel.set_title(f"Batch {batch}")
         panel.margins(x=0.15)
         panel.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("Speed, as a multiple of dense float32")
+    figure.supxlabel(f"Speed, as a multiple of dense {dtype}")
     figure.savefig(path, dpi=110)
 
 
@@ -50,6 +50,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of products, {', '.join(others)}")
     parser.add_argument("--chart", type=pathlib.Path, help="where to draw the products' chart")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default="float32" if jax.default_backend() == "cpu" else "bfloat16",
+        help="of the products' activations and dense weights (default: bfloat16 on an accelerator)",
+    )
     options = parser.parse_args()
     if unknown := set(options.parts) - {"products", *others}:
         parser.error(f"there is no benchmark named {sorted(unknown)}")
@@ -60,9 +66,9 @@ def main() -> None:
     )
     for part in options.parts or ["products", *others]:
         if part == "products":
-            text, speeds = products.run()
+            text, speeds = products.run(options.dtype)
             if options.chart:
-                draw(speeds, options.chart)
+                draw(speeds, options.dtype, options.chart)
         else:
             text = others[part]()
         print(text, end="\n\n", flush=True)

@@ -1,10 +1,13 @@
-"""Write support.md, the table of types by checks, from a run of the conformance suite."""
+"""Write support.md, the table of types by checks, from pytest's JUnit report of a conformance run."""
 
+import collections
 import inspect
 import pathlib
+import re
+import sys
+from xml.etree import ElementTree
 
 import hijax
-from hijax_testing import _runner
 from hijax_testing._checks import CHECKS
 
 COLUMNS = {
@@ -21,23 +24,28 @@ test there. [Known limits](limits.md) lists what JAX's own functions cannot do.
 """
 
 
-def cell(cases: list, check: object) -> str:
-    report = _runner.Report(_runner.run(case, check) for case in cases)
-    report.raise_failures()
-    ran = [outcome.status for outcome in report if outcome.status != "skipped"]
-    return f"{ran.count('passed')} of {len(ran)}" if ran else "-"
+def outcomes(report: str) -> dict[tuple[str, str], list[bool]]:
+    """For each plugin and check, whether each case that it applies to passed."""
+    found = collections.defaultdict(list)
+    for test in ElementTree.parse(report).iter("testcase"):
+        module = re.search(r"test_(\w+)_conformance$", test.attrib["classname"])
+        if module and test.find("skipped[@type='pytest.skip']") is None:
+            check = test.attrib["name"].removesuffix("]").rpartition("-")[2]
+            passed = all(test.find(tag) is None for tag in ("skipped", "failure", "error"))
+            found[module[1], check].append(passed)
+    return found
 
 
-def main() -> None:
-    cases = [_runner.plugin_cases(name)[1] for name in COLUMNS]
+def main(report: str) -> None:
+    found = outcomes(report)
     rows = [["Check", "What it checks", *COLUMNS.values()]]
     for name, check in CHECKS.items():
         summary = " ".join(inspect.getdoc(check.function).split("\n\n")[0].split())
-        rows.append([f"`{name}`", summary, *(cell(own, check) for own in cases)])
-        print(*rows[-1][:1], *rows[-1][2:], sep="  ", flush=True)
+        cells = [found[plugin, name] for plugin in COLUMNS]
+        rows.append([f"`{name}`", summary, *(f"{sum(c)} of {len(c)}" if c else "-" for c in cells)])
     table = "\n".join(hijax.format_table(rows, markdown=True))
     pathlib.Path(__file__).with_name("support.md").write_text(f"{INTRODUCTION}\n{table}\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
