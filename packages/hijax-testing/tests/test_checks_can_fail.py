@@ -156,7 +156,7 @@ def test_a_broken_primitive(name):
         check(product_case(**methods), [name])
 
 
-def pair_case(tangent="dense", **methods):
+def pair_case(tangent="dense", view=None, **methods):
     """An array kept as two terms, whose type has some methods replaced."""
 
     @hijax.hitype("... n", tangent=tangent, type=type("PairTy", (hijax.DerivedType,), methods))
@@ -167,11 +167,26 @@ def pair_case(tangent="dense", **methods):
         def materialize(self):
             return self.large + self.small / 8
 
-    return Case("pair", hijax.materialize, lambda key: (Pair(*vectors(key)),), lambda x: x)
+    return Case(
+        "pair", hijax.materialize, lambda key: (Pair(*vectors(key)),), lambda x: x, view=view
+    )
 
 
 base = hijax.DerivedType
 SWAPPED = {"raise_val": lambda self, large, small: base.raise_val(self, small, large)}
+REPEATED = {"raise_val": lambda self, large, small: base.raise_val(self, large, large)}
+
+
+def first_block(self, spec):
+    return base.lower_block_spec(self, dataclasses.replace(spec, index_map=lambda n: (0, 0, 0)))
+
+
+@hijax.primitive(linear=0)
+def lopsided(x):
+    return x * 1
+
+
+lopsided.deftranspose(lambda cotangent, x: x.accum(2 * cotangent))
 
 
 def hidden_nan(self, value):
@@ -193,15 +208,15 @@ TYPES = {
             "devices",
             "shardings",
             "shard_map",
-            "hi_callbacks",
             "hi_export",
             "map",
-            "pallas",
             "collectives",
             "auto_axes",
         ],
         (SWAPPED, "expected:.*actual:"),
     ),
+    "hi_callbacks": (REPEATED, "expected:.*actual:"),
+    "pallas": ({"lower_block_spec": first_block}, "expected:.*actual:"),
     "equality": (
         {"__eq__": lambda self, other: True, "__hash__": lambda self: 0},
         "__eq__ or __hash__",
@@ -224,7 +239,10 @@ TYPES = {
         {"to_tangent_aval": lambda self: self.dense.update(shape=(1,))},
         "tangent type",
     ),
-    "stacked_jacobians": (SWAPPED | {"tangent": "self"}, "expected:.*actual:"),
+    "stacked_jacobians": (
+        {"tangent": "self", "view": lambda value: lopsided(hijax.materialize(value))},
+        "expected:.*actual:",
+    ),
     "jacobians": (
         {
             "materialize": lambda self, value: value.materialize(),
@@ -258,28 +276,35 @@ def hooks():
 @hijax.hitype("... n")
 class Kept:
     values: jax.Array = hijax.component("... n")
+    extra: jax.Array = hijax.component("... n")
     step: float = 1.0
 
     def materialize(self):
-        return self.values * self.step
+        return self.values * self.step + self.extra
 
 
-KEPT = Case("kept", hijax.materialize, lambda key: (Kept(vectors(key)[0], 2.0),), lambda x: x)
+def kept(step):
+    """A type that has passed a check is not checked again, so each use has a step of its own."""
+    return Case("kept", hijax.materialize, lambda key: (Kept(*vectors(key), step),), lambda x: x)
 
 
 def test_a_value_that_changes_when_pickled(monkeypatch):
-    assert check(KEPT, ["type_pickling"])[0].status == "passed"
-    monkeypatch.setattr(Kept, "__reduce__", lambda self: (Kept, (-self.values, self.step)))
+    assert check(kept(2.0), ["type_pickling"])[0].status == "passed"
+    monkeypatch.setattr(
+        Kept, "__reduce__", lambda self: (Kept, (self.extra, self.extra, self.step))
+    )
     with pytest.raises(ConformanceError, match="(?s)a pickled value.*expected:.*actual:"):
-        check(KEPT, ["type_pickling"])
+        check(kept(3.0), ["type_pickling"])
 
 
 def test_a_value_that_changes_when_stored(hooks, monkeypatch):
     hooks(hijax_types=lambda: {"broken/Kept": Kept})
-    assert check(KEPT, ["type_storage"])[0].status == "passed"
-    monkeypatch.setattr(Kept.Type, "raise_val", lambda self, values: Kept(-values, self.step))
+    assert check(kept(2.0), ["type_storage"])[0].status == "passed"
+    monkeypatch.setattr(
+        Kept.Type, "raise_val", lambda self, _, extra: Kept(extra, extra, self.step)
+    )
     with pytest.raises(ConformanceError, match="(?s)a loaded value.*expected:.*actual:"):
-        check(KEPT, ["type_storage"])
+        check(kept(3.0), ["type_storage"])
 
 
 def test_a_broken_kernel(hooks):

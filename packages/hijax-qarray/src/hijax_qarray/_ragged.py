@@ -28,13 +28,25 @@ def ragged_dot(x: jax.Array, q: QArray, sizes: jax.Array, *, ragged: RaggedDot) 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _multiply(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> jax.Array:
+    by_tiles = functools.partial(_by_tiles, ragged=ragged)
+
+    @jax.custom_batching.custom_vmap
     def whole(x: jax.Array, q: Coded, sizes: jax.Array) -> jax.Array:
         result = jax.eval_shape(ragged, x, q.dense(), sizes)
         if q.coding.activations:
             x = _activations.rounded(x, _activations.axes_of(Dot(ragged.contracting), 1))
         return ragged(x, q.dense(), sizes).astype(result.dtype)
 
-    by_tiles = functools.partial(_by_tiles, ragged=ragged)
+    @whole.def_vmap
+    def mapped(
+        size: int, is_mapped: list[object], x: jax.Array, q: Coded, sizes: jax.Array
+    ) -> tuple[jax.Array, bool]:
+        """JAX maps its own `ragged_dot` only over every operand at once."""
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_mapped))
+        return jax.vmap(by_tiles, axes)(x, q, sizes), True
+
+    if jax.sharding.get_abstract_mesh().explicit_axes:  # JAX's own has no rule for these.
+        return by_tiles(x, q, sizes)
     is_symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
     return _indexing.by_platform(whole if is_symbolic else by_tiles, whole, x, q, sizes)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import hijax
+from hijax_testing._platform import NotApplicable
 
 
 def is_hi(x: Any) -> bool:
@@ -90,3 +91,17 @@ def grad(f: Callable[..., Any]) -> Callable[..., Any]:
         return pull(jnp.ones_like(result))
 
     return gradient
+
+
+def export_for_any_batch(function: Callable[..., object], *rows: object) -> hijax.export.Exported:
+    """Export a function of stacks of these. Code may need the size as a number, as some of JAX does."""
+
+    def exported(size: object) -> hijax.export.Exported:
+        stacked = lambda x: (ty := jax.typeof(x)).inc_rank(size, ty.leading_axis_spec())
+        return hijax.export.export(function)(*jax.tree.map(stacked, rows))
+
+    try:
+        return exported(*jax.export.symbolic_shape("count"))
+    except Exception as error:
+        exported(3)
+        raise NotApplicable(f"it can be exported only for a batch of one size: {error}") from None

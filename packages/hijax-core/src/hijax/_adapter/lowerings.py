@@ -90,11 +90,24 @@ def _jvp(primals: Sequence[Value], tangents: Sequence[Value], usual: Any, **_: o
     return jax.jvp(lambda *xs: Program(usual, ())(*xs), list(primals), dots)
 
 
+def _transpose(cotangents: Sequence[Value], *args: Value, usual: Any, **_: object) -> None:
+    def linear(*xs: Value) -> list[Value]:
+        given = iter(xs)
+        return Program(usual, ())(
+            *(next(given) if isinstance(x, ad.GradAccum) else x for x in args)
+        )
+
+    sums = [x for x in args if isinstance(x, ad.GradAccum)]
+    for total, found in zip(sums, tracing.transpose(linear, [x.aval for x in sums], cotangents)):
+        total.accum(found)
+
+
 choice_p.def_impl(lambda *args, usual, **_: Program(usual, ())(*args))
 choice_p.def_effectful_abstract_eval(_types)
 mlir.register_lowering(choice_p, _lower)
 batching.primitive_batchers[choice_p] = _batch
 ad.primitive_jvps[choice_p] = _jvp
+ad.fancy_transposes[choice_p] = _transpose
 
 barrier_p: Any = core.Primitive("propagation_barrier")
 

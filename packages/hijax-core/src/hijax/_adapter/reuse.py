@@ -34,7 +34,7 @@ def _seen(context: Hashable) -> dict[Hashable, Any]:
 
 def call(function: Callable[[], Tree], context: Hashable) -> Tree:
     """`function()`. `context` stands for whatever else decides what its equations compile to."""
-    if tracing.is_staging() or tracing.is_jit_disabled():
+    if tracing.is_under_staging() or tracing.is_jit_disabled():
         return function()
     staged = tracing.stage(function)
     with_rules = tracing.may_be_differentiated()

@@ -75,6 +75,14 @@ def is_staging() -> bool:
     return isinstance(core.trace_ctx.trace, pe.DynamicJaxprTrace | pe.JaxprTrace)
 
 
+def is_under_staging() -> bool:
+    """Whether operations end up being recorded, once the transformations around them are done."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, pe.DynamicJaxprTrace | pe.JaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
 def may_be_differentiated() -> bool:
     """False if no derivative can ever be taken of the operations that run now."""
     trace = core.trace_ctx.trace

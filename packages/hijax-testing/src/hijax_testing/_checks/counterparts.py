@@ -83,14 +83,14 @@ def hi_callbacks(s: Subject, values: Values) -> None:
     require_equal("What debug.print printed", printed.getvalue()[:5], "seen ")
 
 
-@type_check(f"{_LOWERING}, or code that needs the size of a batch axis as a number")
+@type_check(_LOWERING)
 @skipping_what_is_missing
 def hi_export(s: Subject, values: Values) -> None:
     """`hijax.export` with a hi argument and result, whose leading axis has a symbolic size."""
     rows = several(values, 3)
-    ty, (count,) = jax.typeof(rows[0]), jax.export.symbolic_shape("count")
+    ty = jax.typeof(rows[0])
     function = lambda xs: (xs, hijax.vmap(s.view, axis_size=3 if not ty.lo_ty() else None)(xs))
-    exported = hijax.export.export(function)(ty.inc_rank(count, ty.leading_axis_spec()))
+    exported = _trees.export_for_any_batch(function, rows[0])
     same, viewed = exported.call(stack(rows))
     require_identical("the hi result", same, stack(rows))
     s.close("The exported function", viewed, stack([s.view(row) for row in rows]))

@@ -97,17 +97,11 @@ def lowers_for_accelerators(s: Subject) -> None:
         traced.lower(lowering_platforms=(name,))
 
 
-@operation_check("expand, or a batch rule, which needs the size of the batch as a number")
+@operation_check("expand, or the batch rule")
 @skipping_what_is_missing
 def export(s: Subject) -> None:
     """`vmap` of the operation, exported for a batch of any size."""
-    rows, (count,) = s.samples(3), jax.export.symbolic_shape("count")
-    stack_type = lambda x: (ty := jax.typeof(x)).inc_rank(count, ty.leading_axis_spec())
-    types = jax.tree.map(stack_type, s.args)
-    try:
-        hijax.export.export(hijax.vmap(s.expected))(*types)
-    except Exception as error:
-        raise NotApplicable(f"the reference cannot be exported so: {error}") from None
-    exported = hijax.export.export(hijax.vmap(s.actual))(*types)
+    rows = s.samples(3)
+    exported = _trees.export_for_any_batch(hijax.vmap(s.actual), *s.args)
     expected = _trees.stack([s.value(row) for row in rows])
     s.close("The exported function", exported.call(*_trees.stack(rows)), expected)

@@ -80,7 +80,8 @@ def collectives(s: Subject, values: Values) -> None:
 
     def both(x: Any) -> Any:
         run = hijax.shard_map(exchange, in_specs=SPLIT, out_specs=SPLIT)
-        total = lambda x: hijax.vmap(s.size, axis_size=8)(run(x)[0]).sum() / 2
+        sizes = lambda x: hijax.vmap(s.size, axis_size=4)(exchange(x)[0])
+        total = lambda x: hijax.shard_map(sizes, in_specs=SPLIT, out_specs=SPLIT)(x).sum() / 2
         return run(x), grad(total)(x)[0]
 
     if not jax.typeof(stacked).lo_ty():
