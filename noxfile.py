@@ -11,7 +11,11 @@ import tempfile
 import nox
 
 nox.options.sessions = ["tests"]
+nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.error_on_missing_interpreters = True
+
+# uv compiles no bytecode, and without any, each process would take seconds to import JAX.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 ROOT = pathlib.Path(__file__).parent.resolve()
 KERNELS = "hijax-qarray-cpu"
@@ -147,7 +151,7 @@ def llama(session: nox.Session) -> None:
     session.run("python", "docs/examples/llama.py", *session.posargs)
 
 
-@nox.session
+@nox.session(venv_backend="virtualenv")
 def peers(session: nox.Session) -> None:
     """Check files and logits against llama.cpp, Transformers, PEFT and the other formats' makers."""
     install(session, *PEERS)
@@ -228,9 +232,9 @@ def support(session: nox.Session) -> None:
 
 
 def build_into(session: nox.Session, folder: pathlib.Path, packages: list[str]) -> None:
-    session.install("build")
+    session.install("uv")
     for package in packages:
-        session.run("python", "-m", "build", "--outdir", str(folder), source(package), silent=True)
+        session.run("uv", "build", "--out-dir", str(folder), source(package), silent=True)
 
 
 @nox.session
@@ -243,7 +247,7 @@ def build(session: nox.Session) -> None:
         session.run("auditwheel", "repair", "--wheel-dir", str(dist), str(wheel), silent=True)
         wheel.unlink()
     session.install("twine")
-    session.run("twine", "check", "--strict", *map(str, dist.iterdir()))
+    session.run("twine", "check", "--strict", *map(str, dist.glob("hijax*")))
 
 
 @nox.session

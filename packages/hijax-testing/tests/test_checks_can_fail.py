@@ -186,6 +186,7 @@ def lopsided(x):
     return x * 1
 
 
+lopsided.defjvps(lambda x_dot, _, x: lopsided(x_dot))
 lopsided.deftranspose(lambda cotangent, x: x.accum(2 * cotangent))
 
 
