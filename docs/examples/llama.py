@@ -29,18 +29,23 @@ def fetch(name):
     """The path of a model, which is downloaded unless it is on this machine."""
     if pathlib.Path(name).exists():
         return pathlib.Path(name)
-    from huggingface_hub import snapshot_download
-
     if name.endswith(".gguf") and name.count("/") < 2:
         raise FileNotFoundError(
             f"There is no file {name}. On the Hub, name it as OWNER/MODEL/FILE."
         )
     if not name.endswith(".gguf"):
-        patterns = ["*.json", "model*.safetensors"]
-        return pathlib.Path(snapshot_download(name, allow_patterns=patterns))
+        return download(name, "*.json", "model*.safetensors")[0].parent
     owner, model, file = name.split("/", 2)
-    parts = file.replace("-00001-of-", "-*-of-")
-    return pathlib.Path(snapshot_download(f"{owner}/{model}", allow_patterns=parts), file)
+    return download(f"{owner}/{model}", file.replace("-00001-of-", "-*-of-"))[0]
+
+
+def download(repository, *patterns):
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    matches = lambda file: any(pathlib.Path("/", file).match(f"/{own}") for own in patterns)
+    if not (files := sorted(filter(matches, list_repo_files(repository)))):
+        raise FileNotFoundError(f"{repository} has no file like {' or '.join(patterns)}.")
+    return [pathlib.Path(hf_hub_download(repository, file)) for file in files]
 
 
 def quantized(weights, format):
