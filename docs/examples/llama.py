@@ -2,8 +2,9 @@
 
     python docs/examples/llama.py [MODEL] [--prompt TEXT] [--format int4]
 
-MODEL is a GGUF file, a folder, a name on the Hugging Face Hub, or NAME/FILE.gguf there. The model
-itself, in llama_model.py, is plain jax.numpy and knows nothing of quantization.
+MODEL is a GGUF file, a folder, a name on the Hugging Face Hub, or NAME/FILE.gguf there. A name on
+the Hub needs a connection each time. The model itself, in llama_model.py, is plain jax.numpy and
+knows nothing of quantization.
 """
 
 import argparse

@@ -350,3 +350,12 @@ def test_expected_failures_are_strict():
     ]:
         with pytest.raises(ConformanceError, match=message):
             marked(case, **marks)
+
+
+def test_export_skips_a_rule_that_needs_the_batch_size_and_says_so():
+    def row_by_row(self, axis_data, args, dims):
+        x, y = (hijax.move_batch_axis(axis_data, *pair) for pair in zip(args, dims))
+        return jnp.stack([self(x[n], y[n]) for n in range(axis_data.size)]), 0
+
+    [outcome] = check(product_case(batch=row_by_row), ["export"])
+    assert outcome.status == "skipped" and "only for a batch of one size" in outcome.detail

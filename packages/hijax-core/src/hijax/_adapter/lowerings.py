@@ -1,5 +1,6 @@
 """Choices that wait until JAX lowers a program, and so know what it is lowered for."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax._src.lib.mlir.dialects import sdy
 
 from hijax._adapter import tracing
 from hijax._adapter.tracing import FlatFunction, Program
-from hijax._adapter.values import Type, Value
+from hijax._adapter.values import Type, Value, fill
 
 _BACKWARD = 2  # Shardy's number for this direction of propagation.
 
@@ -91,13 +92,9 @@ def _jvp(primals: Sequence[Value], tangents: Sequence[Value], usual: Any, **_: o
 
 
 def _transpose(cotangents: Sequence[Value], *args: Value, usual: Any, **_: object) -> None:
-    def linear(*xs: Value) -> list[Value]:
-        given = iter(xs)
-        return Program(usual, ())(
-            *(next(given) if isinstance(x, ad.GradAccum) else x for x in args)
-        )
-
-    sums = [x for x in args if isinstance(x, ad.GradAccum)]
+    mask = [isinstance(x, ad.GradAccum) for x in args]
+    sums = list(itertools.compress(args, mask))
+    linear = lambda *xs: Program(usual, ())(*fill(mask, xs, args))
     for total, found in zip(sums, tracing.transpose(linear, [x.aval for x in sums], cotangents)):
         total.accum(found)
 

@@ -1,6 +1,6 @@
 """JAX's types, zeros and accumulators, and the operations on array types."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from jax._src import ad_util, core, effects, hijax, tree_util
@@ -93,3 +93,9 @@ def with_varying_axes(aval: Any, axes: frozenset[Any]) -> Any:
 def partitions(aval: Any) -> tuple[Any, ...]:
     """One entry per axis of an array type: the mesh axes that it is split over, or None."""
     return tuple(aval.sharding.spec.partitions)
+
+
+def fill(mask: Sequence[bool], present: Sequence[Value], absent: Sequence[Value]) -> list[Value]:
+    """`absent`, with the entries that `mask` marks replaced in turn from `present`."""
+    remaining = iter(present)
+    return [next(remaining) if marked else other for marked, other in zip(mask, absent)]

@@ -8,9 +8,9 @@ import jax
 from hijax._adapter import batching, values
 from hijax._adapter.auxiliary import with_aux
 from hijax._adapter.batching import AxisData
-from hijax._adapter.values import Tree, Type, Value
+from hijax._adapter.values import Tree, Type, Value, fill
 from hijax._components.opened import move_batch_axis
-from hijax._primitives.autodiff import fill, is_zero, nonzero
+from hijax._primitives.autodiff import is_zero, nonzero
 from hijax._protocol import batch_dims, lowering, prefixes
 
 

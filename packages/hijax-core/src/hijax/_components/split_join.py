@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from hijax._adapter import batching, values
+from hijax._adapter.values import fill
 from hijax._components import retraction
 from hijax._primitives import autodiff, checks
-from hijax._primitives.autodiff import any_nonzero, fill, zero_tangents
+from hijax._primitives.autodiff import any_nonzero, zero_tangents
 from hijax._primitives.builtin import Builtin
 from hijax._protocol import batch_dims, lowering, scope
 from hijax._protocol.lowering import components_of, stands_for_array

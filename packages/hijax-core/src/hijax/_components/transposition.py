@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from hijax._adapter import offsets, tracing, values
+from hijax._adapter.values import fill
 from hijax._components import split_join
 from hijax._primitives import accumulators, kernels
-from hijax._primitives.autodiff import fill, is_zero, nonzero
+from hijax._primitives.autodiff import is_zero, nonzero
 from hijax._primitives.dispatch import Application
 from hijax._protocol import lowering
 

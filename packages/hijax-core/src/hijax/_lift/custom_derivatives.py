@@ -13,13 +13,12 @@ from jax.custom_derivatives import SymbolicZero
 from hijax._adapter import calls, tracing, values
 from hijax._adapter.equations import Equation
 from hijax._adapter.tracing import Program
-from hijax._adapter.values import Tree, Type, Value
+from hijax._adapter.values import Tree, Type, Value, fill
 from hijax._components import split_join
 from hijax._components.opened import close_tree, open_tree
 from hijax._lift import lazy, report
 from hijax._lift.bodies import Evaluate
 from hijax._lift.lazy import Lazy
-from hijax._primitives.autodiff import fill
 from hijax._primitives.rule_helpers import Static
 from hijax._protocol import lowering
 from hijax._transforms import control

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import jax
 
 from hijax._adapter import batching, binding, tracing, values
-from hijax._adapter.values import Tree, Value
+from hijax._adapter.values import Tree, Value, fill
 from hijax._primitives import accumulators, checks, rules
 from hijax._primitives.rules import Resolved
 from hijax._protocol import lowering, prefixes
@@ -26,12 +26,6 @@ def any_nonzero(derivatives: Values) -> bool:
 
 def nonzero(derivatives: Values) -> list[Any]:
     return [x for x in derivatives if not is_zero(x)]
-
-
-def fill(mask: Sequence[bool], present: Values, absent: Values) -> list[Any]:
-    """`absent`, with the entries that `mask` marks replaced in turn from `present`."""
-    remaining = iter(present)
-    return [next(remaining) if marked else other for marked, other in zip(mask, absent)]
 
 
 def zero_tangents(avals: Values) -> list[Any]:

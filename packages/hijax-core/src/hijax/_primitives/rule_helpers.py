@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 
 from hijax._adapter import binding, tracing, values
+from hijax._adapter.values import fill
 from hijax._primitives import autodiff, checks
-from hijax._primitives.autodiff import fill, is_zero, zero_tangents
+from hijax._primitives.autodiff import is_zero, zero_tangents
 from hijax._primitives.base import application_of
 from hijax._primitives.rules import Resolved
 

@@ -8,10 +8,10 @@ import jax
 
 from hijax._adapter import batching, binding, values
 from hijax._adapter.auxiliary import with_aux
-from hijax._adapter.values import Tree, TreeDef, Type, Value
+from hijax._adapter.values import Tree, TreeDef, Type, Value, fill
 from hijax._components.opened import move_batch_axis
 from hijax._primitives import autodiff, checks, rules
-from hijax._primitives.autodiff import fill, is_zero, nonzero, zero_tangents
+from hijax._primitives.autodiff import is_zero, nonzero, zero_tangents
 from hijax._primitives.base import application_of
 from hijax._primitives.builtin import Builtin, BuiltinApplication
 from hijax._primitives.dispatch import Application

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 
 from hijax._adapter import tracing, values
-from hijax._adapter.values import Tree, Value
+from hijax._adapter.values import Tree, Value, fill
 from hijax._components import pack_unpack, retraction, transposition
 from hijax._lift import fusion
 from hijax._primitives import autodiff, checks
-from hijax._primitives.autodiff import fill, is_zero, nonzero
+from hijax._primitives.autodiff import is_zero, nonzero
 from hijax._primitives.dispatch import Application
 from hijax._protocol import lowering, scope
 from hijax._trees import materialize

@@ -13,10 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from hijax._adapter import values
-from hijax._adapter.values import Tree, Type, Value
+from hijax._adapter.values import Tree, Type, Value, fill
 from hijax._components import split_join, tangents
 from hijax._components.opened import open_value
-from hijax._primitives.autodiff import fill
 from hijax._protocol import lowering
 from hijax._protocol.lowering import is_hi
 from hijax._transforms.control import stop_gradient
