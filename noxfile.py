@@ -193,7 +193,13 @@ def multihost(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Measure speed, memory and accuracy beside dense JAX, Qwix and ONNX Runtime."""
     accelerator = filter(None, (PLATFORMS["_EXTRAS"][name]() for name in ("gpu", "tpu")))
-    install(session, *EXAMPLE_TOOLS, "qwix", "onnx", "onnxruntime", "matplotlib", *accelerator)
+    peers = [
+        "qwix",
+        "jax!=0.12.2",
+        "onnx",
+        "onnxruntime",
+    ]  # Qwix's Flax fails to import on that JAX.
+    install(session, *EXAMPLE_TOOLS, *peers, "matplotlib", *accelerator)
     session.run(
         "python", "benchmarks/run.py", *(session.posargs or ["--chart", "docs/products.png"])
     )
