@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from hijax import operations
-from hijax_qarray import _activations, _convolution, _moves, _quantize, _ragged, _rescale
+from hijax_qarray import (
+    _activations,
+    _convolution,
+    _moves,
+    _quantize,
+    _ragged,
+    _rescale,
+    _transformed,
+)
 from hijax_qarray._codes import from_codes
 from hijax_qarray._dot import dot_q, dot_q_general, matmul_q
 from hijax_qarray._formats import NF4_LEVELS
@@ -127,6 +135,42 @@ _GENERAL = [
     _general("two_levels", _two_levels, rows=16),
 ]
 
+_FRAME = _transformed.Frame("io", 0, 4)
+
+
+def _transformed_parts(key: Any) -> tuple[Any, jax.Array, jax.Array]:
+    exponents = jax.random.randint(key, SHAPE[:1], -16, 16).astype(jnp.int8)
+    return _grouped(_normal(key, SHAPE)), exponents, jnp.array(True)
+
+
+def _untransformed(base: jax.Array, exponents: jax.Array, rotated: jax.Array) -> jax.Array:
+    signs = jnp.array([[1.0, 1, 1, 1], [1, -1, 1, -1], [1, 1, -1, -1], [1, -1, -1, 1]])
+    turned = jnp.einsum("ij,bjn->bin", signs / 2, base.reshape(-1, 4, base.shape[1]))
+    scale = 2 ** (exponents.astype(base.dtype)[:, None] / 16)
+    return scale * jnp.where(rotated, turned.reshape(base.shape), base)
+
+
+_WRAP = functools.partial(_transformed.wrap, frame=_FRAME)
+_EXPONENTS = (0, 16, -16, 0, 32, 0, 0, -16)
+_TRANSFORMED = [
+    Case(
+        "transformed",
+        _WRAP,
+        _transformed_parts,
+        _untransformed,
+        primitive=_transformed.wrap,
+        shardings=(P(None, "i"), P(), P()),
+    ),
+    Case(
+        "transformed_base",
+        _transformed.base_of,
+        lambda key: (_WRAP(_grouped(_normal(key, SHAPE)), jnp.int8(_EXPONENTS), jnp.array(False)),),
+        lambda w: w / 2 ** (jnp.array(_EXPONENTS, w.dtype)[:, None] / 16),
+        primitive=_transformed.base_of,
+        shardings=(P("i"),),
+    ),
+]
+
 _CUT, _TAKE = operations.Slice((4, 1), (8, 4), (1, 1)), operations.Take(0)
 _RAGGED = operations.RaggedDot()
 _CONV = operations.Convolution((0, 1, 2), (0, 1, 2), (0, 1, 2), (1,), ((0, 0),), (1,), (1,))
@@ -146,6 +190,7 @@ CASES = [
     ),
     *(case for format in _GRIDS for case in _for_format(format)),
     *_GENERAL,
+    *_TRANSFORMED,
     Case(
         "plain_scales",
         _rescale.with_plain_scales,

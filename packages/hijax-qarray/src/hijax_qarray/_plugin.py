@@ -14,20 +14,25 @@ from hijax_qarray import (
     _quantize,
     _ragged,
     _rescale,
+    _transformed,
     _type,
 )
 
 
 @hijax.hookimpl
 def hijax_types() -> dict[str, type]:
-    return {"hijax-qarray/QArray": _type.QArrayTy, "hijax-qarray/Pair": _pair.PairTy}
+    return {
+        "hijax-qarray/QArray": _type.QArrayTy,
+        "hijax-qarray/Pair": _pair.PairTy,
+        "hijax-qarray/Transformed": _transformed.TransformedTy,
+    }
 
 
 @hijax.hookimpl
 def hijax_primitives() -> list[Any]:
     rescalings = [_rescale.cast, _rescale.scale, _rescale.with_plain_scales, _activations.relabel]
     products = [_dot.dot_q, _dot.dot_q_general, _ragged.ragged_dot, _convolution.convolve]
-    parts = [_moves.slice_, _moves.take, _moves.move]
+    parts = [_moves.slice_, _moves.take, _moves.move, _transformed.base_of, _transformed.wrap]
     return [_quantize.quantize_p, *rescalings, *products, *parts]
 
 

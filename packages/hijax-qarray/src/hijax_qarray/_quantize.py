@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,13 @@ import hijax
 from hijax_qarray import _encode, _formats
 from hijax_qarray._coded import Coded, Coding, wide_dtype
 from hijax_qarray._encode import Recipe, Storage
+from hijax_qarray._transformed import (
+    Transformed,
+    in_basis_of,
+    is_transformed,
+    put_together,
+    taken_apart,
+)
 from hijax_qarray._type import (
     HALVES,
     QArray,
@@ -28,6 +35,7 @@ from hijax_qarray._type import (
 )
 
 Axis = int | Sequence[int] | None
+Q = TypeVar("Q", QArray, Transformed)
 CALIBRATIONS = ("absmax", "mse", "signed")
 
 
@@ -142,16 +150,21 @@ def _scale_storage(coding: Coding, scale_dtype: DTypeLike | None) -> Storage:
 
 
 def quantize_like(
-    x: Any, like: QArray, *, calibration: str = "absmax", key: jax.Array | None = None
-) -> QArray:
+    x: Any, like: Q, *, calibration: str = "absmax", key: jax.Array | None = None
+) -> Q:
     """Quantize `x` to the type of `like`: its format, blocks, kinds of scale and dtype.
 
     A group that already lies on the grid that it has in `like` keeps its scale and its values.
-    Every other group gets a new scale, as from `quantize`.
+    Every other group gets a new scale, as from `quantize`. A `Transformed` keeps its basis.
     """
-    x, like = _as_floats(x), checked("quantize_like", like)
+    x, like = _as_floats(x), hijax.unlift(like)
+    like = like if is_transformed(like) else checked("quantize_like", like)
     if x.shape != like.shape:
         raise ValueError(f"Cannot quantize an array of shape {x.shape} like {jax.typeof(like)}.")
+    if is_transformed(like):
+        base, basis = taken_apart(like)
+        base = quantize_like(in_basis_of(x, like), base, calibration=calibration, key=key)
+        return put_together(base, basis)
     # `x` is not cast first, so that the rounding sees the low bits of a float32 master weight.
     return _quantize(x, _placed_as(x, like), recipe_of(like), calibration, key)
 
@@ -221,7 +234,7 @@ def _lost_a_group(x: jax.Array, q: Coded) -> jax.Array:
 
 
 def _as_floats(x: Any) -> jax.Array:
-    if is_quantized(x):
+    if is_quantized(x) or is_transformed(x):
         raise TypeError(f"This {jax.typeof(x)} is already quantized. Dequantize it first.")
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize < 2:
@@ -262,9 +275,10 @@ def _group_sizes(group_size: Any, axis: Axis, count: int) -> list[int | None]:
     return [int(size) for size in sizes]
 
 
-def dequantize(q: QArray) -> jax.Array:
+def dequantize(q: QArray | Transformed) -> jax.Array:
     """The array that `q` stands for, in the dtype that it was quantized from."""
-    return hijax.materialize(checked("dequantize", q))
+    q = hijax.unlift(q)
+    return hijax.materialize(q if is_transformed(q) else checked("dequantize", q))
 
 
 def quantize_tree(

@@ -11,6 +11,7 @@ import hijax
 from hijax_qarray._coded import wide_dtype
 from hijax_qarray._quantize import quantize_like
 from hijax_qarray._rescale import cast
+from hijax_qarray._transformed import is_transformed, taken_apart
 from hijax_qarray._type import QArray, is_quantized
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class QuantizedOptimizer:
         if self.key is not None:
             return OptimizerState(inner, None, _copied(self.key))
         pairs = zip(jax.tree.leaves(params), jax.tree.leaves(dense))
-        master = [weight if is_quantized(leaf) else None for leaf, weight in pairs]
+        master = [weight if _is_rounded(leaf) else None for leaf, weight in pairs]
         return OptimizerState(inner, master, None)
 
     def step(
@@ -73,7 +74,7 @@ class QuantizedOptimizer:
         )
         new = [
             quantize_like(weight, leaf, calibration=self.calibration, key=own)
-            if is_quantized(leaf)
+            if _is_rounded(leaf)
             else weight
             for leaf, weight, own in zip(leaves, dense, keys)
         ]
@@ -91,7 +92,14 @@ def _copied(tree: T) -> T:
     return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, tree)
 
 
+def _is_rounded(leaf: object) -> bool:
+    return is_quantized(leaf) or is_transformed(leaf)
+
+
 def _dense(leaf: Any) -> Any:
+    if is_transformed(leaf):
+        base, basis = taken_apart(leaf)
+        return basis.out_of(_dense(base))
     if not is_quantized(leaf):
         return leaf
     return hijax.materialize(cast(leaf, dtype=wide_dtype(leaf.dtype)))

@@ -1,0 +1,1 @@
+"""`calibrate`: quantizing weights to suit the inputs that a model feeds them."""

@@ -1,0 +1,84 @@
+"""A weight's result, which starts as its plain rounding and takes each matrix as it is solved."""
+
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+import hijax
+from hijax_qarray._calibration.report import Cost
+from hijax_qarray._calibration.solving import Solution
+from hijax_qarray._calibration.weights import Matrix, Use, Weight
+from hijax_qarray._coded import Coded
+from hijax_qarray._transformed import Frame, Transformed
+from hijax_qarray._type import QArray, opened
+
+
+def untransformed(weight: Weight, frame: Frame | None) -> QArray | Transformed:
+    """Plain rounding, in the type that has this frame."""
+    if frame is None:
+        return weight.plain
+    exponents, rotated = _blanks(weight, frame)
+    return Transformed(weight.plain, exponents, rotated, **frame.static_fields())  # type: ignore[arg-type]
+
+
+def _blanks(weight: Weight, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+    zeros = lambda axes, dtype: np.zeros([weight.shape[axis] for axis in axes], dtype)
+    return zeros(frame.exponent_axes, np.int8), zeros(frame.stack_axes, bool)
+
+
+class Assembly:
+    """Holds the arrays on the host. `use` is None for a weight that met no product."""
+
+    def __init__(self, weight: Weight, use: Use | None, frame: Frame | None) -> None:
+        self.weight, self.use, self.frame = weight, use or Use((), (), ()), frame
+        self._type = jax.typeof(weight.plain)
+        self._arrays = [np.array(x) for x in self._type.lower_val(weight.plain)]
+        self._basis = () if frame is None else _blanks(weight, frame)
+        self._found: dict[Matrix, tuple[int, float, float, str]] = {}
+
+    def matrices(self) -> Iterator[Matrix]:
+        indices = np.ndindex(*(self.weight.shape[axis] for axis in self.use.stack))
+        return (Matrix(self.weight, self.use, index) for index in indices)
+
+    def unsolved(self) -> list[Matrix]:
+        return [matrix for matrix in self.matrices() if matrix not in self._found]
+
+    def _views(self, matrix: Matrix) -> list[np.ndarray]:
+        axes = self._type.component_axes()
+        return [x[(*matrix.slices(own), ...)] for x, own in zip(self._arrays, axes)]
+
+    def plain(self, matrix: Matrix) -> Coded:
+        """One matrix as it is before `put`, with each axis of its stack of size 1."""
+        return opened(self._type.raise_val(*self._views(matrix)))
+
+    def put(self, matrix: Matrix, solution: Solution, samples: float) -> None:
+        if solution.coded is not None:
+            for view, new in zip(self._views(matrix), jax.tree.leaves(solution.coded), strict=True):
+                view[...] = new
+        exponents, is_rotated = solution.basis.exponents, solution.basis.block > 1
+        if self.frame is not None:
+            view = self._basis[0][(*matrix.slices(self.frame.exponent_axes), ...)]
+            view[...] = exponents.transpose(np.argsort(self.use.inputs)).reshape(view.shape)
+            self._basis[1][matrix.index] = is_rotated
+        notes = ["scaled"] * bool(exponents.any()) + ["rotated"] * is_rotated
+        errors = math.sqrt(solution.plain_error), math.sqrt(solution.error)
+        self._found[matrix] = math.ceil(samples), *errors, ", ".join(notes)
+
+    def costs(self) -> Iterator[Cost]:
+        stored = sum(x.nbytes for x in (*self._arrays, *self._basis))
+        bits = 8 * stored / max(self.weight.values.size, 1)
+        for matrix in self.matrices():
+            yield Cost(matrix.name, bits, *self._found.get(matrix, (0, math.nan, math.nan, "")))
+
+    def result(self) -> QArray | Transformed:
+        """It is placed as the weight was."""
+        old = self._type.lower_val(self.weight.plain)
+        placed = (x.sharding if x.committed else None for x in old)
+        base = self._type.raise_val(*map(jax.device_put, self._arrays, placed))
+        if self.frame is None:
+            return base
+        value = Transformed(base, *self._basis, **self.frame.static_fields())
+        is_sharded = any(self._type.sharding.spec.partitions)
+        return hijax.device_put(value, self.weight.values.sharding) if is_sharded else value

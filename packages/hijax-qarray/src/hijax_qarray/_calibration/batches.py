@@ -1,0 +1,109 @@
+"""Going through any iterable of batches more than once, with one of them in memory at a time."""
+
+import contextlib
+import dataclasses
+import pickle
+import tempfile
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import IO
+
+import jax
+import numpy as np
+
+import hijax
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """All of a batch but its arrays, which stand as `...` among the leaves."""
+
+    tree: jax.tree_util.PyTreeDef
+    leaves: tuple[object, ...]
+
+    def filled(self, arrays: Iterable[object]) -> object:
+        remaining = iter(arrays)
+        return self.tree.unflatten(next(remaining) if x is ... else x for x in self.leaves)
+
+
+Batch = tuple[Form, list[object]]
+
+
+def _is_array(x: object) -> bool:
+    """Whether `x` is an array, a number or a hi value. A flag stays as it is, for `if`."""
+    try:
+        return not isinstance(x, bool) and jax.typeof(x) is not None
+    except TypeError:
+        return False
+
+
+def _known(x: object) -> object:
+    """A leaf as something that JAX traces, or else that can be a key of its cache."""
+    if _is_array(x):
+        return x
+    x = np.asarray(x) if hasattr(x, "__array__") else x
+    if not _is_array(x) and not isinstance(x, Hashable):
+        kind = f"an array of {x.dtype}" if isinstance(x, np.ndarray) else f"a {type(x).__name__}"
+        raise TypeError(
+            f"A batch holds {kind}, which can be neither traced nor hashed. Leave it out, or turn it "
+            "into an array of numbers."
+        )
+    return x
+
+
+def _split(batch: object) -> Batch:
+    leaves, tree = jax.tree.flatten(jax.tree.map(_known, batch))
+    form = Form(tree, tuple(... if _is_array(x) else x for x in leaves))
+    return form, list(filter(_is_array, leaves))
+
+
+class _Spooled:
+    """Writes each batch to a file as it is first read, and reads it from there afterwards."""
+
+    def __init__(self, batches: Iterable[object], file: IO[bytes]) -> None:
+        self._unread: Iterable[object] | None = batches
+        self._file, self._count = file, 0
+        self._kinds: dict[tuple[Form, tuple[object, ...]], int] = {}
+
+    def __iter__(self) -> Iterator[Batch]:
+        unread, self._unread = self._unread, None
+        return self._read() if unread is None else self._write(unread)
+
+    def _write(self, batches: Iterable[object]) -> Iterator[Batch]:
+        for form, arrays in map(_split, batches):
+            placed = tuple(x.sharding if getattr(x, "committed", False) else None for x in arrays)
+            kind = self._kinds.setdefault((form, placed), len(self._kinds))
+            pickle.dump((kind, arrays), self._file)
+            self._count += 1
+            yield form, arrays
+
+    def _read(self) -> Iterator[Batch]:
+        self._file.seek(0)
+        kinds = list(self._kinds)
+        for _ in range(self._count):
+            kind, arrays = pickle.load(self._file)
+            form, placed = kinds[kind]
+            yield form, [hijax.device_put(x, at) if at else x for x, at in zip(arrays, placed)]
+
+
+@dataclasses.dataclass
+class _Listed:
+    batches: Iterable[object]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(_split, self.batches)
+
+
+@contextlib.contextmanager
+def repeatable(batches: Iterable[object]) -> Iterator[Iterable[Batch]]:
+    if isinstance(batches, Mapping | str) or not any(
+        hasattr(batches, name) for name in ("__iter__", "__getitem__")
+    ):
+        raise TypeError(
+            f"`batches` must be an iterable of batches, but is a {type(batches).__name__}. For one "
+            "batch, pass [batch]."
+        )
+    if isinstance(batches, Sequence | jax.Array | np.ndarray):
+        yield _Listed(batches)
+    else:
+        with tempfile.TemporaryFile() as file:
+            yield _Spooled(batches, file)

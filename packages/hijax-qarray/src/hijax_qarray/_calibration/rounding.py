@@ -1,0 +1,257 @@
+"""Choosing scales and codes that keep a matrix's outputs, given the moments H of its inputs.
+
+The squared error of the outputs is `trace(E.T H E)`, for an error E in the matrix `[inputs, outputs]`.
+Write `H = (I + U) D (I + U).T`, with U strictly upper triangular and D diagonal. That error is then
+the sum over rows j of `D[j] * |E[j] + sum(U[i, j] * E[i] for i < j)| ** 2`. So each row in turn is
+rounded towards itself plus the weighted errors of the rows before it. This is GPTQ (Frantar et al.,
+2022) in the form of LDLQ (Chee et al., 2023).
+
+Which scale suits a group depends on where that feedback pushes its entries. So a short group is
+rounded once with each candidate scale, and keeps the one that did best.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from hijax_qarray import _encode, _formats
+from hijax_qarray._calibration.watching import Axes
+from hijax_qarray._coded import Coded, Coding, per_element, per_group, values_of
+from hijax_qarray._encode import Recipe
+
+# A longer group takes its scale before any feedback.
+_LONGEST_TRIED = 128
+# How many rows are rounded between two matrix products, where groups do not decide it.
+_RUN = 32
+# About how many numbers the trials of one group hold at a time, so that they stay in the cache.
+_TILE = 2**17
+
+
+class Feedback(NamedTuple):
+    """U and D for the inputs in the order of `runs`, which are filled out with one past the last."""
+
+    runs: np.ndarray
+    upper: np.ndarray
+    diagonal: np.ndarray
+
+    @property
+    def importance(self) -> np.ndarray:
+        """D, in the inputs' own order."""
+        return self.diagonal[np.argsort(self.runs.ravel())[: np.count_nonzero(self.diagonal)]]
+
+
+def tried_size(coding: Coding, inputs: Axes) -> int | None:
+    """The length of the groups, if each is a short run of inputs for one output."""
+    axis = inputs[-1]
+    others = (block for n, block in enumerate(coding.blocks) if n != axis and coding.shape[n] > 1)
+    size = min(coding.blocks[axis] or math.inf, coding.shape[axis])
+    return int(size) if set(others) <= {1} and 1 < size <= _LONGEST_TRIED else None
+
+
+def feedback(moments: np.ndarray, coding: Coding, inputs: Axes) -> Feedback:
+    """The largest inputs go first, since the most rows are then left to make up for them."""
+    count, importance = len(moments), np.append(moments.diagonal(), 0)
+    if size := tried_size(coding, inputs):
+        length = coding.shape[inputs[-1]]
+        runs = np.arange(count).reshape(-1, length)
+        runs = np.pad(runs, ((0, 0), (0, -length % size)), constant_values=count).reshape(-1, size)
+        runs = np.take_along_axis(runs, np.argsort(-importance[runs], kind="stable"), axis=1)
+        runs = runs[np.argsort(-importance[runs].sum(axis=1), kind="stable")]
+    else:
+        runs = np.argsort(-importance[:count], kind="stable")
+        runs = np.pad(runs, (0, -count % _RUN), constant_values=count).reshape(-1, _RUN)
+    is_real = runs.ravel() < count
+    backward = runs.ravel()[is_real][::-1]
+    factor = np.linalg.cholesky(moments.take(backward, 0).take(backward, 1))[::-1, ::-1]
+    roots = factor.diagonal()
+    upper, diagonal = (factor / roots).astype(np.float32), np.zeros(runs.size, np.float32)
+    np.fill_diagonal(upper, 0)
+    diagonal[is_real] = roots**2
+    if not is_real.all():
+        upper, real = np.zeros((runs.size,) * 2, np.float32), upper
+        upper[np.ix_(is_real, is_real)] = real
+    return Feedback(runs.astype(np.int32), upper, diagonal)
+
+
+def _is_signed(coding: Coding) -> bool:
+    """Whether a negative scale is allowed, and gives other levels than a positive one."""
+    is_lopsided = not isinstance(coding.grid, _formats.Floats)
+    return coding.symmetric and not coding.definition.scales and is_lopsided
+
+
+def _factors(coding: Coding) -> np.ndarray:
+    """Pairs of factors to try on the two ends of a group's range. Negative ones turn it over."""
+    grid = coding.grid
+    if coding.definition.scales == "e8m0":
+        return np.array([[0.5] * 2, [1] * 2, [2] * 2])
+    size = math.prod(min(block or n, n) for n, block in zip(coding.shape, coding.blocks))
+    # A step of the grid, as a share of its reach. A long group gains by clipping several.
+    step = 0.25 if isinstance(grid, _formats.Floats) else 2.0 ** (1 - grid.bits)
+    least = max(-step * max(1.2, math.log2(size) - 3.8), -1.2)
+    most = step * (1.2 if size <= _LONGEST_TRIED else 0.2)
+    tries = lambda count: np.exp(np.linspace(least, min(most, 0.2), count))
+    if not coding.symmetric:
+        return np.stack(np.meshgrid(tries(5), tries(5)), axis=-1).reshape(-1, 2)
+    turned = tries(8 * _is_signed(coding)) * grid.low / grid.high
+    factors = np.concatenate([tries(24 - len(turned)), turned])
+    return np.stack([factors, factors], axis=1)
+
+
+def _candidates(w: jax.Array, recipe: Recipe) -> _encode.Parts:
+    """The stored scales and shifts for each of `_factors`, along a new first axis."""
+    coding, (low, high) = recipe.coding, _encode._range(w, recipe)
+    aim, middle = _encode._Aim(_is_signed(coding)), low / 2 + high / 2 if coding.additive else 0
+    # Scales that are quantized in turn must all be on one grid.
+    kept = _encode._keeping(_encode._fit(low * 1.25, high * 1.25, recipe, aim), None)
+
+    def fit(factors: jax.Array) -> _encode.Parts:
+        ends = [middle + (end - middle) * factors[n] for n, end in enumerate((low, high))]
+        return _encode._fit(jnp.minimum(*ends), jnp.maximum(*ends), recipe, aim, kept)
+
+    return jax.vmap(fit)(jnp.asarray(_factors(coding), w.dtype))
+
+
+def _chosen(candidates: _encode.Parts, choice: jax.Array) -> _encode.Parts:
+    def pick(part: jax.Array) -> jax.Array:
+        is_per_group = part.shape[1:] == choice.shape
+        return (jnp.take_along_axis(part, choice[None], 0, mode="clip") if is_per_group else part)[
+            0
+        ]
+
+    return jax.tree.map(pick, candidates)
+
+
+def _affine(parts: _encode.Parts, coding: Coding) -> tuple[jax.Array, jax.Array | None]:
+    """Each group's values as `level * scale + offset`."""
+    scale, shift = _encode._numbers(parts, coding)
+    return scale, shift if shift is None or coding.additive else -shift * scale
+
+
+def _nearest(
+    x: jax.Array, scale: jax.Array, offset: jax.Array | None, grid: _formats.Grid
+) -> jax.Array:
+    x = (x if offset is None else x - offset) / _encode._nonzero(scale)
+    if isinstance(grid, _formats.Table):
+        levels = sorted(grid.levels)
+        level = jnp.full_like(x, levels[0])
+        for below, above in zip(levels, levels[1:]):  # noqa: RUF007
+            level = jnp.where(x > (below + above) / 2, above, level)
+    else:
+        x = jnp.clip(x, grid.low, grid.high)
+        level = jnp.round(x) if grid.is_integer else grid.decode(grid.encode(x, None), x.dtype)
+    return level * scale if offset is None else level * scale + offset
+
+
+def _searched(
+    w: jax.Array, importance: jax.Array, candidates: _encode.Parts, coding: Coding
+) -> _encode.Parts:
+    """For each group, the candidate with the least weighted error when rounding to the nearest."""
+
+    def error(parts: _encode.Parts) -> jax.Array:
+        affine = jax.tree.map(lambda x: per_element(x, coding), _affine(parts, coding))
+        return per_group(jnp.sum, importance * (_nearest(w, *affine, coding.grid) - w) ** 2, coding)
+
+    return _chosen(candidates, _least(lax.map(error, candidates)))
+
+
+def _least(errors: jax.Array) -> jax.Array:
+    """A scale that overflows its dtype gives NaN."""
+    return jnp.argmin(jnp.where(jnp.isnan(errors), jnp.inf, errors), axis=0)
+
+
+def _sweep(
+    w: jax.Array, affine: tuple[jax.Array, jax.Array | None], plan: Feedback, grid: _formats.Grid
+) -> tuple[jax.Array, jax.Array]:
+    """Round `w[runs, rows, outputs]`, with scales `[runs, rows or 1, candidates, outputs]`.
+
+    Returns the rounded values, and the candidate that each run and output chose.
+    """
+    (count, size, outputs), (_, own_rows, tries, _) = w.shape, affine[0].shape
+    product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    columns = jnp.asarray(plan.upper, w.dtype).T.reshape(count, size, count * size)
+    diagonal = jnp.asarray(plan.diagonal, w.dtype).reshape(count, size)
+
+    def run(errors: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]:
+        targets = w[n] + product(columns[n], errors.reshape(-1, outputs))
+        within = lax.dynamic_slice_in_dim(columns[n], n * size, size, axis=1)
+
+        def row(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            trials, loss = state
+            target = targets[j] + product(within[j], trials.reshape(size, -1)).reshape(loss.shape)
+            own = jax.tree.map(lambda x: x[n, j if own_rows > 1 else 0], affine)
+            value = _nearest(target, *own, grid)
+            return trials.at[j].set(w[n, j] - value), loss + diagonal[n, j] * (target - value) ** 2
+
+        start = jnp.zeros((size, tries, outputs), w.dtype), jnp.zeros((tries, outputs), w.dtype)
+        trials, loss = lax.fori_loop(0, size, row, start)
+        choice = _least(loss)
+        best = jnp.take_along_axis(trials, choice[None, None], axis=1, mode="clip")[:, 0]
+        return errors.at[n].set(best), choice
+
+    errors, choices = lax.scan(run, jnp.zeros_like(w), jnp.arange(count))
+    return w - errors, choices
+
+
+def _in_tiles(
+    w: jax.Array, affine: tuple[jax.Array, jax.Array | None], plan: Feedback, grid: _formats.Grid
+) -> tuple[jax.Array, jax.Array]:
+    """`_sweep`, a few outputs at a time."""
+    outputs = w.shape[-1]
+    count = -(-outputs * w.shape[1] * affine[0].shape[2] // _TILE)
+    width = -(-outputs // count)
+
+    def split(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count * width - outputs)])
+        return jnp.moveaxis(x.reshape(*x.shape[:-1], count, width), -2, 0)
+
+    found = lax.map(lambda tile: _sweep(*tile, plan, grid), jax.tree.map(split, (w, affine)))
+    values, choices = (lax.collapse(jnp.moveaxis(x, 0, -2), x.ndim - 2) for x in found)
+    return values[..., :outputs], choices[..., :outputs]
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def rounded(
+    w: jax.Array, importance: jax.Array, plan: Feedback | None, recipe: Recipe, inputs: Axes
+) -> tuple[Coded, jax.Array]:
+    """`w` quantized, and the values that this stands for. `importance` is D, or H's diagonal."""
+    coding, w = recipe.coding, w.astype(recipe.coding.wide)
+    order = (*inputs, *(axis for axis in range(w.ndim) if axis not in inputs))
+    count, candidates = len(importance), _candidates(w, recipe)
+
+    def as_matrix(x: jax.Array) -> jax.Array:
+        x = x.transpose(order)
+        return x.reshape(math.prod(x.shape[: len(inputs)]), -1)
+
+    def as_stored(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+
+    if plan is None or not tried_size(coding, inputs):
+        sizes = tuple(size if axis in inputs else 1 for axis, size in enumerate(w.shape))
+        parts = _searched(w, as_stored(importance.astype(w.dtype), sizes), candidates, coding)
+    if plan is not None:
+        in_runs = lambda x: as_matrix(x).at[plan.runs].get(mode="fill", fill_value=0)
+        if size := tried_size(coding, inputs):
+            length = w.shape[inputs[-1]]
+            per_line = -(-length // size)
+            groups = plan.runs[:, 0] // length * per_line + plan.runs[:, 0] % length // size
+            sizes = tuple(per_line if n == inputs[-1] else m for n, m in enumerate(w.shape))
+            each = lambda parts: jax.tree.map(
+                lambda x: as_matrix(x.reshape(sizes))[groups], _affine(parts, coding)
+            )
+            affine = jax.tree.map(lambda x: x[:, None], jax.vmap(each, out_axes=1)(candidates))
+            values, choices = _in_tiles(in_runs(w), affine, plan, coding.grid)
+            choices = as_stored(choices[jnp.argsort(groups)], sizes)
+            parts = _chosen(candidates, choices.reshape(coding.scale_shape))
+        else:
+            each = lambda x: in_runs(jnp.broadcast_to(per_element(x, coding), w.shape))[:, :, None]
+            affine = jax.tree.map(each, _affine(parts, coding))
+            values, _ = _in_tiles(in_runs(w), affine, plan, coding.grid)
+        w = as_stored(lax.collapse(values, 0, 2)[jnp.argsort(plan.runs.ravel())[:count]], w.shape)
+    numbers = _encode._numbers(parts, coding)
+    codes = _encode._codes(w, *numbers, coding, None)
+    return _encode._assembled(codes, parts, coding), values_of(codes, *numbers, coding)
