@@ -220,6 +220,23 @@ def asan(session: nox.Session) -> None:
     session.run("pytest", "-q", "--capture=sys", "-k", "test_cpu_", source(KERNELS), env=env)
 
 
+@nox.session(venv_backend="none")
+@nox.parametrize("kind", ["address", "thread", "arm"], ids=["address", "thread", "arm"])
+def native(session: nox.Session, kind: str) -> None:
+    """Check the kernels without XLA, VNNI's too: under a sanitizer, or for Arm under QEMU."""
+    options, emulator = [f"-DHIJAX_SANITIZE={kind}"], []
+    if kind == "arm":
+        compiler, emulator = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-cpu", "max"]
+        if not shutil.which(compiler) or not shutil.which(emulator[0]):
+            session.error("This needs Debian's g++-aarch64-linux-gnu and qemu-user, or the like.")
+        options = [f"-DCMAKE_CXX_COMPILER={compiler}", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+        options.append("-DCMAKE_BUILD_TYPE=Release")
+    folder = str(ROOT / ".nox" / f"native-{kind}")
+    session.run("cmake", "-S", source(KERNELS), "-B", folder, "-DHIJAX_CHECK=ON", *options)
+    session.run("cmake", "--build", folder)
+    session.run(*emulator, f"{folder}/check", *session.posargs)
+
+
 @nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into site/, with warnings as errors."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import qwix
-from timing import interleaved, table
+from timing import interleaved, memory_bandwidth, table
 
 import hijax
 from hijax_qarray import matmul_q, quantize
@@ -105,15 +105,6 @@ def contenders(dtype: str) -> tuple[dict[str, Runner], dict[str, int]]:
     return runners, sizes
 
 
-def memory_reader() -> tuple[Runner, int]:
-    """The fastest way known here to read memory: NumPy's BLAS on CPU, and XLA elsewhere."""
-    matrix = np.ones((DEPTH * SIZE, SIZE), np.float32)
-    if jax.default_backend() == "cpu":
-        return lambda _: matrix @ matrix[0], matrix.nbytes
-    on_device, total = jnp.asarray(matrix), jax.jit(jnp.sum)
-    return lambda _: total(on_device), matrix.nbytes
-
-
 def run(dtype: str) -> tuple[str, dict[str, dict[int, float]]]:
     """A table, and each contender's speed by batch size, as a multiple of dense weights'."""
     runners, sizes = contenders(dtype)
@@ -123,10 +114,8 @@ def run(dtype: str) -> tuple[str, dict[str, dict[int, float]]]:
         seconds[batch] = interleaved(
             {k: functools.partial(f, x) for k, f in runners.items()}, rounds, settle=True
         )
-    # BLAS keeps its threads spinning after a call, so it is timed apart from the others.
-    read, count = memory_reader()
     rates = {name: size / seconds[1][name] for name, size in sizes.items()}
-    bandwidth = max(count / interleaved({"": lambda: read(None)}, 15)[""], *rates.values())
+    bandwidth = max(memory_bandwidth(), *rates.values())
     speeds = {
         k: {batch: found[DENSE] / found[k] for batch, found in seconds.items()} for k in runners
     }

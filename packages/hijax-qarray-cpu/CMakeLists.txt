@@ -1,23 +1,12 @@
 cmake_minimum_required(VERSION 3.18)
 project(hijax_qarray_cpu LANGUAGES CXX)
 
-option(HIJAX_SANITIZE "Build with AddressSanitizer" OFF)
+set(HIJAX_SANITIZE "" CACHE STRING "A sanitizer to build with: address (or ON), or thread")
 set(HIJAX_XLA_INCLUDE_DIR "" CACHE PATH "The folder holding xla/ffi/api (default: jaxlib's)")
+option(HIJAX_CHECK "Build tests/check.cc, which needs no XLA, in place of the library" OFF)
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "hijax-qarray-cpu needs GCC or Clang, for their vector types.")
-endif()
-
-if(NOT HIJAX_XLA_INCLUDE_DIR)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
-    OUTPUT_VARIABLE jaxlib_dir
-    OUTPUT_STRIP_TRAILING_WHITESPACE)
-  set(HIJAX_XLA_INCLUDE_DIR "${jaxlib_dir}/include")
-endif()
-if(NOT EXISTS "${HIJAX_XLA_INCLUDE_DIR}/xla/ffi/api/ffi.h")
-  message(FATAL_ERROR "XLA's FFI headers are missing: install jaxlib in the build environment.")
 endif()
 
 set(CMAKE_CXX_STANDARD 17)
@@ -25,37 +14,84 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-Wall -Wextra -Werror=switch)
+add_compile_options(-Wall -Wextra -Werror=switch -ffp-contract=fast -fno-trapping-math)
 include_directories(csrc)
 
 if(HIJAX_SANITIZE)
-  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -g1 -O1)
-  add_link_options(-fsanitize=address)
+  if(NOT HIJAX_SANITIZE STREQUAL "thread")
+    set(HIJAX_SANITIZE address)
+  endif()
+  add_compile_options(-fsanitize=${HIJAX_SANITIZE} -fno-omit-frame-pointer -g1 -O1)
+  add_link_options(-fsanitize=${HIJAX_SANITIZE})
   set(CMAKE_STRIP "")  # reports need the symbols
 endif()
 
-find_package(Threads REQUIRED)
-add_library(kernels MODULE csrc/handler.cc csrc/isa.cc csrc/matmul.cc csrc/parallel.cc)
-target_include_directories(kernels SYSTEM PRIVATE "${HIJAX_XLA_INCLUDE_DIR}")
-target_link_libraries(kernels PRIVATE Threads::Threads)
-set_target_properties(kernels PROPERTIES PREFIX "lib" SUFFIX ".so")
-
-# Compiles the one kernel source for an instruction set. Further arguments are compiler flags.
-function(add_instruction_set name)
-  add_library(${name} OBJECT csrc/kernels/kernels.cc)
-  target_compile_definitions(${name} PRIVATE HIJAX_ISA=${name}
-                                             HIJAX_SIMD_HEADER="kernels/simd_${name}.h")
-  target_compile_options(${name} PRIVATE ${ARGN})
-  target_link_libraries(kernels PRIVATE ${name})
-endfunction()
-
-add_instruction_set(portable)
-
-include(CheckCXXSymbolExists)
-check_cxx_symbol_exists(__x86_64__ "" HIJAX_X86)
-if(HIJAX_X86)
-  add_instruction_set(avx2 -mavx2 -mfma)
-  add_instruction_set(avx512 -mavx2 -mfma -mavx512f)
+if(HIJAX_CHECK)
+  add_compile_definitions(HIJAX_WRITTEN_OUT_VNNI)
+  add_executable(kernels tests/check.cc)
+  set_target_properties(kernels PROPERTIES OUTPUT_NAME check)
+else()
+  if(NOT HIJAX_XLA_INCLUDE_DIR)
+    find_package(Python REQUIRED COMPONENTS Interpreter)
+    execute_process(
+      COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
+      OUTPUT_VARIABLE jaxlib_dir
+      OUTPUT_STRIP_TRAILING_WHITESPACE)
+    set(HIJAX_XLA_INCLUDE_DIR "${jaxlib_dir}/include")
+  endif()
+  if(NOT EXISTS "${HIJAX_XLA_INCLUDE_DIR}/xla/ffi/api/ffi.h")
+    message(FATAL_ERROR "XLA's FFI headers are missing: install jaxlib in the build environment.")
+  endif()
+  add_library(kernels MODULE csrc/handler.cc)
+  set_source_files_properties(csrc/handler.cc PROPERTIES COMPILE_OPTIONS -O1)  # slow to compile
+  target_include_directories(kernels SYSTEM PRIVATE "${HIJAX_XLA_INCLUDE_DIR}")
+  set_target_properties(kernels PROPERTIES PREFIX "lib" SUFFIX ".so")
+  install(TARGETS kernels LIBRARY DESTINATION hijax_qarray_cpu)
 endif()
 
-install(TARGETS kernels LIBRARY DESTINATION hijax_qarray_cpu)
+find_package(Threads REQUIRED)
+target_link_libraries(kernels PRIVATE Threads::Threads)
+foreach(name float_product formats integer_product isa matmul parallel scratch staging)
+  target_sources(kernels PRIVATE csrc/${name}.cc)
+endforeach()
+
+# Compiles a family of kernels, floats or bytes, for an instruction set. Then come compiler flags.
+function(add_kernels family isa)
+  add_library(${family}_${isa} OBJECT csrc/${family}/kernels.cc)
+  target_compile_definitions(${family}_${isa} PRIVATE HIJAX_ISA=${isa}
+                                                      HIJAX_SIMD_HEADER="floats/simd_${isa}.h")
+  target_compile_options(${family}_${isa} PRIVATE ${ARGN})
+  target_link_libraries(kernels PRIVATE ${family}_${isa})
+endfunction()
+
+add_kernels(floats portable)
+add_kernels(bytes portable)
+
+include(CheckCXXCompilerFlag)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" HIJAX_X86)
+check_cxx_symbol_exists(__aarch64__ "" HIJAX_ARM)
+if(HIJAX_X86)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw)
+  add_kernels(floats avx2 ${avx2})
+  add_kernels(floats avx512 ${avx512})
+  add_kernels(bytes avx2 ${avx2})
+  add_kernels(bytes avx512 ${avx512})
+  if(HIJAX_CHECK)
+    add_kernels(bytes avx512_vnni ${avx512} -DHIJAX_VNNI)
+    add_kernels(bytes avx_vnni ${avx2} -DHIJAX_VNNI)
+    set(HIJAX_AVX_VNNI ON)
+  else()
+    add_kernels(bytes avx512_vnni ${avx512} -DHIJAX_VNNI -mavx512vnni)
+    check_cxx_compiler_flag(-mavxvnni HIJAX_AVX_VNNI)  # from GCC 11 and Clang 12
+    if(HIJAX_AVX_VNNI)
+      add_kernels(bytes avx_vnni ${avx2} -DHIJAX_VNNI -mavxvnni)
+    endif()
+  endif()
+  if(HIJAX_AVX_VNNI)
+    target_compile_definitions(kernels PRIVATE HIJAX_AVX_VNNI)
+  endif()
+elseif(HIJAX_ARM)
+  add_kernels(bytes neon_dot -march=armv8.2-a+dotprod)
+endif()

@@ -1,43 +1,85 @@
 #include "isa.h"
 
-#include <algorithm>
-
-namespace hijax {
-
-// kernels/kernels.cc defines one of these each time that it is compiled.
-namespace portable {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
+#include <array>
 
 #if defined(__x86_64__)
-
-Isa best_isa() {
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Isa::kPortable;
-  return __builtin_cpu_supports("avx512f") ? Isa::kAvx512 : Isa::kAvx2;
-}
-
-const Kernels& kernels_up_to(Isa cap) {
-  switch (std::min(cap, best_isa())) {
-    case Isa::kAvx512:
-      return avx512::kKernels;
-    case Isa::kAvx2:
-      return avx2::kKernels;
-    default:
-      return portable::kKernels;
-  }
-}
-
-#else
-
-Isa best_isa() { return Isa::kPortable; }
-const Kernels& kernels_up_to(Isa) { return portable::kKernels; }
-
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
 #endif
+
+// floats/kernels.cc and bytes/kernels.cc each define theirs every time that they are compiled.
+#define HIJAX_DECLARE(isa)            \
+  namespace hijax::isa {              \
+  extern const FloatKernels kKernels; \
+  namespace bytes {                   \
+  extern const ByteKernels kKernels;  \
+  }                                   \
+  }
+
+HIJAX_DECLARE(portable)
+HIJAX_DECLARE(avx2)
+HIJAX_DECLARE(avx_vnni)
+HIJAX_DECLARE(avx512)
+HIJAX_DECLARE(avx512_vnni)
+HIJAX_DECLARE(neon_dot)
+
+namespace hijax {
+namespace {
+
+#if defined(HIJAX_WRITTEN_OUT_VNNI)
+constexpr bool kVnniIsWrittenOut = true;
+#else
+constexpr bool kVnniIsWrittenOut = false;
+#endif
+
+using Table = std::array<Kernels, static_cast<int>(Isa::kCount)>;
+
+// The kernels of each instruction set that can run here.
+Table detect() {
+  Table table{};
+  const auto add = [&](Isa isa, const FloatKernels& floats, const ByteKernels& bytes) {
+    table[static_cast<int>(isa)] = {&floats, &bytes};
+  };
+  add(Isa::kPortable, portable::kKernels, portable::bytes::kKernels);
+#if defined(__x86_64__)
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  const bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c) return table;
+  add(Isa::kAvx2, avx2::kKernels, avx2::bytes::kKernels);
+#if defined(HIJAX_AVX_VNNI)
+  if (kVnniIsWrittenOut || (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4))) {
+    add(Isa::kAvxVnni, avx2::kKernels, avx_vnni::bytes::kKernels);
+  }
+#endif
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return table;
+  add(Isa::kAvx512, avx512::kKernels, avx512::bytes::kKernels);
+  if (!kVnniIsWrittenOut && !__builtin_cpu_supports("avx512vnni")) return table;
+  add(Isa::kAvx512Vnni, avx512::kKernels, avx512_vnni::bytes::kKernels);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    add(Isa::kNeonDot, portable::kKernels, neon_dot::bytes::kKernels);
+  }
+#elif defined(__aarch64__) && defined(__APPLE__)
+  add(Isa::kNeonDot, portable::kKernels, neon_dot::bytes::kKernels);
+#endif
+  return table;
+}
+
+const Kernels& entry(int isa) {
+  static const Table table = detect();
+  return table[isa];
+}
+
+}  // namespace
+
+bool is_available(Isa isa) { return entry(static_cast<int>(isa)).floats != nullptr; }
+
+Kernels kernels_up_to(Isa cap) {
+  int isa = static_cast<int>(cap);
+  while (!entry(isa).floats) --isa;
+  return entry(isa);
+}
 
 }  // namespace hijax

@@ -1,17 +1,23 @@
 // The choice of instruction set.
 #pragma once
 
-#include "problem.h"
+#include "bytes/interface.h"
+#include "floats/interface.h"
 
 namespace hijax {
 
-// In the order of INSTRUCTION_SETS in _library.py. Each needs all that the previous one needs.
-enum class Isa { kPortable, kAvx2, kAvx512 };
+// In the order of INSTRUCTION_SETS in _library.py, where a later one is the better.
+enum class Isa { kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeonDot, kCount };
 
-// The widest instruction set that this CPU and its operating system can run.
-Isa best_isa();
+struct Kernels {
+  const FloatKernels* floats;
+  const ByteKernels* bytes;
+};
 
-// The kernels of the widest instruction set that can run here and is no wider than `cap`.
-const Kernels& kernels_up_to(Isa cap);
+// Whether this CPU and its operating system can run it.
+bool is_available(Isa isa);
+
+// The kernels of the best instruction set that can run here and is no later than `cap`.
+Kernels kernels_up_to(Isa cap);
 
 }  // namespace hijax

@@ -1,14 +1,30 @@
-// Divides a product into tasks and runs them.
+// Products with one matrix, and with several of a stack.
 #pragma once
 
-#include "parallel.h"
-#include "problem.h"
+#include <vector>
+
+#include "product.h"
 
 namespace hijax {
 
-// Writes x W (contract 0) or x W^T (contract 1) to the row-major `out`. The order of the additions
-// depends on the shapes and the instruction set, and not on the threads.
-void matmul(const Kernels& kernels, const Pool& pool, const Activations& x, const Weight& w,
-            int contract, float* out);
+// Any size may be zero.
+void matmul(const Product& product);
+
+// Matrices of one shape, stored as [outer, rows, inner, cols]. They count in row-major order.
+struct Stack {
+  Stored first;
+  Index inner;
+  Index byte_rows;  // of one matrix
+
+  Stored operator[](Index index) const;
+};
+
+// Rows [row, row + rows) of x meet one matrix, for the same rows of the result.
+struct Pairing {
+  Index matrix, row, rows;
+};
+
+// `whole` has all of x and of the result.
+void matmul(const Product& whole, const Stack& stack, const std::vector<Pairing>& pairings);
 
 }  // namespace hijax

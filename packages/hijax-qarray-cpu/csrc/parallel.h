@@ -1,23 +1,26 @@
-// A parallel loop on a thread pool that belongs to someone else.
+// A parallel loop whose helpers are awake for the next one.
+//
+// A model's step is hundreds of products that each take less time than waking a thread. So a helper
+// keeps looking for work for a short while, giving way to any other thread that wants its CPU, and
+// then sleeps.
 #pragma once
 
-#include <functional>
-
-#include "problem.h"
+#include "index.h"
 
 namespace hijax {
 
-struct Pool {
-  Index threads;
-  std::function<void(std::function<void()>)> schedule;
-};
+void run_loop(Index threads, Index count, void (*call)(const void* body, Index i),
+              const void* body);
 
-// Calls body(i, worker) for each i below `count`, and returns when all calls have returned.
-// Calls that overlap in time have different values of `worker`, all below `workers`.
+// Calls body(i) for each i below `count`, on up to `threads` threads, and returns when all calls
+// have returned. The only exception that `body` may throw is std::bad_alloc.
 //
-// The calling thread takes part, and waits only for iterations that another thread has begun.
-// The loop therefore finishes even if the pool never runs anything.
-void parallel_for(const Pool& pool, Index workers, Index count,
-                  const std::function<void(Index i, Index worker)>& body);
+// The calling thread takes part, and waits only for iterations that another thread has begun. So
+// the loop finishes even if no helper ever runs, and any number of threads may call this at once.
+template <class Body>
+void parallel_for(Index threads, Index count, const Body& body) {
+  const auto call = [](const void* body, Index i) { (*static_cast<const Body*>(body))(i); };
+  run_loop(threads, count, call, &body);
+}
 
 }  // namespace hijax

@@ -1,5 +1,6 @@
 """What surrounds the arithmetic: errors, the choice of code, threads, imports and `shard_map`."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -20,6 +21,8 @@ OPERANDS = dict(
 )
 USUAL = LAYOUT | dict(shape=(512, 512), blocks=(32, 1), m=1, x_dtype="float32", symmetric=True)
 INT8_X = dict(x=np.ones((2, 6), np.int8), x_scale=np.ones((2, 1), np.float32), x_block=32)
+NESTED = _matmul.Quantized(np.ones(8, np.int8), np.ones(3, np.float32), "int8", 4)
+STACK = dict(stack=(2, 1), codes=np.ones((6, 4), np.uint8), scale=np.ones((4, 4), np.float32))
 
 
 def run_python(source, **environment):
@@ -48,11 +51,20 @@ def run_python(source, **environment):
         (dict(codes=np.ones((3, 4), np.int8)), "codes must have dtype uint8"),
         (dict(codes=np.ones((6, 4), np.uint8)), r"codes must have shape \[3, 4\]"),
         (dict(format="int8"), "codes must have dtype int8"),
-        (dict(format="int3"), "format must be int8, int4 or nf4, but is 'int3'"),
+        (dict(format="int9"), "there is no format named 'int9'"),
+        (dict(format="int5"), r"codes must have shape \[5, 4\]"),
         (dict(format="nf4"), "table must have 16 entries for nf4, but has 0"),
         (dict(packed_axis=None), "packed_axis must be 0 or 1"),
         (dict(blocks=(0, 1)), "blocks must be two positive sizes"),
-        (dict(scale=np.ones((2, 4), np.float16)), "scale must have dtype float32"),
+        (dict(scale=np.ones((2, 4), np.int32)), "scale must have dtype float32"),
+        (dict(shift=np.ones((2, 3), np.int8)), r"shift must have shape \[2, 4\]"),
+        (dict(scale=NESTED), r"scale of quantized numbers must have shape \[2\]"),
+        (dict(scale=dataclasses.replace(NESTED, format="int6")), "scale must have dtype uint8"),
+        (dict(scale=dataclasses.replace(NESTED, block=0)), "needs a positive block"),
+        (STACK, "a stack needs indices or sizes"),
+        (STACK | dict(indices=np.zeros(3, np.int32)), "indices must divide x"),
+        (STACK | dict(indices=np.zeros(2, np.int8)), "indices must have dtype int32"),
+        (STACK | dict(sizes=np.zeros(3, np.int32)), r"sizes must have shape \[2\]"),
         (dict(scale=np.ones(4, np.float32)), r"scale must have shape \[2, 4\]"),
         (dict(scale=np.ones((2, 4, 3), np.float32)), r"scale must have shape \[2, 4, 2\]"),
         (INT8_X | dict(x=OPERANDS["x"]), "x must have dtype int8 when there is an x_scale"),
@@ -170,6 +182,24 @@ def test_results_do_not_depend_on_the_threads():
         print(only)
     """
     assert run_python(source, ONE_CPU="1") == run_python(source, ONE_CPU="", NPROC="8")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_helpers_fall_asleep():
+    source = """
+        import pathlib, time
+        import numpy as np
+        from hijax_qarray_cpu._matmul import matmul
+
+        layout = dict(shape=(512, 512), format="int8", blocks=(1, 512), packed_axis=None, contract=1)
+        x, codes = np.ones((1, 512), np.float32), np.ones((512, 512), np.int8)
+        matmul(x, codes, x.T, **layout).block_until_ready()
+        time.sleep(0.5)
+        for task in pathlib.Path("/proc/self/task").iterdir():
+            if "(hijax-kernels)" in (stat := (task / "stat").read_text()):
+                print(stat.split()[2])
+    """
+    assert set(run_python(source, NPROC="4").split()) == {"S"}
 
 
 def test_shard_map_result_varies_over_the_axes_of_all_operands():

@@ -1,6 +1,7 @@
 """Which products reach the kernels. hijax-qarray's tests check their numbers."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import hijax
-from hijax_qarray import from_codes, matmul_q, quantize
+from hijax_qarray import matmul_q, quantize
 from hijax_qarray_cpu import _matmul
 
 
@@ -37,18 +38,31 @@ def test_attention_weights_do():
     )
 
 
-def test_what_they_decline():
+def why_missed(f, *args):
+    misses = hijax.explain(f, *args).misses
+    assert uses_kernel(f, *args) != bool(misses)
+    return " ".join(miss.reason for miss in misses)
+
+
+def test_explain_says_what_they_decline_and_why(capsys):
     x, q = jnp.ones((2, 64)), weight(64, 64, axis=0)
-    assert not uses_kernel(jnp.matmul, x, weight(64, 64, format="fp8_e4m3"))
-    assert not uses_kernel(jnp.matmul, x[:, None], weight(2, 64, 64))
+    assert not why_missed(jnp.matmul, x, q)
+    interleaved = functools.partial(jnp.einsum, "ac,abc->b")
+    assert "interleaved" in why_missed(interleaved, x, weight(2, 8, 64))
+    assert "small groups" in why_missed(matmul_q, x, weight(64, 64, axis=0, group_size=2))
+    assert "int32" in why_missed(jnp.matmul, quantize(x), q)
+    capsys.readouterr()
     with hijax.use_kernels(False):
-        assert not uses_kernel(jnp.matmul, x, q)
+        assert "use_kernels(False)" in why_missed(lambda x, w: x @ w @ w, x, q)
+    assert re.search(
+        r"matmul_q +f32\[2,64\], q8\[64,64\].*hook.py:\d+ +2 ", capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "nf4"])
 @pytest.mark.parametrize("scale_dtype", ["float16", "bfloat16"])
 def test_narrow_and_negative_scales_do(format, scale_dtype, monkeypatch):
-    monkeypatch.setattr(_matmul, "_is_faster", lambda *_: True)
+    monkeypatch.setattr(_matmul, "why_slower", lambda *_: None)
     x, w = np.float32(np.random.default_rng(0).normal(size=(2, 64, 64)))
     options = {"group_size": 32, "scale_dtype": scale_dtype}
     q = quantize(w, format, axis=0, calibration="signed", **options)
@@ -56,17 +70,6 @@ def test_narrow_and_negative_scales_do(format, scale_dtype, monkeypatch):
     for left in x[:2], quantize(x[:2], **options):
         wanted = np.float64(left) @ np.float64(q)
         np.testing.assert_allclose(matmul_q(left, q), wanted, atol=2e-5)
-
-
-def test_they_decline_every_other_format_and_kind_of_scale():
-    x, codes, ones = jnp.ones((2, 64)), np.ones((64, 64), np.int8), np.ones((2, 64), np.float32)
-    int4 = functools.partial(from_codes, codes, format="int4", blocks=(32, 1))
-    unknown = [int4(ones, offset=ones), int4(quantize(ones)), int4(ones, zero_point=np.int8(ones))]
-    unknown += [
-        weight(64, 64, format=name, axis=0) for name in ("int5", "uint4", "iq4_nl", "mxfp4")
-    ]
-    for q in unknown:
-        assert not uses_kernel(jnp.matmul, x, q)
 
 
 def test_per_shard_on_an_explicit_mesh_and_never_on_an_automatic_one(hijax_auto_mesh):

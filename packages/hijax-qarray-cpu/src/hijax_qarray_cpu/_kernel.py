@@ -1,101 +1,170 @@
-"""Seeing a product with any dimension numbers as a product of two matrices, where it is one."""
+"""Seeing a product with any dimension numbers as products of matrices, where it is that."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import hijax
-from hijax.operations import Dot
+from hijax.operations import Dot, RaggedDot
 from hijax_qarray import QArray, QArrayTy
-from hijax_qarray_cpu import _matmul
+from hijax_qarray_cpu import _matmul, _weights
+from hijax_qarray_cpu._weights import Declined, Matrices
 
-# A QArray with any other field comes from a later hijax-qarray, and may mean something else.
-_KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table"}
-_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes", "activations"}
+Type = QArrayTy | hijax.ShapedArray
+Kernel = Callable[..., jax.Array]
 
 # A quantized activation with more entries is left to hijax-qarray, which decodes it in pieces.
 _MOST_DECODED = 2**12
 
-# The least magnitude that rounds to infinity.
-_FLOAT16_OVERFLOWS = 65520.0
+_DTYPES = set(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 
 
-class _Matrix(NamedTuple):
-    """A quantized array's buffers, seen as a matrix without moving anything."""
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """A `dot` whose weight is on `side`, and has a matrix at each entry of the axes `stacked`."""
 
-    shape: tuple[int, int]
-    blocks: tuple[int, int]
-    packed_axis: int | None
-
-
-class _Plan(NamedTuple):
+    dot: Dot
     side: int
-    weight: _Matrix
-    contract: int
-    x_order: tuple[int, ...]
-    x_block: int | None
-    out_shape: tuple[int, ...]
-    out_dtype: Any
-    overflow: float
+    shape: tuple[int, ...]
+    stacked: tuple[int, ...]
+    layout: Matrices
+    dtype: np.dtype
+    rounds: bool
+    x_block: int | None = None
+
+    @property
+    def partners(self) -> dict[int, int]:
+        """The other operand's axis for each of the weight's that has one."""
+        own, theirs = ((*self.dot.batch[n], *self.dot.contracting[n]) for n in self.sides)
+        return dict(zip(own, theirs))
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        return self.side, 1 - self.side
+
+    def rows(self, x: jax.Array) -> jax.Array:
+        """`x` as a matrix, with a run of rows for each matrix of the weight."""
+        partners = self.partners
+        leading = [partners[axis] for axis in self.stacked if axis in partners]
+        inner = [partners[axis] for axis in sorted(partners) if axis not in self.stacked]
+        x = x.transpose(*leading, *self.dot.free(1 - self.side, x.ndim), *inner)
+        x = jnp.expand_dims(x, [n for n, axis in enumerate(self.stacked) if axis not in partners])
+        counts = [self.shape[axis] for axis in self.stacked]
+        x = jnp.broadcast_to(x, (*counts, *x.shape[len(counts) :]))
+        return x.reshape(-1, self.layout.shape[self.layout.contract])
+
+    def result(self, out: jax.Array, x_shape: Sequence[int]) -> jax.Array:
+        """The inverse, for what the matrices make of those rows."""
+        own, other = self.sides
+        shapes = {own: self.shape, other: x_shape}
+        free = {n: [(n, axis) for axis in self.dot.free(n, len(shapes[n]))] for n in shapes}
+        labels = [(own, axis) for axis in self.stacked]
+        labels += free[other] + [label for label in free[own] if label not in labels]
+        wanted = [(own, axis) for axis in self.dot.batch[own]] + free[0] + free[1]
+        summed = [label for label in labels if label not in wanted]
+        out = out.reshape([shapes[n][axis] for n, axis in labels])
+        out = out.transpose([labels.index(label) for label in summed + wanted])
+        return (out.sum(range(len(summed))) if summed else out).astype(self.dtype)
 
 
-def for_product(dot: Dot, types: Sequence[Any], result: Any) -> Callable[..., Any] | None:
-    """The kernel for `dot` on operands of these types, or None to leave it to XLA."""
-    if dot.batch[0] or not result.size or any(map(_is_distributed, (*types, result))):
-        return None
+def for_product(dot: Dot, types: Sequence[Type], result: hijax.ShapedArray) -> Kernel:
+    """The kernel for `dot` on operands of these types. It raises `Declined` if there is none."""
     quantized = [isinstance(ty, QArrayTy) for ty in types]
     side = int(types[1].size >= types[0].size) if all(quantized) else quantized.index(True)
     q, x = types[side], types[1 - side]
-    if {q.dtype, x.dtype, result.dtype} - set(map(jnp.dtype, ("float32", "bfloat16", "float16"))):
-        return None
-    if not _has_known_scales(q):
-        return None
-    pairs = sorted(zip(dot.contracting[side], dot.contracting[1 - side]))
-    contracted, free = [own for own, _ in pairs], dot.free(side, q.ndim)
-    if not contracted or not free or not x.size:
-        return None
-    contract = int(contracted[0] != 0)
-    split = len(free) if contract else len(contracted)
-    if contracted != list(range(split, q.ndim) if contract else range(split)):
-        return None
-    if (weight := _as_matrix(q, split)) is None:
-        return None
-    if all(quantized) and _are_exact_integers(dot, types):
-        return None  # Those must accumulate in int32.
-
-    x_order = (*dot.free(1 - side, x.ndim), *(theirs for _, theirs in pairs))
-    options: dict[str, Any] = {
-        **weight._asdict(),
-        "m": x.size // weight.shape[contract],
-        "format": q.format_name,
-        "contract": contract,
-        "symmetric": q.symmetric,
-    }
-    x_block = _activation_block(x, x_order, len(pairs))
-    if x_block and not _matmul.supports(x_dtype=jnp.int8, x_block=x_block, **options):
-        x_block = None
-    if not x_block and all(quantized) and x.size > _MOST_DECODED:
-        return None
-    if not x_block and not _matmul.supports(x_dtype=jnp.float32, **options):
-        return None
-    overflow = _FLOAT16_OVERFLOWS if q.dtype == jnp.float16 else math.inf
-    plan = _Plan(side, weight, contract, x_order, x_block, result.shape, result.dtype, overflow)
+    _check(x, q, result)
+    stacked = tuple(sorted(dot.batch[side]))
+    layout = _weights.as_matrices(q, stacked, dot.contracting[side])
+    rounds = bool(q.activations) and not all(quantized)
+    plan = _Plan(dot, side, q.shape, stacked, layout, result.dtype, rounds)
+    m = x.size // (layout.shape[layout.contract] * math.prod(layout.stack))
+    if isinstance(x, QArrayTy):
+        if _are_exact_integers(dot, types):
+            raise Declined("two such int8 operands must accumulate in int32")
+        options = {name: value for name, value in layout._asdict().items() if name != "stack"}
+        block = None if stacked else _activation_block(x, dot.contracting[1 - side])
+        if block and _matmul.supports(
+            m=m, x_dtype=jnp.int8, x_block=block, symmetric=q.symmetric, **options
+        ):
+            plan = dataclasses.replace(plan, x_block=block)
+        elif x.size > _MOST_DECODED:
+            raise Declined("the other operand is too large to decode, and is not plain int8")
+    _check_speed(m, layout, rounds)
     return functools.partial(_run, plan)
 
 
-def _has_known_scales(q: QArrayTy) -> bool:
-    """Whether the scales and any zero points are an array of floats, and nothing else is stored."""
-    if set(q.static) != _KNOWN_FIELDS or q.additive or q.activations:
-        return False
-    affine = q.components[1]
-    return isinstance(affine, hijax.ShapedArray) and jnp.issubdtype(affine.dtype, jnp.floating)
+def for_taken(dot: Dot, side: int, types: Sequence[Type], result: hijax.ShapedArray) -> Kernel:
+    """The kernel for `dot_q_taken`, which reads the weight's matrices where they are in the stack."""
+    q, x, (stack, indices) = types[side], types[1 - side], types[2:]
+    _check(x, q, result, stack, indices)
+    stacked = tuple(sorted({*range(indices.ndim), *dot.batch[side]}))
+    contracted = [axis for axis in dot.contracting[side] if axis not in stacked]
+    more = stack.ndim - q.ndim
+    layout = _weights.as_matrices(
+        stack,
+        [*range(indices.ndim + more), *(axis + more for axis in stacked[indices.ndim :])],
+        [axis + more for axis in contracted],
+    )
+    k = layout.shape[layout.contract]
+    if q.activations and k % 32 and len(contracted) < len(dot.contracting[side]):
+        raise Declined("a block of the rounded operand would span two matrices")
+    plan = _Plan(dot, side, q.shape, stacked, layout, result.dtype, bool(q.activations))
+    free = dot.free(1 - side, x.ndim)
+    _check_speed(math.prod(x.shape[axis] for axis in free), layout, plan.rounds)
+
+    def run(left: Any, right: Any, stack: QArray, indices: jax.Array) -> jax.Array:
+        each = math.prod(q.shape[axis] for axis in stacked[indices.ndim :])
+        matrices = (
+            indices.astype(jnp.int32).reshape(-1, 1) * each + np.arange(each, dtype=np.int32)[None]
+        )
+        return _multiply(plan, (left, right)[1 - side], stack, matrices.ravel())
+
+    return run
 
 
-def _is_distributed(ty: Any) -> bool:
+def for_ragged(ragged: RaggedDot, types: Sequence[Type], result: hijax.ShapedArray) -> Kernel:
+    """The kernel for `ragged_dot_q`."""
+    x, q, _ = types
+    _check(x, q, result, types[2])
+    layout = _weights.as_matrices(q, [ragged.group or 0], ragged.contracting[1])
+    _check_speed(x.shape[ragged.ragged] // math.prod(layout.stack), layout, bool(q.activations))
+    order = ragged.ragged, *(axis for _, axis in sorted(zip(*ragged.contracting[::-1])))
+
+    def run(x: jax.Array, q: QArray, sizes: jax.Array) -> jax.Array:
+        out = _matmul.matmul(
+            _readable(x.transpose(order).reshape(-1, layout.shape[layout.contract])),
+            **_weights.arguments(q, layout),
+            rounds=bool(q.activations),
+            sizes=sizes.astype(jnp.int32),
+        )
+        return out.reshape(result.shape).astype(result.dtype)
+
+    return run
+
+
+def _check(x: Type, q: Type, result: Type, *others: Type) -> None:
+    if any(map(_is_distributed, (x, q, result, *others))):
+        raise Declined("it is sharded; only on an explicit mesh is each shard's product offered")
+    if not result.size or not x.size:
+        raise Declined("it is empty")
+    if unknown := {x.dtype, q.dtype, result.dtype} - _DTYPES:
+        raise Declined(f"there is no kernel for {unknown.pop()}")
+
+
+def _check_speed(m: int, layout: Matrices, rounds: bool) -> None:
+    if rounds and _matmul.multiplies_integers(*layout[:-1]):
+        return
+    if reason := _matmul.why_slower(m, layout.shape, layout.format, layout.blocks):
+        raise Declined(f"XLA is faster: {reason}")
+
+
+def _is_distributed(ty: Type) -> bool:
     """A sharded product comes back once for each shard. Under an Auto mesh it never could."""
     meshes = ty.sharding.mesh, jax.sharding.get_abstract_mesh()
     automatic = any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
@@ -109,76 +178,31 @@ def _are_exact_integers(dot: Dot, types: Sequence[Any]) -> bool:
     )
 
 
-def _activation_block(x: Any, order: tuple[int, ...], contracted: int) -> int | None:
+def _activation_block(x: QArrayTy, contracted: Sequence[int]) -> int | None:
     """If `x` is int8 with scales that run along its rows, how many values share one."""
-    if not isinstance(x, QArrayTy) or x.format_name != "int8" or not x.symmetric:
+    if x.format_name != "int8" or not x.symmetric or not _weights.is_known(x):
         return None
-    if not _has_known_scales(x):
-        return None
-    if contracted != 1 or order != tuple(range(x.ndim)) or set(x.blocks[:-1]) - {1}:
+    if tuple(contracted) != (x.ndim - 1,) or set(x.blocks[:-1]) - {1}:
         return None
     return x.blocks[-1] or x.shape[-1]
 
 
-def _as_matrix(q: Any, split: int) -> _Matrix | None:
-    packed = None if q.packed_axis is None else q.packed_axis + q.ndim
-    sizes, blocks = [], []
-    for axes in range(split), range(split, q.ndim):
-        block = _merged_block([q.shape[a] for a in axes], [q.blocks[a] for a in axes])
-        if block is None or (packed in axes and len(axes) > 1 and (packed != axes[-1] or q.padded)):
-            return None
-        sizes.append(math.prod(q.shape[axis] for axis in axes))
-        blocks.append(block)
-    axis = None if packed is None else int(packed >= split)
-    return _Matrix((sizes[0], sizes[1]), (blocks[0], blocks[1]), axis)
-
-
-def _merged_block(sizes: list[int], blocks: list[int | None]) -> int | None:
-    """The block along the one axis that these make, if each scale covers a run of it."""
-    inner = 1
-    while blocks and blocks[-1] is None:
-        blocks.pop()
-        inner *= sizes.pop()
-    if not blocks:
-        return inner
-    last = blocks.pop() or 1
-    return None if set(blocks) - {1} or (blocks and sizes[-1] % last) else last * inner
+def _readable(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
 
 
 def _run(plan: _Plan, *operands: Any) -> jax.Array:
-    q: QArray = operands[plan.side]
-    x = operands[1 - plan.side]
-    if isinstance(x, QArray) and not plan.x_block:
-        x = x.materialize()
-    arrays = (x.qvalue, x.scale) if plan.x_block else (x, None)
-    return _product(*arrays, q.qvalue, q.affine, plan, q.format_name, q.symmetric, q.levels)
+    count = math.prod(plan.layout.stack)
+    indices = np.arange(count, dtype=np.int32) if plan.stacked else None
+    return _multiply(plan, operands[1 - plan.side], operands[plan.side], indices)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
-def _product(
-    x: jax.Array,
-    x_scale: jax.Array | None,
-    codes: jax.Array,
-    affine: jax.Array,
-    plan: _Plan,
-    format: str,
-    symmetric: bool,
-    table: Sequence[float] | None,
-) -> jax.Array:
-    weight = plan.weight
-    x = x.transpose(plan.x_order).reshape(-1, weight.shape[plan.contract])
-    stored = [-(-n // 2) if a == weight.packed_axis else n for a, n in enumerate(weight.shape)]
-    scales = [-(-size // block) for size, block in zip(weight.shape, weight.blocks)]
-    out = _matmul.matmul(
-        x.astype(jnp.float32) if x.dtype == jnp.float16 else x,
-        codes.reshape(stored),
-        affine.astype(jnp.float32).reshape(scales if symmetric else [*scales, 2]),
-        **weight._asdict(),
-        format=format,
-        contract=plan.contract,
-        table=table,
-        x_scale=None if x_scale is None else x_scale.astype(jnp.float32).reshape(len(x), -1),
-        x_block=plan.x_block,
-        overflow=plan.overflow,
-    )
-    return (out if plan.side else out.T).reshape(plan.out_shape).astype(plan.out_dtype)
+def _multiply(plan: _Plan, x: Any, q: QArray, indices: Any) -> jax.Array:
+    options = _weights.arguments(q, plan.layout) | {"rounds": plan.rounds, "indices": indices}
+    if plan.x_block:
+        rows = plan.rows(x.qvalue)
+        scale = x.scale.astype(jnp.float32).reshape(len(rows), -1)
+        options |= {"x_scale": scale, "x_block": plan.x_block}
+    else:
+        rows = _readable(plan.rows(x.materialize() if isinstance(x, QArray) else x))
+    return plan.result(_matmul.matmul(rows, **options), x.shape)

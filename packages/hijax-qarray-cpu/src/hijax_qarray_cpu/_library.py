@@ -7,8 +7,8 @@ import threading
 
 import jax
 
-# From narrowest to widest, in the order of `Isa` in csrc/isa.h.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+# In the order of `Isa` in csrc/isa.h, where a later one is the better.
+INSTRUCTION_SETS = "portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "neon_dot"
 
 _TARGET = "hijax_qarray_cpu_matmul"
 _registration = threading.Lock()
@@ -41,16 +41,28 @@ def matmul_target() -> str:
     return _TARGET
 
 
+def knows(format: str) -> bool:
+    """Returns whether the library's table of formats has this one."""
+    return _library().hijax_is_whole(format.encode()) >= 0
+
+
+def is_whole(format: str) -> bool:
+    """Returns whether the levels of a format can be multiplied as integers."""
+    return _library().hijax_is_whole(format.encode()) > 0
+
+
 def available_instruction_sets() -> tuple[str, ...]:
-    """Returns the instruction sets that this CPU can run, from narrowest to widest."""
-    return INSTRUCTION_SETS[: _library().hijax_best_isa() + 1]
+    """Returns the instruction sets that this CPU can run, with the best one last."""
+    return tuple(name for n, name in enumerate(INSTRUCTION_SETS) if _library().hijax_has_isa(n))
 
 
 def instruction_set() -> str:
-    """Returns the code that the kernels run: "avx512", "avx2" or "portable".
+    """Returns the code that the kernels run.
 
-    This is the widest that the CPU has, unless the environment variable `HIJAX_CPU_ISA` names a
-    narrower one. A function that is already traced keeps the choice that it was traced with.
+    On x86 that is "avx512_vnni", "avx512", "avx_vnni" or "avx2", on Arm "neon_dot",
+    and otherwise "portable". It is the best that the CPU has, unless the environment variable
+    `HIJAX_CPU_ISA` names another. A function that is already traced keeps the choice that it was
+    traced with.
 
     Raises:
         ValueError: if `HIJAX_CPU_ISA` is unknown, or names an instruction set that the CPU lacks.

@@ -1,15 +1,20 @@
 """The product of a matrix and a quantized weight, on plain arrays.
 
-The weight `W` has the logical shape `[R, C]`, and `W[r, c] = (decode(code) - zero_point) * scale`.
+The weight `W` has the logical shape `[R, C]`. An entry is `(level - zero_point) * scale`, or
+`level * scale + offset` if it is `additive`.
 
-`codes` is row-major. For "int8" it is int8 `[R, C]`. For "int4" (two's complement) and "nf4" (an
-index into `table`) it is uint8, with two codes in each byte along `packed_axis` and the even index
-in the low nibble. The nibble that pads an odd size may hold anything.
+`codes` is row-major, and int8 for "int8" and otherwise uint8. Codes under 8 bits are a stream of bits
+along `packed_axis`, as in a `QArray`. The codes that pad it may hold anything.
 
-With `blocks = (br, bc)`, element `(r, c)` uses `scale[r // br, c // bc]`. `scale` is float32, and
-for an asymmetric weight has a last axis of two: the scale, then the zero point.
+With `blocks = (br, bc)`, element `(r, c)` uses `scale[r // br, c // bc]`. `scale` is floats of 16 or
+32 bits, E8M0 bytes, or `Quantized`. Zero points or offsets are either the second entries of a last
+axis of two in `scale`, which is then `paired`, or `shift`, which may also be small integers. Codes,
+scales and shifts may have several axes, or none, in place of either of their two.
+
+With `stack = (outer, inner)` there are that many matrices, stored as `[outer * R, inner * C]`.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -17,13 +22,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from hijax_qarray_cpu import _library
 from hijax_qarray_cpu._library import INSTRUCTION_SETS, instruction_set, matmul_target
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Quantized:
+    """Scales or shifts in row-major order, as one stream of codes.
+
+    Attributes:
+        affine: A scale for each `block` codes or, along a last axis, a scale and an offset.
+    """
+
+    codes: jax.Array
+    affine: jax.Array
+    format: str = dataclasses.field(metadata={"static": True})
+    block: int = dataclasses.field(metadata={"static": True})
+    table: tuple[float, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+
+
+Part = jax.Array | Quantized
 
 
 def matmul(
     x: jax.Array,
     codes: jax.Array,
-    scale: jax.Array,
+    scale: Part,
     *,
     shape: Sequence[int],
     format: str,
@@ -31,23 +56,35 @@ def matmul(
     packed_axis: int | None,
     contract: int,
     table: Sequence[float] | np.ndarray | None = None,
+    paired: bool | None = None,
+    shift: Part | None = None,
+    additive: bool = False,
     x_scale: jax.Array | None = None,
     x_block: int | None = None,
+    rounds: bool = False,
     overflow: float = np.inf,
+    saturates: bool = False,
+    stack: tuple[int, int] = (1, 1),
+    indices: jax.Array | None = None,
+    sizes: jax.Array | None = None,
 ) -> jax.Array:
     """Returns `x @ W` (`contract=0`) or `x @ W.T` (`contract=1`), in float32.
 
-    `x` is a float32 or bfloat16 matrix. It may instead be int8, with one float32 `x_scale` for
-    every `x_block` values of a row. `packed_axis` is ignored for "int8", and `table` is needed only
-    for "nf4". Entries of `W` from the magnitude `overflow` on are infinite. The compiled handler
-    checks every dtype and shape when the product runs.
+    `x` is a float32 or bfloat16 matrix, which with `rounds` is rounded to int8 in blocks of 32. It
+    may instead be int8, with one float32 `x_scale` for every `x_block` values of a row. `table` is
+    needed only for "nf4" and "table4". Entries of `W` from the magnitude `overflow` on are infinite,
+    unless it `saturates` as a `QArray` of float16 does.
+
+    A stack needs int32 `indices`, which give the matrix for each of as many equal runs of the rows
+    of `x`, or `sizes`, which give the length of each matrix's run. The compiled handler checks every
+    dtype and shape when the product runs.
     """
     if len(shape) != 2 or contract not in (0, 1) or np.ndim(x) != 2:
         raise ValueError(
             "The product needs two matrices and contract=0 or contract=1, but x has shape "
             f"{np.shape(x)}, the weight has shape {tuple(shape)} and contract is {contract}."
         )
-    operands = [x, codes, scale] + ([] if x_scale is None else [x_scale])
+    operands = jax.tree.leaves([codes, scale, shift, x, x_scale, indices, sizes])
     varying = frozenset().union(*map(_varying_axes, operands))
     result = jax.ShapeDtypeStruct((x.shape[0], shape[1 - contract]), jnp.float32)
     call = jax.ffi.ffi_call(matmul_target(), result, vmap_method="sequential")
@@ -58,12 +95,38 @@ def matmul(
         blocks=np.asarray(blocks, np.int64),
         packed_axis=np.int64(-1 if packed_axis is None else packed_axis),
         contract=np.int64(contract),
-        table=np.asarray([] if table is None else table, np.float32).ravel(),
+        table=_levels(table),
+        **_storage("scale", scale),
+        paired=getattr(scale, "ndim", 0) == 3 if paired is None else paired,
+        has_shift=shift is not None,
+        **_storage("shift", shift),
+        additive=bool(additive),
         overflow=np.float32(overflow),
-        x_block=np.int64(x_block or 0),
+        saturates=bool(saturates),
+        x_block=np.int64(-1 if x_scale is None else x_block or 0),
+        rounds=bool(rounds),
+        stack=np.asarray(stack, np.int64),
+        select="indices" if indices is not None else "" if sizes is None else "sizes",
         isa=np.int64(INSTRUCTION_SETS.index(instruction_set())),
     )
     return _vary(out, varying)
+
+
+def _levels(table: Sequence[float] | np.ndarray | None) -> np.ndarray:
+    return np.asarray([] if table is None else table, np.float32).ravel()
+
+
+def _storage(name: str, part: Part | None) -> dict[str, str | np.int64 | np.ndarray]:
+    format, block, table = "", 0, None
+    if isinstance(part, Quantized):
+        format, block, table = part.format, part.block, part.table
+    elif name == "scale" and part is not None and part.dtype == jnp.uint8:
+        format = "e8m0"
+    return {
+        f"{name}_format": format,
+        f"{name}_block": np.int64(block),
+        f"{name}_table": _levels(table),
+    }
 
 
 def supports(
@@ -81,7 +144,7 @@ def supports(
     """Returns whether `matmul` computes this product, with `m` rows of `x`, faster than XLA."""
     if len(shape) != 2 or len(blocks) != 2 or min(blocks) < 1 or contract not in (0, 1):
         return False
-    if format != "int8" and (format not in ("int4", "nf4") or packed_axis not in (0, 1)):
+    if not _library.knows(format) or ("8" not in format and packed_axis not in (0, 1)):
         return False
     if x_block is None:
         if np.dtype(x_dtype) not in (jnp.float32, jnp.bfloat16):
@@ -89,24 +152,32 @@ def supports(
     elif not (
         np.dtype(x_dtype) == jnp.int8
         and x_block >= 1
-        and format != "nf4"
+        and _library.is_whole(format)
         and symmetric
         and blocks[contract] >= min(shape[contract], 2)
     ):
         return False
-    return _is_faster(m, shape, format, blocks)
+    return why_slower(m, shape, format, blocks) is None
 
 
-def _is_faster(m: int, shape: Sequence[int], format: str, blocks: Sequence[int]) -> bool:
+def multiplies_integers(
+    shape: Sequence[int], format: str, blocks: Sequence[int], packed_axis: int | None, contract: int
+) -> bool:
+    """Returns whether activations that are rounded meet this weight as integers, not as floats."""
+    is_grouped = blocks[contract] % 16 == 0 or blocks[contract] >= shape[contract]
+    is_suited = is_grouped and packed_axis in (None, contract) and _library.is_whole(format)
+    return is_suited and instruction_set() != "portable"
+
+
+def why_slower(m: int, shape: Sequence[int], format: str, blocks: Sequence[int]) -> str | None:
+    """Returns why XLA beats the float kernels on this product, if it does."""
     if instruction_set() == "portable" and (format == "nf4" or m > 16):
-        # Generic vectors have no table lookup, and XLA's own dot is tuned for the machine.
-        return False
+        return "the portable code has no table lookup, and is not tuned for many rows"
     if m > 256 and min(shape) <= 256:
-        # Rearranging a tall x and its result costs more than so thin a weight repays.
-        return False
-    # With few rows of x, spreading the scales of tiny blocks takes longer than the product.
-    tiny_blocks = blocks[0] * blocks[1] < min(8 if blocks[1] == 1 else 16, *shape)
-    return m >= 8 or not tiny_blocks
+        return "so thin a weight does not repay rearranging so many rows"
+    if m < 8 and blocks[0] * blocks[1] < min(8 if blocks[1] == 1 else 16, *shape):
+        return "spreading the scales of such small groups takes longer than the product"
+    return None
 
 
 def _varying_axes(x: jax.Array) -> frozenset[str]:

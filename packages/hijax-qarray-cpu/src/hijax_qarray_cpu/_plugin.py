@@ -6,13 +6,37 @@ from typing import Any
 import hijax
 import hijax_qarray
 from hijax_qarray_cpu import _kernel
+from hijax_qarray_cpu._weights import Declined
+
+
+def _find(primitive: Any, platform: str) -> _kernel.Kernel | None:
+    if platform != "cpu":
+        return None
+    is_one: Callable[[Any, Any], bool] = isinstance
+    types = primitive.in_avals, primitive.out_aval
+    if is_one(primitive, (hijax_qarray.dot_q, hijax_qarray.dot_q_general)):
+        return _kernel.for_product(primitive.dot, *types)
+    if is_one(primitive, hijax_qarray.dot_q_taken):
+        return _kernel.for_taken(primitive.dot, primitive.side, *types)
+    if is_one(primitive, hijax_qarray.ragged_dot_q):
+        return _kernel.for_ragged(primitive.ragged, *types)
+    return None
 
 
 @hijax.hookimpl
 def hijax_kernel(primitive: Any, platform: str) -> Callable[..., Any] | None:
-    products = hijax_qarray.dot_q, hijax_qarray.dot_q_general
-    if platform == "cpu" and isinstance(primitive, products):  # type: ignore[arg-type]
-        return _kernel.for_product(primitive.dot, primitive.in_avals, primitive.out_aval)
+    try:
+        return _find(primitive, platform)
+    except Declined:
+        return None
+
+
+@hijax.hookimpl
+def hijax_why_no_kernel(primitive: Any, platform: str) -> str | None:
+    try:
+        _find(primitive, platform)
+    except Declined as reason:
+        return str(reason)
     return None
 
 

@@ -15,6 +15,7 @@ from hijax_qarray import (
     _quantize,
     _ragged,
     _rescale,
+    _taken,
     _transformed,
 )
 from hijax_qarray._codes import from_codes
@@ -172,6 +173,7 @@ _TRANSFORMED = [
 ]
 
 _CUT, _TAKE = operations.Slice((4, 1), (8, 4), (1, 1)), operations.Take(0)
+_BY_MATRIX = operations.Dot(((2,), (1,)), ((0,), (0,)))
 _RAGGED = operations.RaggedDot()
 _CONV = operations.Convolution((0, 1, 2), (0, 1, 2), (0, 1, 2), (1,), ((0, 0),), (1,), (1,))
 
@@ -261,6 +263,13 @@ CASES = [
         lambda key: (_normal(key, (4, 8), 1), quantize(_normal(key, (2, *SHAPE)), axis=1)),
         lambda x, w: jnp.concatenate([x[:3] @ w[0], x[3:] @ w[1]]),
         primitive=_ragged.ragged_dot,
+    ),
+    Case(
+        "taken",
+        lambda x, q: _taken.dot_q_taken(x, q, q, jnp.array([0, 1]), dot=_BY_MATRIX, side=1),
+        lambda key: (_normal(key, (2, 4, 8), 1), quantize(_normal(key, (2, *SHAPE)), axis=1)),
+        jnp.matmul,
+        primitive=_taken.dot_q_taken,
     ),
     Case(
         "convolution",

@@ -119,7 +119,7 @@ def _per_shard(left: Any, right: Any, dot: Dot, result: Any) -> jax.Array:
         return jax.reshard(sharded(*operands), result.spec)
 
 
-def _term(side: int, tangent: jax.Array, result: jax.Array, *operands: Any, dot: Dot) -> jax.Array:
+def term(side: int, tangent: jax.Array, result: jax.Array, *operands: Any, dot: Dot) -> jax.Array:
     """What the tangent of one operand adds to the result's. A tangent is never rounded."""
     dot, own, other = (
         dataclasses.replace(dot, dtype=result.dtype),
@@ -137,7 +137,7 @@ def _term(side: int, tangent: jax.Array, result: jax.Array, *operands: Any, dot:
     return dot(left.astype(dtype), right.astype(dtype))
 
 
-def _dot_transpose(cotangent: jax.Array, left: Any, right: Any, *, dot: Dot) -> None:
+def transpose(cotangent: jax.Array, left: Any, right: Any, *, dot: Dot) -> None:
     own = int(isinstance(right, hijax.GradAccum))
     total, q = (right, left) if own else (left, right)
     x_free, q_free = dot.free(own, total.aval.ndim), dot.free(1 - own, q.ndim)
@@ -170,8 +170,8 @@ def _dot_batch(axis_data: Any, args: Any, dims: Any, *, dot: Dot) -> Any:
 
 
 for _primitive in dot_q, dot_q_general:
-    _primitive.defjvps(functools.partial(_term, 0), functools.partial(_term, 1))
-    _primitive.deftranspose(_dot_transpose)
+    _primitive.defjvps(functools.partial(term, 0), functools.partial(term, 1))
+    _primitive.deftranspose(transpose)
     _primitive.defbatch(_dot_batch)
 
 

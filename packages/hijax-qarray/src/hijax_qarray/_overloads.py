@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 import hijax
 from hijax import operations as ops
-from hijax_qarray import _convolution, _dot, _layout, _moves, _ragged, _rescale, _writes
+from hijax_qarray import _convolution, _dot, _layout, _moves, _ragged, _rescale, _taken, _writes
 from hijax_qarray._type import QArray, QArrayTy, is_quantized, recipe_of
 
 Value: TypeAlias = QArray | jax.Array
@@ -54,6 +54,16 @@ def dot(op: ops.Dot, left: Value, right: Value) -> Answer:
     if not is_known or not (op.dtype is None or jnp.issubdtype(op.dtype, jnp.inexact)):
         return NotImplemented
     return _dot.product(left, right, dot=op)
+
+
+@hijax.overload(QArray, ops.TakenDot)
+def taken_dot(op: ops.TakenDot, left: Value, right: Value, stack: QArray, at: jax.Array) -> Answer:
+    q, x = (right, left) if op.side else (left, right)
+    if not (is_quantized(q) and _is_array(x) and _is_real(x.dtype, op.dot.dtype)):
+        return NotImplemented
+    if not _is_fixed(x, q, stack, at) or op.dot.out_sharding is not None:
+        return NotImplemented
+    return _taken.dot_q_taken(left, right, stack, at, dot=op.dot, side=op.side)
 
 
 @hijax.overload(QArray, ops.RaggedDot)

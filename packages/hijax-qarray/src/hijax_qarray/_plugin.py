@@ -1,7 +1,7 @@
 """The hooks through which hijax finds this package."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import hijax
 from hijax_qarray import (
@@ -14,9 +14,12 @@ from hijax_qarray import (
     _quantize,
     _ragged,
     _rescale,
+    _taken,
     _transformed,
     _type,
 )
+
+_PRODUCTS = _dot.dot_q, _dot.dot_q_general, _taken.dot_q_taken, _ragged.ragged_dot
 
 
 @hijax.hookimpl
@@ -31,14 +34,23 @@ def hijax_types() -> dict[str, type]:
 @hijax.hookimpl
 def hijax_primitives() -> list[Any]:
     rescalings = [_rescale.cast, _rescale.scale, _rescale.with_plain_scales, _activations.relabel]
-    products = [_dot.dot_q, _dot.dot_q_general, _ragged.ragged_dot, _convolution.convolve]
     parts = [_moves.slice_, _moves.take, _moves.move, _transformed.base_of, _transformed.wrap]
-    return [_quantize.quantize_p, *rescalings, *products, *parts]
+    return [_quantize.quantize_p, *rescalings, *_PRODUCTS, _convolution.convolve, *parts]
 
 
 @hijax.hookimpl
 def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[..., Any] | None:
     return _overloads.find_cast(operation, operand_types[0])
+
+
+@hijax.hookimpl
+def hijax_why_no_kernel(primitive: Any, platform: str) -> str | None:
+    is_product = any(isinstance(primitive, cast(Any, product)) for product in _PRODUCTS)
+    has_kernels = any(
+        plugin.name == "qarray-cpu" and not plugin.error for plugin in hijax.plugins()
+    )
+    is_missed = is_product and platform == "cpu" and not has_kernels
+    return "hijax-qarray-cpu is not installed, or is disabled" if is_missed else None
 
 
 @hijax.hookimpl

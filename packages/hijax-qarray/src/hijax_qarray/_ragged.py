@@ -22,7 +22,10 @@ _MOST_ROWS = 512
 
 @hijax.primitive(name="ragged_dot_q")
 def ragged_dot(x: jax.Array, q: QArray, sizes: jax.Array, *, ragged: RaggedDot) -> jax.Array:
-    """`ragged(x, q, sizes)`, where there are no batch axes and `x` has only its ragged axis free."""
+    """`ragged(x, q, sizes)`, where there are no batch axes and `x` has only its ragged axis free.
+
+    This is the primitive behind `jax.lax.ragged_dot` under `lift`, for a `hijax_kernel` to recognise.
+    """
     return _multiply(x, opened(q), sizes, ragged)
 
 

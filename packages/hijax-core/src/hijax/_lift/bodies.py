@@ -16,7 +16,7 @@ from hijax._adapter.tracing import Program
 from hijax._adapter.values import Type, Value
 from hijax._components import split_join
 from hijax._components.opened import close_tree, open_tree
-from hijax._lift import lazy, report
+from hijax._lift import lazy, report, stacks
 from hijax._lift.lazy import Lazy, Returned
 from hijax._lift.site import made_by
 from hijax._protocol import lowering
@@ -126,15 +126,20 @@ class Enter:
     def _scan(self, call: calls.Scan, operands: Sequence[Any]) -> list[Any]:
         consts, end = operands[: call.consts], call.consts + call.carried
         xs = [self._sliceable(x, call.options["length"]) for x in operands[end:]]
+        sources = {n: stacks.for_scan(x) for n, x in enumerate(xs) if stacks.is_stack(x)}
+        indices = [source.indices[:, None] for source in sources.values()]
 
-        def step(carry: Sequence[Any], x: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        def step(carry: Sequence[Any], slices: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            x = slices[: len(xs)]
+            for (n, source), index in zip(sources.items(), slices[len(xs) :]):
+                x[n].source = source._replace(indices=index)
             results = self._run(call.body, *consts, *carry, *x)
             stacked = list(map(self._stackable, results[call.carried :]))
             return self._next_carry(carry, results[: call.carried]), stacked
 
         def attempt(dense: Collection[int]) -> tuple[list[Any], list[Any]]:
             init = self._meeting(_fresh(operands[call.consts : end]), dense)
-            return control.scan(step, init, xs, **call.options)
+            return control.scan(step, init, [*xs, *indices], **call.options)
 
         carry, ys = _until_types_agree(attempt)
         shifted = lambda y: y.but(order=(0, *(axis + 1 for axis in y.order)))

@@ -1,23 +1,40 @@
 """`explain`: what `lift` would do with each hi value."""
 
+import collections
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from hijax import _graphs, _tables
 from hijax._adapter import tracing
 from hijax._adapter.values import Value
-from hijax._lift import report, stateful
+from hijax._lift import misses, report, stateful
 from hijax._lift.lift import lift
+from hijax._lift.misses import Miss
 from hijax._lift.report import Step
 from hijax._protocol.lowering import is_hi
 
 
 class Explanation(list[Step]):
-    """The steps that `explain` found, in order. It prints as a table."""
+    """The steps that `explain` found, in order. It prints as a table.
 
+    Attributes:
+        misses: The primitives that run without their kernel. Each has its name as `primitive`, the
+            `types` of its operands, a `source` line and a `reason`.
+    """
+
+    misses: Sequence[Miss] = ()
     _was_given_hi_value = True
 
     def __str__(self) -> str:
+        if not self.misses:
+            return self._steps()
+        rows = [["no kernel for", "operands", "source", "times", "why"]]
+        for miss, times in collections.Counter(self.misses).items():
+            operands = ", ".join(ty.str_short(short_dtypes=True) for ty in miss.types)
+            rows.append([miss.primitive, operands, miss.source, str(times), miss.reason])
+        return "\n".join([self._steps(), "", *_tables.format_table(rows)])
+
+    def _steps(self) -> str:
         built = [step.nbytes for step in self if not step.fused]
         total = f"{len(self) - len(built)} fused, {len(built)} materialized ({sum(built):,} bytes)"
         if not self and not self._was_given_hi_value:
@@ -40,7 +57,8 @@ class Explanation(list[Step]):
 def explain(f: Callable[..., object], *args: object, **kwargs: object) -> Explanation:
     """Print which operations of `lift(f)` are fused and which materialize, and return them.
 
-    Nothing is computed, and a model's state does not change.
+    It also lists the products that miss their kernel, and why. Nothing is computed, and a
+    model's state does not change.
     """
     model, function = (f.__self__, f.__func__) if inspect.ismethod(f) else (f, None)
     steps = Explanation()
@@ -52,6 +70,6 @@ def explain(f: Callable[..., object], *args: object, **kwargs: object) -> Explan
             lift(owner if function is None else function.__get__(owner))(*copied, **named)
         return []
 
-    tracing.trace(run, ())
+    steps.misses = misses.find(tracing.trace(run, ()))
     print(steps)
     return steps

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 from jax import lax
@@ -48,15 +48,24 @@ class Origin:
         return 0
 
 
+class Source(NamedTuple):
+    """A value's last `rank` axes are those of `stack`, and a vector of `indices` picks the others."""
+
+    stack: Value
+    indices: Value
+    rank: int
+
+
 @jax.tree_util.register_pytree_node_class
 class Lazy:
     """The array of `value`, cast up to `wider`, transposed by `order`, and times each of `factors`.
 
     Those three wait, because a product can absorb them without touching the hi value. A factor has
-    the array's rank and dtype, and broadcasts.
+    the array's rank and dtype, and broadcasts. `source` is where `value` was taken from, if that is
+    known. It is no part of the pytree.
     """
 
-    __slots__ = ("_dense", "factors", "order", "origin", "value", "wider")
+    __slots__ = ("_dense", "factors", "order", "origin", "source", "value", "wider")
 
     def __init__(
         self,
@@ -69,6 +78,7 @@ class Lazy:
         self.value, self.origin, self.wider, self.factors = value, origin, wider, tuple(factors)
         self.order = None if order is None or list(order) == sorted(order) else tuple(order)
         self._dense: Value = None
+        self.source: Source | None = None
 
     def tree_flatten(self) -> tuple[tuple[Value, tuple[Value, ...]], tuple[Any, ...]]:
         return (self.value, self.factors), (self.origin, self.order, self.wider)
@@ -80,7 +90,9 @@ class Lazy:
 
     def but(self, **changes: Any) -> "Lazy":
         names = "value", "origin", "order", "wider", "factors"
-        return Lazy(**{name: getattr(self, name) for name in names} | changes)
+        changed = Lazy(**{name: getattr(self, name) for name in names} | changes)
+        changed.source = self.source if changed.value is self.value else None
+        return changed
 
     def noting(self, **changes: Any) -> "Lazy":
         return self.but(origin=dataclasses.replace(self.origin, **changes))

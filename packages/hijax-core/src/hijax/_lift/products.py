@@ -13,7 +13,7 @@ from hijax import operations as ops
 from hijax._adapter import policies, tracing, values
 from hijax._adapter.values import Type, Value
 from hijax._components.stand_ins import Marker
-from hijax._lift import deferred, entrywise, layout, overloads, report
+from hijax._lift import deferred, entrywise, layout, overloads, report, stacks
 from hijax._lift.lazy import Lazy
 from hijax._lift.site import Site
 from hijax._protocol import lowering
@@ -128,7 +128,11 @@ def _through_transpositions(site: Site, op: ops.Dot, operands: Sequence[Any]) ->
     if order != sorted(order) and op.out_sharding is not None:
         return site.attempt(op, *operands)
     bare = [Lazy(x.value, x.origin) if isinstance(x, Lazy) else x for x in operands]
-    result = site.attempt(folded, *bare)
+    result = None
+    if (offer := stacks.offer(folded, operands)) is not None:
+        result = site.attempt(offer[0], *bare, *offer[1:])
+    if result is None:
+        result = site.attempt(folded, *bare)
     if result is None:
         result = _as_matmul(site, folded, bare)
     if result is not None:

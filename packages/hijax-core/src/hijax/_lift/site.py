@@ -12,7 +12,7 @@ from hijax._adapter.equations import Equation
 from hijax._adapter.values import Tree, Type, Value
 from hijax._components import materialize
 from hijax._errors import MaterializationError
-from hijax._lift import deferred, lazy, overloads, report
+from hijax._lift import deferred, lazy, overloads, report, stacks
 from hijax._lift.lazy import Lazy, Origin, Returned
 from hijax._protocol import lowering
 from hijax.operations import Operation
@@ -64,6 +64,7 @@ class Site:
             all(x.origin.is_rows for x in lazies),
         )
         result = jax.tree.map(lambda x: Lazy(x, origin) if lowering.is_hi(x) else x, answer.result)
+        stacks.trace_back(operation, settled, result)
         is_as_released = answer.rule == overloads.BY_CORE and operation._is_original
         return result if is_as_released else made_by(operation, result)
 

@@ -39,6 +39,11 @@ def hijax_kernel(primitive: Any, platform: str) -> Callable[..., Any] | None:
 
 
 @hookspec
+def hijax_why_no_kernel(primitive: Any, platform: str) -> str | None:
+    """Return why this instance has no kernel, for `explain` to show, or None if it needs none."""
+
+
+@hookspec
 def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[..., Any] | None:
     """Return a function that applies `operation` to operands of these types, or None.
 

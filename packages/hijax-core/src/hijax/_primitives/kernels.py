@@ -42,3 +42,11 @@ def find(primitive: Any) -> dict[str, Callable[..., Any]]:
             found[platform] = kernel
             break
     return found
+
+
+def why_none(primitive: Any, platform: str) -> str | None:
+    """Why a primitive that could have a kernel on this platform runs without one."""
+    about = {"primitive": primitive, "platform": platform}
+    if any(manager.answers("hijax_kernel", **about)):
+        return None if _enabled.value else "use_kernels(False) has turned kernels off"
+    return next((reason for _, reason in manager.answers("hijax_why_no_kernel", **about)), None)

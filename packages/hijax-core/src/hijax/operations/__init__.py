@@ -25,7 +25,7 @@ from hijax.operations._layout import (
     Stack,
     Transpose,
 )
-from hijax.operations._products import Convolution, Dot, MatMul, RaggedDot
+from hijax.operations._products import Convolution, Dot, MatMul, RaggedDot, TakenDot
 from hijax.operations._reductions import Accumulate, Reduce
 
 __all__ = [
@@ -56,6 +56,7 @@ __all__ = [
     "Split",
     "Stack",
     "Take",
+    "TakenDot",
     "Transpose",
     "UpdateSlice",
     "Where",

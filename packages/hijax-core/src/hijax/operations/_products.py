@@ -151,6 +151,32 @@ class MatMul(Operation):
 
 
 @dataclasses.dataclass(frozen=True)
+class TakenDot(Operation):
+    """`dot(left, right)`, with the operands `left, right, stack, indices`.
+
+    The operand on `side` is `stack[indices]`, once the leading axes of `stack` are flattened into
+    one: a layer in a scan, say, or some experts. A rule may read the stack in its place, and so
+    spare a copy. The indices are in bounds, and no derivative goes through `stack`. Only a type with
+    a rule for this very class is offered it.
+    """
+
+    dot: Dot
+    side: int
+
+    _keeps_entries = False
+
+    def __call__(self, left: Value, right: Value, stack: Value, indices: Value) -> jax.Array:
+        return self.dot(left, right)
+
+    @classmethod
+    def examples(cls, on: Sample) -> Examples:
+        if len(on.shape) > 2:
+            dot = Dot(((1,), (len(on.shape) - 1,)), ((0,), (0,)))
+            x, indices = on.array(on.shape[0], on.shape[-1]), jnp.arange(on.shape[0])
+            yield cls(dot, 1), (x, on.value, on.value, indices)
+
+
+@dataclasses.dataclass(frozen=True)
 class RaggedDot(Operation):
     """`jax.lax.ragged_dot_general`, with the operands `left, right, group_sizes`.
 

@@ -1,7 +1,7 @@
 // Products with any weight: dequantize a tile that fits in cache, then use it for every row of x.
 #pragma once
 
-#include "kernels/dequantize.h"
+#include "floats/dequantize.h"
 
 namespace hijax::HIJAX_ISA {
 

@@ -1,7 +1,7 @@
 // AVX2 with FMA. See simd.h.
 #pragma once
 
-#include <immintrin.h>
+#include "x86.h"
 
 namespace hijax::avx2 {
 
@@ -19,6 +19,12 @@ HIJAX_INLINE __m256i widen(const std::uint8_t* p) {
 }
 
 HIJAX_INLINE Vec load_int8(const std::uint8_t* p) { return _mm256_cvtepi32_ps(widen(p)); }
+
+using Halves = std::uint16_t __attribute__((vector_size(16)));
+HIJAX_INLINE Halves load_halves(const std::uint8_t* p) {
+  return Halves(_mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+}
+HIJAX_INLINE Vec from_halves(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 
 template <Format format>
 class Nibbles {
@@ -62,7 +68,7 @@ class Nibbles {
 // four planes, one for each byte of a float, and the bytes looked up are woven together. Shuffles
 // stay within each half of a register, so the codes first move to the half where they must end.
 template <>
-class Nibbles<Format::kNf4> {
+class Nibbles<Format::kTable> {
  public:
   explicit Nibbles(const float* table) {
     const auto* bytes = reinterpret_cast<const std::uint8_t*>(table);

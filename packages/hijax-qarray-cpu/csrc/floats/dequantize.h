@@ -1,7 +1,7 @@
 // Turns a tile of any weight into floats.
 #pragma once
 
-#include "kernels/simd.h"
+#include "floats/simd.h"
 
 namespace hijax::HIJAX_ISA {
 
@@ -125,7 +125,7 @@ template <Format format, Packing packing, class Scales>
 void dequantize_as(const Weight& w, const Tile tile, float* to, Index stride, Index ahead) {
   constexpr int kRowsPerByte = packing == Packing::kRows ? 2 : 1;
   constexpr int kColsPerByte = packing == Packing::kColumns ? 2 : 1;
-  const Nibbles<format> nibbles(w.table);
+  const Decoder<format> decoder(w);
   const Index whole = tile.cols / kStep * kStep, bytes = ceil_div(tile.cols, kColsPerByte);
   const Index code_stride = w.code_stride;
   const std::uint8_t* codes = code_at(w, tile.row, tile.col);
@@ -137,12 +137,12 @@ void dequantize_as(const Weight& w, const Tile tile, float* to, Index stride, In
     if constexpr (packing == Packing::kRows) {
       HIJAX_UNROLL
       for (int half = 0; half < kStep; half += 16) {
-        nibbles.split(p + half, values);
+        decoder.split(p + half, values);
         even.template apply<kStepVecs / 2>(c + half, values, to);
         odd.template apply<kStepVecs / 2>(c + half, values + kStepVecs / 2, to + stride);
       }
     } else {
-      decode_step(nibbles, p, values);
+      decode_step(decoder, p, values);
       even.template apply<kStepVecs>(c, values, to);
     }
   };
@@ -177,7 +177,7 @@ auto choose_scales(const Weight& w) {
 
 template <Format format>
 auto choose_packing(const Weight& w) {
-  if constexpr (format == Format::kInt8) {
+  if constexpr (is_byte(format)) {
     return choose_scales<format, Packing::kNone>(w);
   } else {
     return w.packing == Packing::kRows ? choose_scales<format, Packing::kRows>(w)
@@ -192,8 +192,11 @@ inline void dequantize(const Weight& w, const Tile& tile, float* to, Index strid
   const auto choose = [&](auto format) { return choose_packing<decltype(format)::value>(w); };
   with_format(w, choose)(w, tile, to, stride, ahead);
   for (Index r = 0; w.literal && r < tile.rows; ++r) {
-    for (float *p = to + r * stride, *end = p + tile.cols; p < end; ++p) {
-      if (__builtin_fabsf(*p) >= w.overflow) *p *= __builtin_inff();
+    float* row = to + r * stride;
+    for (Index c = 0; c < tile.cols; ++c) {
+      if (__builtin_fabsf(row[c]) >= w.stored->overflow) {
+        row[c] = overflowed(w, tile.row + r, tile.col + c, row[c]);
+      }
     }
   }
 }

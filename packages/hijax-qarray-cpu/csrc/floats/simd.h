@@ -6,7 +6,9 @@
 //   splat(x)            x in every lane
 //   fma(a, b, c)        a * b + c
 //   load_int8(p)        kLanes signed bytes as floats
-//   Nibbles<format>     made from the nf4 table; decodes 16 bytes into 32 floats, either
+//   load_halves(p)      the same as Halves, which are integers of 16 bits
+//   from_halves(h)      the float16 numbers with those bits
+//   Nibbles<format>     made from the table; decodes 16 bytes into 32 floats, either
 //     .in_order(p, w)     as low, high, low, high, ..., or
 //     .split(p, w)        as the 16 low nibbles followed by the 16 high ones, or
 //     .split_fast(p, w)   the same, except that they are still to be multiplied by the powers of
@@ -16,18 +18,13 @@
 #include <cstdint>
 #include <cstring>
 
-#include "problem.h"
-
-#define HIJAX_INLINE inline __attribute__((always_inline))
-// Accumulators stay in registers only if the loops over them are unrolled.
-#define HIJAX_UNROLL _Pragma("GCC unroll 16")
+#include "floats/interface.h"
 
 #include HIJAX_SIMD_HEADER
 
 namespace hijax::HIJAX_ISA {
 
 constexpr int kStepVecs = kStep / kLanes;
-constexpr Index kCacheLine = 64;
 
 template <Format format>
 struct FormatConstant {
@@ -40,10 +37,12 @@ HIJAX_INLINE auto with_format(const Weight& w, F f) {
   switch (w.format) {
     case Format::kInt8:
       return f(FormatConstant<Format::kInt8>{});
+    case Format::kFloat8:
+      return f(FormatConstant<Format::kFloat8>{});
     case Format::kInt4:
       return f(FormatConstant<Format::kInt4>{});
-    case Format::kNf4:
-      return f(FormatConstant<Format::kNf4>{});
+    case Format::kTable:
+      return f(FormatConstant<Format::kTable>{});
   }
   __builtin_trap();
 }
@@ -74,20 +73,34 @@ HIJAX_INLINE float sum(Vector v) {
   return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
-// Starts fetching the memory `bytes` after `p`, which may lie outside the buffer.
-HIJAX_INLINE void prefetch(const void* p, Index bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(p) + bytes), 0,
-                     2);
-}
+// Decodes the codes of a format: bytes if it has 8 bits, and otherwise nibbles.
+template <Format format>
+class Decoder : public Nibbles<format> {
+ public:
+  explicit Decoder(const Weight& w)
+      : Nibbles<format>(w.table), is_e4m3_(w.stored->format->mantissa_bits == 3) {}
+
+  HIJAX_INLINE Vec bytes(const std::uint8_t* p) const {
+    if constexpr (format == Format::kInt8) return load_int8(p);
+    // E5M2 is the upper byte of a float16. E4M3 fits in one too, 256 times too small.
+    Halves bits = load_halves(p);
+    if (!is_e4m3_) return from_halves(bits << 8);
+    bits = bits << 7 & 0xBF80;
+    return from_halves(bits | Halves((bits & 0x3F80) == 0x3F80)) * splat(256);
+  }
+
+ private:
+  bool is_e4m3_;
+};
 
 // Decodes the kStep codes that start at `p`, when they lie side by side in one row.
 template <Format format>
-HIJAX_INLINE void decode_step(const Nibbles<format>& nibbles, const std::uint8_t* p, Vec* w) {
-  if constexpr (format == Format::kInt8) {
+HIJAX_INLINE void decode_step(const Decoder<format>& decoder, const std::uint8_t* p, Vec* w) {
+  if constexpr (is_byte(format)) {
     HIJAX_UNROLL
-    for (int v = 0; v < kStepVecs; ++v) w[v] = load_int8(p + v * kLanes);
+    for (int v = 0; v < kStepVecs; ++v) w[v] = decoder.bytes(p + v * kLanes);
   } else {
-    nibbles.in_order(p, w);
+    decoder.in_order(p, w);
   }
 }
 

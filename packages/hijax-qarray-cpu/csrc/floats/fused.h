@@ -2,7 +2,7 @@
 // Codes go from memory to the multiplier without being stored, and scales apply to partial sums.
 #pragma once
 
-#include "kernels/dequantize.h"
+#include "floats/dequantize.h"
 
 namespace hijax::HIJAX_ISA {
 
@@ -25,7 +25,7 @@ inline bool can_fuse_cols(const Weight& w) {
 // matters only in a row that has nothing larger.
 template <Format format>
 bool absorbs_factors(const Task& t, Index k) {
-  if (format == Format::kInt8 || Nibbles<format>::kLowFactor == 1.0f) return true;
+  if (is_byte(format) || Decoder<format>::kLowFactor == 1.0f) return true;
   for (Index i = 0; i < t.m; ++i) {
     const float* x = t.x + i * t.x_stride;
     bool zero = true;
@@ -101,12 +101,12 @@ HIJAX_INLINE void add_scaled(const Weight& w, const float* scales, Index col, co
 // The task has a multiple of kChunk columns, and an even number of rows if they are packed.
 template <Format format, bool asymmetric>
 void fused_contract_rows(const Weight& weight, const Task& task) {
-  constexpr int kRowsPerByte = format == Format::kInt8 ? 1 : 2, kVecs = kChunk / kLanes;
+  constexpr int kRowsPerByte = is_byte(format) ? 1 : 2, kVecs = kChunk / kLanes;
   // A zero point can be subtracted only from values that have no factor.
-  constexpr bool kFactors = format != Format::kInt8 && !asymmetric;
+  constexpr bool kFactors = !is_byte(format) && !asymmetric;
   const Weight w = weight;
   const Task t = task;
-  const Nibbles<format> nibbles(w.table);
+  const Decoder<format> decoder(w);
   // More rows than the first-level cache has ways would evict each other.
   constexpr Index kRun = 8 * kRowsPerByte;
   for (Index r = t.row0, rows; r < t.row1; r += rows) {
@@ -116,7 +116,7 @@ void fused_contract_rows(const Weight& weight, const Task& task) {
       const float* from = t.x + i * t.x_stride + (r - t.row0);
       float x[kRun];
       for (Index k = 0; k < rows; ++k) {
-        const float factor = k % 2 ? Nibbles<format>::kHighFactor : Nibbles<format>::kLowFactor;
+        const float factor = k % 2 ? Decoder<format>::kHighFactor : Decoder<format>::kLowFactor;
         x[k] = kFactors ? from[k] * factor : from[k];
       }
       const std::uint8_t* codes = code_at(w, r, t.col0);
@@ -129,10 +129,10 @@ void fused_contract_rows(const Weight& weight, const Task& task) {
         for (Index k = 0; k < rows; k += kRowsPerByte, p += w.code_stride) {
           next.advance(kChunk);
           const Vec even = splat(x[k]);
-          if constexpr (format == Format::kInt8) {
+          if constexpr (is_byte(format)) {
             HIJAX_UNROLL
             for (int v = 0; v < kVecs; ++v) {
-              sums[v] = fma(zeros.steps(load_int8(p + v * kLanes), v), even, sums[v]);
+              sums[v] = fma(zeros.steps(decoder.bytes(p + v * kLanes), v), even, sums[v]);
             }
           } else {
             constexpr int kHalf = kStepVecs / 2;
@@ -141,9 +141,9 @@ void fused_contract_rows(const Weight& weight, const Task& task) {
             for (int v = 0; v < kVecs; v += kHalf) {
               Vec values[kStepVecs];
               if constexpr (kFactors) {
-                nibbles.split_fast(p + v * kLanes, values);
+                decoder.split_fast(p + v * kLanes, values);
               } else {
-                nibbles.split(p + v * kLanes, values);
+                decoder.split(p + v * kLanes, values);
               }
               HIJAX_UNROLL
               for (int j = 0; j < kHalf; ++j) {
@@ -171,8 +171,8 @@ void split_activations(const float* x, Index count, float* to) {
     for (int j = 0; j < kStep / 2; j += kLanes) {
       Vec even, odd;
       load_pairs(x + k + 2 * j, even, odd);
-      store(to + k + j, even * splat(Nibbles<format>::kLowFactor));
-      store(to + k + kStep / 2 + j, odd * splat(Nibbles<format>::kHighFactor));
+      store(to + k + j, even * splat(Decoder<format>::kLowFactor));
+      store(to + k + kStep / 2 + j, odd * splat(Decoder<format>::kHighFactor));
     }
   }
 }
@@ -210,10 +210,10 @@ HIJAX_INLINE void prefetch_next_rows(const std::uint8_t* rows, Index stride, Ind
 // The task has a multiple of kStep columns and of kDotRows rows.
 template <Format format, bool asymmetric>
 void fused_contract_cols(const Weight& w, const Task& t) {
-  constexpr Index kStepBytes = format == Format::kInt8 ? kStep : kStep / 2;
+  constexpr Index kStepBytes = is_byte(format) ? kStep : kStep / 2;
   // A zero point can be subtracted only from values that have no factor.
-  constexpr bool kSplit = format != Format::kInt8 && !asymmetric;
-  const Nibbles<format> nibbles(w.table);
+  constexpr bool kSplit = !is_byte(format) && !asymmetric;
+  const Decoder<format> decoder(w);
   const Index stride = w.code_stride, cols = t.col1 - t.col0;
   const ScaleSteps first_step(w.block_cols, t.col0, asymmetric ? 2 : 1);
   for (Index i = 0; kSplit && i < t.m; ++i) {
@@ -236,9 +236,9 @@ void fused_contract_cols(const Weight& w, const Task& t) {
         for (int j = 0; j < kDotRows; ++j) {
           Vec values[kStepVecs], dot{};
           if constexpr (kSplit) {
-            nibbles.split_fast(codes + j * stride + b, values);
+            decoder.split_fast(codes + j * stride + b, values);
           } else {
-            decode_step(nibbles, codes + j * stride + b, values);
+            decode_step(decoder, codes + j * stride + b, values);
           }
           HIJAX_UNROLL
           for (int v = 0; v < kStepVecs; ++v) {

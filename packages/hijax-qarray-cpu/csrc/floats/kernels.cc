@@ -1,12 +1,11 @@
-// The kernels of one instruction set. The build compiles this file once for each, with HIJAX_ISA
-// naming the namespace.
+// The float kernels of one instruction set. The build compiles this file once for each, with
+// HIJAX_ISA naming the namespace.
 //
 // Nothing here may use an inline function from outside that namespace, the standard library's
 // included: the linker keeps one copy of each, and could keep the one that needs the widest CPU.
-#include "kernels/blocked.h"
-#include "kernels/fused.h"
-#include "kernels/integer.h"
-#include "kernels/tiled.h"
+#include "floats/blocked.h"
+#include "floats/fused.h"
+#include "floats/tiled.h"
 
 namespace hijax::HIJAX_ISA {
 namespace {
@@ -15,6 +14,9 @@ namespace {
 constexpr Index fused_batch(Format format) {
   return format == Format::kInt8 ? 4 : format == Format::kInt4 ? 3 : 2;
 }
+
+// fp8 does without blocks, since it is rare on a CPU and they are slow to compile.
+constexpr bool has_blocks(Format format) { return kHasBlocks && format != Format::kFloat8; }
 
 // Runs `fast` on the largest part of the task that is a multiple of `row_unit` by `col_unit`, and
 // `general` on the edges that remain.
@@ -37,7 +39,7 @@ void with_edges(const Weight& w, const Task& t, int contract, Index row_unit, In
 
 template <Format format>
 void contract_rows_as(const Weight& w, const Task& t) {
-  if constexpr (kHasBlocks) {
+  if constexpr (has_blocks(format)) {
     if (t.m > 1 && t.m <= kSmallBatch && can_fuse_rows(w)) {
       const Kernel blocked =
           w.asymmetric ? blocked_contract_rows<format, true> : blocked_contract_rows<format, false>;
@@ -56,7 +58,7 @@ void contract_rows_as(const Weight& w, const Task& t) {
 
 template <Format format>
 void contract_cols_as(const Weight& w, const Task& t) {
-  if constexpr (kHasBlocks) {
+  if constexpr (has_blocks(format)) {
     if (t.m > 1 && can_fuse_cols(w)) {
       const Kernel blocked =
           w.asymmetric ? blocked_contract_cols<format, true> : blocked_contract_cols<format, false>;
@@ -74,27 +76,21 @@ void contract_cols_as(const Weight& w, const Task& t) {
 }
 
 void contract_rows(const Weight& w, const Task& t) {
-  if (const Kernel integer = integer_kernel(w, *t.source, 0)) {
-    return with_edges(w, t, 0, kStep, kIntegerCols, integer, tiled_contract_rows);
-  }
   with_format(w, [&](auto format) { contract_rows_as<decltype(format)::value>(w, t); });
 }
 
 void contract_cols(const Weight& w, const Task& t) {
-  if (const Kernel integer = integer_kernel(w, *t.source, 1)) {
-    return with_edges(w, t, 1, kDotRows, kIntegerCols, integer, tiled_contract_cols);
-  }
   with_format(w, [&](auto format) { contract_cols_as<decltype(format)::value>(w, t); });
 }
 
-Index dot_batch(const Weight& w, const Activations& x) {
-  return integer_kernel(w, x, 1) || (kHasBlocks && can_fuse_cols(w)) ? kMaxDotBatch : 4;
+Index dot_batch(const Weight& w) {
+  return has_blocks(w.format) && can_fuse_cols(w) ? kMaxDotBatch : 4;
 }
 
 }  // namespace
 
-extern const Kernels kKernels;
-const Kernels kKernels = {contract_rows, contract_cols, tiled_contract_cols_transposed, panel_width,
-                          dot_batch};
+extern const FloatKernels kKernels;
+const FloatKernels kKernels = {contract_rows, contract_cols, tiled_contract_cols_transposed,
+                               panel_width, dot_batch};
 
 }  // namespace hijax::HIJAX_ISA

@@ -1,6 +1,8 @@
 // 128-bit vectors in the compiler's generic types: NEON on Arm and SSE2 on x86. See simd.h.
 #pragma once
 
+#include "half.h"
+
 namespace hijax::portable {
 
 using Vec = float __attribute__((vector_size(16)));
@@ -22,13 +24,21 @@ HIJAX_INLINE Words spread(const std::uint8_t* p) {
   const Bytes bytes = Bytes(Words{word, 0, 0, 0});
   Bytes twice{bytes[0], bytes[0], bytes[1], bytes[1], bytes[2], bytes[2], bytes[3], bytes[3],
               bytes[4], bytes[4], bytes[5], bytes[5], bytes[6], bytes[6], bytes[7], bytes[7]};
-  using Halves = std::uint16_t __attribute__((vector_size(16)));
-  const Halves h = Halves(twice);
-  return Words(Halves{h[0], h[0], h[1], h[1], h[2], h[2], h[3], h[3]});
+  using Shorts = std::uint16_t __attribute__((vector_size(16)));
+  const Shorts h = Shorts(twice);
+  return Words(Shorts{h[0], h[0], h[1], h[1], h[2], h[2], h[3], h[3]});
 }
 
 HIJAX_INLINE Vec load_int8(const std::uint8_t* p) {
   return __builtin_convertvector(spread(p) >> 24, Vec);
+}
+
+using Halves = std::uint16_t __attribute__((vector_size(8)));
+HIJAX_INLINE Halves load_halves(const std::uint8_t* p) {
+  return __builtin_convertvector(spread(p) >> 24, Halves);
+}
+__attribute__((noinline)) inline Vec from_halves(Halves h) {
+  return Vec{from_half(h[0]), from_half(h[1]), from_half(h[2]), from_half(h[3])};
 }
 
 template <Format format>
@@ -56,7 +66,7 @@ class Nibbles {
 
  private:
   HIJAX_INLINE void decode(const std::uint8_t* p, Vec& low, Vec& high) const {
-    if constexpr (format == Format::kNf4) {
+    if constexpr (format == Format::kTable) {
       low = Vec{table_[p[0] & 15], table_[p[1] & 15], table_[p[2] & 15], table_[p[3] & 15]};
       high = Vec{table_[p[0] >> 4], table_[p[1] >> 4], table_[p[2] >> 4], table_[p[3] >> 4]};
     } else {

@@ -1,14 +1,7 @@
 // AVX-512F, where one permutation looks up 16 codes in a table of 16 floats. See simd.h.
 #pragma once
 
-// GCC 12 warns about the deliberately undefined operands in its own intrinsics.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#if !defined(__clang__)
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
+#include "x86.h"
 
 namespace hijax::avx512 {
 
@@ -28,11 +21,17 @@ HIJAX_INLINE Vec load_int8(const std::uint8_t* p) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_bytes(p)));
 }
 
+using Halves = std::uint16_t __attribute__((vector_size(32)));
+HIJAX_INLINE Halves load_halves(const std::uint8_t* p) {
+  return Halves(_mm256_cvtepi8_epi16(load_bytes(p)));
+}
+HIJAX_INLINE Vec from_halves(Halves h) { return _mm512_cvtph_ps(__m256i(h)); }
+
 template <Format format>
 class Nibbles {
  public:
   explicit Nibbles(const float* table)
-      : table_(format == Format::kNf4
+      : table_(format == Format::kTable
                    ? _mm512_loadu_ps(table)
                    : Vec{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1}) {}
 

@@ -2,7 +2,7 @@
 // multiplies a block of rows whose sums all stay in registers. That takes 32 of them.
 #pragma once
 
-#include "kernels/fused.h"
+#include "floats/fused.h"
 
 namespace hijax::HIJAX_ISA {
 
@@ -17,12 +17,12 @@ static_assert(kMaxDotBatch <= kBlockRows && kSmallBatch <= 2 * kBlockRows);
 // their scales and are at most kStep.
 template <Format format, bool asymmetric, int m>
 void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index rows) {
-  constexpr int kRowsPerByte = format == Format::kInt8 ? 1 : 2;
+  constexpr int kRowsPerByte = is_byte(format) ? 1 : 2;
   constexpr int kVecs = m <= 4 ? 4 : 2;
   constexpr Index kWidth = kVecs * kLanes;
   const Weight w = weight;
   const Task t = task;
-  const Nibbles<format> nibbles(w.table);
+  const Decoder<format> decoder(w);
   float x[kStep][m];
   for (int j = 0; j < m; ++j) {
     const float* from = t.x + (i + j) * t.x_stride + (r - t.row0);
@@ -41,10 +41,10 @@ void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index 
       Vec values[kVecs][kRowsPerByte];
       HIJAX_UNROLL
       for (int v = 0; v < kVecs; ++v) {
-        if constexpr (format == Format::kInt8) {
-          values[v][0] = load_int8(p + v * kLanes);
+        if constexpr (is_byte(format)) {
+          values[v][0] = decoder.bytes(p + v * kLanes);
         } else {
-          nibbles.split(p + v * kLanes, values[v]);
+          decoder.split(p + v * kLanes, values[v]);
         }
         HIJAX_UNROLL
         for (Vec& value : values[v]) value = zeros.steps(value, v);
@@ -86,9 +86,9 @@ void blocked_contract_rows(const Weight& w, const Task& t) {
 // The task has `m` rows of x, and a multiple of kStep columns and of kDotRows rows.
 template <Format format, bool asymmetric, int m>
 void cols_block(const Weight& w, const Task& t) {
-  constexpr Index kStepBytes = format == Format::kInt8 ? kStep : kStep / 2;
+  constexpr Index kStepBytes = is_byte(format) ? kStep : kStep / 2;
   constexpr int kRows = m <= 4 ? 4 : 2;
-  const Nibbles<format> nibbles(w.table);
+  const Decoder<format> decoder(w);
   const Index stride = w.code_stride, cols = t.col1 - t.col0, x_stride = t.x_stride;
   const ScaleSteps first_step(w.block_cols, t.col0, asymmetric ? 2 : 1);
   ScaleRows scale_rows(w, t.row0);
@@ -106,7 +106,7 @@ void cols_block(const Weight& w, const Task& t) {
       Vec values[kRows][kStepVecs];
       HIJAX_UNROLL
       for (int j = 0; j < kRows; ++j) {
-        decode_step(nibbles, codes + j * stride + b, values[j]);
+        decode_step(decoder, codes + j * stride + b, values[j]);
         HIJAX_UNROLL
         for (Vec& value : values[j]) {
           if (asymmetric) value -= splat(scales[j][at + 1]);

@@ -1,26 +1,21 @@
-// What the handler, the scheduler and the kernels tell each other.
+// The kernels that multiply floats, and the few kinds of weight that they read.
 #pragma once
 
-#include <cstdint>
+#include "operands.h"
 
 namespace hijax {
 
-using Index = std::int64_t;
+// kTable is any 16 levels.
+enum class Format { kInt8, kFloat8, kInt4, kTable };
 
-// These are static so that code compiled for one instruction set never links to another's copy.
-static constexpr Index min(Index a, Index b) { return a < b ? a : b; }
-static constexpr Index max(Index a, Index b) { return a < b ? b : a; }
-static constexpr Index ceil_div(Index a, Index b) { return a / b + (a % b != 0); }
-static constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
-
-enum class Format { kInt8, kInt4, kNf4 };
-
-// The axis along which two codes share a byte. The low nibble is the even index.
-enum class Packing { kNone, kRows, kColumns };
+static constexpr bool is_byte(Format format) {
+  return format == Format::kInt8 || format == Format::kFloat8;
+}
 
 // W[r, c] = (decode(code) - zero_point) * scale, with the scale and the zero point of block
 // (r / block_rows, c / block_cols).
 struct Weight {
+  const Stored* stored;
   Format format;
   Packing packing;
   Index rows, cols;
@@ -30,38 +25,27 @@ struct Weight {
   const float* scale;
   Index scale_stride;  // floats in a row of `scale`
   bool asymmetric;     // whether a zero point follows each scale
-  const float* table;  // the 16 values of nf4
-  float overflow;      // the least magnitude that is infinite in the dtype that W stands for
+  const float* table;  // the 16 levels of kTable
   bool literal;        // whether each entry must be computed in full before it meets x
 };
+
+// What an entry stands for, if its `value` has reached the stored weight's `overflow`.
+float overflowed(const Weight& w, Index row, Index col, float value);
 
 // Kernels decode this many columns at once.
 constexpr Index kStep = 32;
 
-// A row-major [m, k] matrix.
-struct Activations {
-  enum class Type { kFloat32, kBfloat16, kInt8 };
-  Type type;
-  const void* data;
-  Index m, k;
-  const float* scale;  // for int8: [m, ceil(k / block)]
-  Index block;
-};
-
 // One thread's share of a product: out += x W[row0:row1, col0:col1], or the same with that region
 // transposed. `x` and `out` point at the entries that belong to (row0, col0), and both row0 and
 // col0 are multiples of kStep.
-struct Task {
-  Index row0, row1, col0, col1;
+struct Task : Region {
   Index m;         // rows of x and of out
   const float* x;  // padded with zeros to a multiple of kStep along the contracted axis
   Index x_stride;
   Index panel;  // for a transposed x, the rows in each panel
   float* out;
   Index out_stride;
-  const Activations* source;  // x as it was given, for the integer kernels
-  Index source_row;           // the row of `source` where `x` starts
-  float* scratch;             // kScratchFloats, private to the thread
+  float* scratch;  // kScratchFloats, private to the thread
 };
 
 // The most rows of x in a task, and the most rows of W in a task whose x is transposed.
@@ -84,7 +68,7 @@ static_assert(kMaxDotFloats <= kScratchFloats);
 using Kernel = void (*)(const Weight&, const Task&);
 
 // The kernels of one instruction set.
-struct Kernels {
+struct FloatKernels {
   // Contract the rows or the columns of W with a row-major x.
   Kernel contract_rows;
   Kernel contract_cols;
@@ -93,7 +77,7 @@ struct Kernels {
   Kernel contract_cols_transposed;
   Index (*panel_width)(Index m);
   // The most rows of x for which contract_cols is the faster of the two.
-  Index (*dot_batch)(const Weight&, const Activations&);
+  Index (*dot_batch)(const Weight&);
 };
 
 }  // namespace hijax

@@ -1,0 +1,41 @@
+"""Finding the primitives in a program that a kernel could have run, and does not."""
+
+import dataclasses
+
+import jax
+
+from hijax._adapter import equations
+from hijax._adapter.tracing import Program
+from hijax._adapter.values import Type
+from hijax._primitives import kernels
+from hijax._primitives.dispatch import Application
+
+
+@dataclasses.dataclass(frozen=True)
+class Miss:
+    """One application of a primitive that runs without a kernel.
+
+    Attributes:
+        primitive: Its name.
+        types: The types of its operands.
+        source: The file and line that it comes from.
+        reason: What a plugin says of it.
+    """
+
+    primitive: str
+    types: tuple[Type, ...]
+    source: str
+    reason: str
+
+
+def find(program: Program) -> list[Miss]:
+    """The misses on the default platform."""
+    platform = jax.devices()[0].platform
+    if platform == "gpu":
+        platform = "rocm" if "rocm" in jax.devices()[0].client.platform_version else "cuda"
+    return [
+        Miss(equation.name, tuple(equation.in_types), equation.source, reason)
+        for equation in equations.walk(program)
+        if isinstance(equation.rules, Application)
+        and (reason := kernels.why_none(equation.rules.primitive, platform))
+    ]
