@@ -31,7 +31,7 @@ Cut cut_for(const Product& p, const IntegerPlan& plan) {
   // Every task makes its own panels, so x is cut only to fit in cache, or if W is narrow.
   constexpr Index kCachedBytes = 512 << 10;
   const Index parts = max(m * plan.row_bytes / kCachedBytes + 1, n < 1024 && m >= 96 ? 2 : 1);
-  return {piece(m, parts, 12), k, plan.width};
+  return {piece(m, parts, plan.method == Method::kTiles ? kTileRows : 12), k, plan.width};
 }
 
 bool suits(const Activations& x) {
@@ -45,9 +45,17 @@ bool suits(const Activations& x) {
 bool multiply_slab(const Product& p, const IntegerPlan& plan) {
   const ByteKernels& kernels = *p.kernels.bytes;
   const Index m = p.x.m, k = p.x.k, n = p.n(), workers = p.workers();
-  auto* arranged = scratch<std::uint8_t>(Purpose::kArranged, m * plan.row_bytes);
-  parallel_for(m * k < (1 << 13) ? 1 : workers, m,
-               [&](Index i) { kernels.arrange(p.w, plan, p.x, i, arranged + i * plan.row_bytes); });
+  // The rows that fill out the last tile give results that are dropped.
+  const Index room = plan.method == Method::kTiles ? round_up(m, kTileRows) : m;
+  auto* arranged = scratch<std::uint8_t>(Purpose::kArranged, room * plan.row_bytes);
+  if (room > m) {
+    std::fill_n(arranged + (room - kTileRows) * plan.row_bytes, kTileRows * plan.row_bytes, 0);
+  }
+  parallel_for(m * k < (1 << 13) ? 1 : workers, ceil_div(m, kTileRows), [&](Index run) {
+    for (Index i = run * kTileRows; i < min(m, (run + 1) * kTileRows); ++i) {
+      kernels.arrange(p.w, plan, p.x, i, arranged);
+    }
+  });
 
   const Cut cut = cut_for(p, plan);
   const Index parts = ceil_div(k, cut.depth), strips = ceil_div(n, cut.width);

@@ -4,6 +4,10 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#if defined(HIJAX_HAS_AMX)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 #elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
@@ -23,6 +27,7 @@ HIJAX_DECLARE(avx2)
 HIJAX_DECLARE(avx_vnni)
 HIJAX_DECLARE(avx512)
 HIJAX_DECLARE(avx512_vnni)
+HIJAX_DECLARE(amx)
 HIJAX_DECLARE(neon_dot)
 
 namespace hijax {
@@ -57,6 +62,14 @@ Table detect() {
   add(Isa::kAvx512, avx512::kKernels, avx512::bytes::kKernels);
   if (!kVnniIsWrittenOut && !__builtin_cpu_supports("avx512vnni")) return table;
   add(Isa::kAvx512Vnni, avx512::kKernels, avx512_vnni::bytes::kKernels);
+#if defined(HIJAX_HAS_AMX)
+  // Linux lets a process use the tiles only once it has asked for them.
+  constexpr int kRequestPermission = 0x1023, kTileData = 18, kAmxInt8 = 1 << 25;
+  if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kAmxInt8) &&
+      syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
+    add(Isa::kAmx, avx512::kKernels, amx::bytes::kKernels);
+  }
+#endif
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
     add(Isa::kNeonDot, portable::kKernels, neon_dot::bytes::kKernels);

@@ -7,7 +7,7 @@
 namespace hijax {
 
 // In the order of INSTRUCTION_SETS in _library.py, where a later one is the better.
-enum class Isa { kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeonDot, kCount };
+enum class Isa { kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kAmx, kNeonDot, kCount };
 
 struct Kernels {
   const FloatKernels* floats;

@@ -18,13 +18,28 @@ struct __attribute__((may_alias)) Step {
   Floats scale;
 };
 
-// For the other methods, it is one of these for each run of x that shares its own and W's scale.
+// For kSweep and kPanels, it is one of these for each run of x that shares its own and W's scale.
 struct __attribute__((may_alias)) Group {
   std::int8_t codes[kRoundingBlock];
   std::int32_t start;
   float scale, sum;
 };
 
+// For kTiles, each run of kTileRows rows shares these.
+struct __attribute__((may_alias)) TileGroup {
+  std::int8_t codes[kTileRows][kRoundingBlock];
+  float scale[kTileRows], sum[kTileRows];
+};
+
+#if defined(HIJAX_AMX)
+constexpr bool kHasTiles = true;
+#else
+constexpr bool kHasTiles = false;
+#endif
+
+HIJAX_INLINE bool uses_tiles(const IntegerPlan& plan) {
+  return kHasTiles && plan.method == IntegerPlan::Method::kTiles;
+}
 HIJAX_INLINE int group_log(const IntegerPlan& plan) { return min(plan.unit_log, 5); }
 HIJAX_INLINE Index unit_of(const IntegerPlan& plan) { return Index{1} << plan.unit_log; }
 HIJAX_INLINE Index units_in(const IntegerPlan& plan, Index k) {
@@ -40,9 +55,10 @@ inline Index arranged_bytes(const IntegerPlan& plan, Index k) {
   if (plan.method == IntegerPlan::Method::kDots) {
     return steps_bytes(plan, k) + round_up(units_in(plan, k), kLanes) * sizeof(float);
   }
+  const Index groups = round_up(k, kRoundingBlock) >> group_log(plan);
+  if (uses_tiles(plan)) return groups * sizeof(TileGroup) / kTileRows;
   // An odd number of cache lines keeps the rows out of each other's cache sets.
-  const Index bytes = (round_up(k, kRoundingBlock) >> group_log(plan)) * sizeof(Group);
-  return round_up(bytes, kCacheLine) | kCacheLine;
+  return round_up(groups * sizeof(Group), kCacheLine) | kCacheLine;
 }
 
 template <int count>
@@ -79,18 +95,27 @@ void arrange_steps(const Stored& w, const IntegerPlan& plan, const std::int8_t* 
 
 template <int size>
 void arrange_groups(const Stored& w, const IntegerPlan& plan, std::int8_t* codes,
-                    const float* scales, Index k, Group* group) {
+                    const float* scales, Index k, Index row, Byte* to) {
   static constexpr Byte kEvenThenOdd[] = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
   const Bytes order = quarters(kEvenThenOdd, 0);
   for (Index i = 0; are_nibbles(plan.codes) && i < k; i += kWidth) {
     store(codes + i, look_up(load<Bytes>(codes + i), order));
   }
   const float factor = 1.0f / w.format->whole;
-  for (Index i = 0; i < round_up(k, kRoundingBlock); i += size, ++group) {
-    const std::int32_t sum = sum_of<size>(codes + i);
+  const Index place = row % kTileRows;
+  auto* group = reinterpret_cast<Group*>(to + row * plan.row_bytes);
+  auto* tile = reinterpret_cast<TileGroup*>(to + (row - place) * plan.row_bytes);
+  const bool is_summed = !uses_tiles(plan) || w.shift_kind != Shift::kNone;
+  for (Index i = 0, g = 0; i < round_up(k, kRoundingBlock); i += size, ++g) {
+    const std::int32_t sum = is_summed ? sum_of<size>(codes + i) : 0;
     const float scale = scales[i / kRoundingBlock];
-    std::memcpy(group->codes, codes + i, size);
-    group->start = -plan.bias * sum, group->scale = scale * factor, group->sum = scale * sum;
+    if (uses_tiles(plan)) {
+      std::memcpy(tile[g].codes[place], codes + i, size);
+      tile[g].scale[place] = scale * factor, tile[g].sum[place] = scale * sum;
+    } else {
+      std::memcpy(group[g].codes, codes + i, size);
+      group[g].start = -plan.bias * sum, group[g].scale = scale * factor, group[g].sum = scale * sum;
+    }
   }
 }
 
@@ -112,10 +137,11 @@ inline void arrange(const Stored& w, const IntegerPlan& plan, const Activations&
   std::memset(codes + k, 0, padded - k);
   store(scales + blocks, Floats{});
   if (plan.method == IntegerPlan::Method::kDots) {
-    (are_nibbles(plan.codes) ? arrange_steps<2> : arrange_steps<1>)(w, plan, codes, scales, k, to);
+    const auto as_steps = are_nibbles(plan.codes) ? arrange_steps<2> : arrange_steps<1>;
+    as_steps(w, plan, codes, scales, k, to + row * plan.row_bytes);
   } else {
     const auto as_groups = group_log(plan) == 4 ? arrange_groups<16> : arrange_groups<32>;
-    as_groups(w, plan, codes, scales, k, reinterpret_cast<Group*>(to));
+    as_groups(w, plan, codes, scales, k, row, to);
   }
 }
 

@@ -11,12 +11,16 @@ struct ScaleTile {
   Index stride;
 };
 
+// The rows of x in one of AMX's tiles.
+constexpr Index kTileRows = 16;
+
 // How an integer product is done.
 struct IntegerPlan {
   enum class Method {
     kDots,    // a few rows of x, along the rows of W
     kSweep,   // a few rows of x, down the columns of W
     kPanels,  // many rows of x, with pieces of W rearranged for them
+    kTiles,   // the same with AMX, for which x is arranged kTileRows rows at a time
   };
   enum class Codes { kBytes, kNibbles, kNibbleTable, kStream };
   enum class Span { kSmall, kNarrow, kWide };  // levels need up to 5, 7 or 8 bits
@@ -55,7 +59,7 @@ struct ByteKernels {
 
   // Returns false if this product cannot be done in integers.
   bool (*plan)(const Stored&, int contract, Index m, IntegerPlan*);
-  // Prepares a row of x, whose codes are not -128, for `multiply`.
+  // Prepares a row of x, whose codes are not -128, for `multiply`. `to` is where all rows begin.
   void (*arrange)(const Stored&, const IntegerPlan&, const Activations&, Index row,
                   std::uint8_t* to);
   // An entry that overflows the weight's dtype, or a sum that overflows, gives no finite result.

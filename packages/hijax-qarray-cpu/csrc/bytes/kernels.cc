@@ -6,7 +6,7 @@
 #include "bytes/rounding.h"
 #include "bytes/scales.h"
 #if !defined(HIJAX_NO_DOT)
-#include "bytes/panels.h"
+#include "bytes/many_rows.h"
 #endif
 
 namespace hijax::HIJAX_ISA::bytes {
@@ -24,6 +24,8 @@ using Method = IntegerPlan::Method;
 
 // Beyond this many rows of x, decoding W again for each costs more than making panels.
 constexpr Index kFewRows = 2;
+// With fewer rows than this, too much of a tile is empty.
+constexpr Index kTiledRows = 7;
 
 bool make_plan(const Stored& w, int contract, Index m, IntegerPlan* plan) {
   const Traits& format = *w.format;
@@ -36,6 +38,7 @@ bool make_plan(const Stored& w, int contract, Index m, IntegerPlan* plan) {
   plan->method = m > kFewRows ? Method::kPanels : contract ? Method::kDots : Method::kSweep;
   plan->unit_log = block == k ? 64 - __builtin_clzll(k | 31) : __builtin_ctzll(block);
   const int low = w.low * format.whole, high = w.high * format.whole;
+  if (kHasTiles && m >= kTiledRows && high <= 127) plan->method = Method::kTiles;
   const bool is_integer = format.code == Code::kSigned || format.code == Code::kUnsigned;
   plan->span = is_integer && format.bits < 8 ? Span::kNarrow : Span::kWide;
   if (high - low < 32) plan->span = Span::kSmall;
@@ -58,13 +61,20 @@ template <Codes codes, Span span>
 void multiply_as(const Stored& w, const IntegerPlan& plan, const IntegerTask& t) {
   // Most instruction sets multiply all levels alike, and then need only one copy of a kernel.
   constexpr Span kSpan = kSpanMatters ? span : Span::kWide;
+  const auto panels = plan.contract ? panels_across<codes> : panels_down<codes>;
   switch (plan.method) {
     case Method::kDots:
       return dots<codes, kSpan>(w, plan, t);
     case Method::kSweep:
       return sweep<codes, kSpan>(w, plan, t);
     case Method::kPanels:
-      return (plan.contract ? panels_across<codes> : panels_down<codes>)(w, plan, t);
+      return panels(w, plan, t);
+    case Method::kTiles:
+#if defined(HIJAX_AMX)
+      const Tiles tiles(group_log(plan));
+      panels(w, plan, t);
+#endif
+      return;
   }
 }
 

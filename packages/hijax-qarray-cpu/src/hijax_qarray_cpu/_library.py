@@ -8,7 +8,7 @@ import threading
 import jax
 
 # In the order of `Isa` in csrc/isa.h, where a later one is the better.
-INSTRUCTION_SETS = "portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "neon_dot"
+INSTRUCTION_SETS = "portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "amx", "neon_dot"
 
 _TARGET = "hijax_qarray_cpu_matmul"
 _registration = threading.Lock()
@@ -59,7 +59,7 @@ def available_instruction_sets() -> tuple[str, ...]:
 def instruction_set() -> str:
     """Returns the code that the kernels run.
 
-    On x86 that is "avx512_vnni", "avx512", "avx_vnni" or "avx2", on Arm "neon_dot",
+    On x86 that is "amx", "avx512_vnni", "avx512", "avx_vnni" or "avx2", on Arm "neon_dot",
     and otherwise "portable". It is the best that the CPU has, unless the environment variable
     `HIJAX_CPU_ISA` names another. A function that is already traced keeps the choice that it was
     traced with.

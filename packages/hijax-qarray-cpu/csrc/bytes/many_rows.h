@@ -1,13 +1,13 @@
-// Integer products with many rows of x. A piece of W is rearranged into a *panel* of quads, which
-// stays in the first-level cache while every row of x is multiplied by it.
+// Integer products with many rows of x, one panel of W at a time.
 #pragma once
 
 #include "bytes/few_rows.h"
+#include "bytes/panel.h"
+#if defined(HIJAX_AMX)
+#include "bytes/tiles.h"
+#endif
 
 namespace hijax::HIJAX_ISA::bytes {
-
-// A panel has two vectors of results, and is at most this deep.
-constexpr Index kPanelWidth = 2 * kLanes, kPanelDepth = 512;
 
 // The most rows of x whose sums stay in registers.
 #if defined(__AVX512BW__) || defined(__aarch64__)
@@ -16,20 +16,6 @@ constexpr int kBlockRows = 6;
 constexpr int kBlockRows = 4;
 #endif
 
-struct __attribute__((may_alias)) Panel {
-  Bytes quads[kPanelDepth / 4][2];
-  Floats scales[kPanelDepth / 16][2], offsets[kPanelDepth / 16][2];  // for each unit
-};
-
-struct Pass {
-  const Panel* panel;
-  Index groups, quads;  // how many groups, and how many quads in each
-  int groups_log;       // 2^groups_log groups make a unit
-  bool has_offsets, is_first;
-  Index x_stride;
-};
-
-// out[rows, kPanelWidth] += x panel, or the same with = on the first pass.
 template <int rows, Span span>
 void multiply_block(const Pass& pass, const Byte* x, float* out, Index out_stride) {
   const Index stride = pass.x_stride, groups = pass.groups, quads = pass.quads;
@@ -80,8 +66,6 @@ void multiply_block(const Pass& pass, const Byte* x, float* out, Index out_strid
   }
 }
 
-using Block = void (*)(const Pass&, const Byte*, float*, Index);
-
 // The kernel for `count` rows.
 template <int rows = kBlockRows>
 HIJAX_INLINE Block block_for(Index count, Span span) {
@@ -104,28 +88,40 @@ __attribute__((noinline)) inline void multiply_panel(const Stored& w, const Inte
                                                      Index width, Lookahead& next) {
   const int log = group_log(plan);
   const bool is_first = k == (plan.contract ? t.region.col0 : t.region.row0);
-  const bool is_whole = width >= kPanelWidth;
-  const Pass pass{&panel,
-                  ceil_div(depth, Index{1} << log),
-                  Index{1} << (log - 2),
-                  plan.unit_log - log,
-                  w.shift_kind != Shift::kNone,
-                  is_first || !is_whole,
-                  plan.row_bytes};
-  const Index blocks = ceil_div(t.m, kBlockRows), height = ceil_div(t.m, blocks);
+  Pass pass{&panel,
+            ceil_div(depth, Index{1} << log),
+            Index{1} << (log - 2),
+            plan.unit_log - log,
+            w.shift_kind != Shift::kNone,
+            is_first,
+            plan.row_bytes};
+  const bool in_tiles = uses_tiles(plan);
+  const Index blocks = ceil_div(t.m, in_tiles ? kTileRows : kBlockRows);
+  const Index height = in_tiles ? kTileRows : ceil_div(t.m, blocks);
   const Index lines = ceil_div(kPanelWidth * depth * w.format->bits / 8, kCacheLine * blocks);
-  for (Index i = 0; i < t.m; i += height) {
+  const Byte* x = t.x + (k >> log) * (in_tiles ? sizeof(TileGroup) : sizeof(Group));
+  for (Index i = 0; i < t.m; i += height, x += height * plan.row_bytes) {
     for (Index line = 0; line < lines; ++line) next.advance(kCacheLine);
     const Index rows = min(height, t.m - i);
-    const Byte* x = t.x + i * plan.row_bytes + (k >> log) * sizeof(Group);
-    float *out = t.out + i * t.out_stride + column, edge[kBlockRows * kPanelWidth];
-    block_for(rows, plan.span)(pass, x, is_whole ? out : edge,
-                               is_whole ? t.out_stride : kPanelWidth);
+    Block block = block_for(rows, plan.span);
+#if defined(HIJAX_AMX)
+    if (in_tiles) block = depth <= unit_of(plan) ? multiply_tiles<true> : multiply_tiles<false>;
+#endif
+    const bool is_whole = width >= kPanelWidth && (!in_tiles || rows == kTileRows);
+    float *out = t.out + i * t.out_stride + column, edge[kTileRows * kPanelWidth];
+    pass.is_first = is_first || !is_whole;
+    block(pass, x, is_whole ? out : edge, is_whole ? t.out_stride : kPanelWidth);
     for (Index r = 0; !is_whole && r < rows; ++r, out += t.out_stride) {
-      for (Index j = 0; j < width; ++j)
+      for (Index j = 0; j < min(width, kPanelWidth); ++j) {
         out[j] = edge[r * kPanelWidth + j] + (is_first ? 0 : out[j]);
+      }
     }
   }
+}
+
+// Tiles multiply signed levels, so their panels leave out the bias.
+HIJAX_INLINE Bytes for_panel(const IntegerPlan& plan, Bytes quad) {
+  return kHasTiles ? quad - Byte(uses_tiles(plan) ? plan.bias : 0) : quad;
 }
 
 // How deep the panel that starts at `k` is. Only a panel's first unit may have begun before it, and
@@ -149,7 +145,7 @@ HIJAX_INLINE void transpose_numbers(const float* p, Index stride, Index count, F
 
 // Contracts whole rows of W.
 template <Codes codes>
-void panels_across(const Stored& w, const IntegerPlan& plan, const IntegerTask& t) {
+void panels_across(const Stored& w, const IntegerPlan plan, const IntegerTask& t) {
   const Decoder<codes> decoder(w, plan);
   const Index stride = w.code_stride, bits = decoder.bits(), units = units_in(plan, w.cols);
   const Index span = (kPanelWidth - 1) * stride + (ceil_div(w.cols, 32) - 1) * 4 * bits + 32;
@@ -168,7 +164,7 @@ void panels_across(const Stored& w, const IntegerPlan& plan, const IntegerTask& 
           Bytes quads[8];
           decoder.across(p, stride, quads);
           HIJAX_UNROLL
-          for (int j = 0; j < 8; ++j) panel.quads[q + j][side] = quads[j];
+          for (int j = 0; j < 8; ++j) panel.quads[q + j][side] = for_panel(plan, quads[j]);
         }
         const Index at = side * kLanes * units + (k >> plan.unit_log),
                     count = units_in(plan, depth);
@@ -182,7 +178,7 @@ void panels_across(const Stored& w, const IntegerPlan& plan, const IntegerTask& 
 
 // Contracts columns of W.
 template <Codes codes>
-void panels_down(const Stored& w, const IntegerPlan& plan, const IntegerTask& t) {
+void panels_down(const Stored& w, const IntegerPlan plan, const IntegerTask& t) {
   const Decoder<codes> decoder(w, plan);
   const Region region = t.region;
   const Index stride = w.code_stride, bits = decoder.bits();
@@ -205,7 +201,9 @@ void panels_down(const Stored& w, const IntegerPlan& plan, const IntegerTask& t)
         Bytes quads[2][4];
         decoder.down(rows + b * stride + c, stride, quads);
         HIJAX_UNROLL
-        for (int v = 0; v < 8; ++v) panels[v % 4 / 2].quads[q + v / 4][v % 2] = quads[v / 4][v % 4];
+        for (int v = 0; v < 8; ++v) {
+          panels[v % 4 / 2].quads[q + v / 4][v % 2] = for_panel(plan, quads[v / 4][v % 4]);
+        }
       }
       for (Index n = c; n < min(c + kWidth, cols); n += kPanelWidth) {
         Panel& panel = panels[n != c];
