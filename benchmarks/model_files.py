@@ -40,7 +40,7 @@ class Files:
 
     def tokens(self) -> pathlib.Path:
         def write(path: pathlib.Path) -> None:
-            tokenizer = Tokenizer.from_file(str(self.source / "tokenizer.json"))
+            tokenizer = Tokenizer.from_file(str(self.source / "tokenizer.json")).compile()
             np.save(path, np.int32(tokenizer.encode(TEXT.read_text()).ids))
 
         return self._once("tokens.npy", write)

@@ -70,9 +70,7 @@ class Llama:
             return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
         def attention(x, name, past):
-            queries = rotate(heads(x, f"{name}.q")).reshape(
-                len(x), self.kv_heads, -1, self.head_size
-            )
+            queries = rotate(heads(x, f"{name}.q")).swapaxes(0, 1)
             keys = rotate(heads(x, f"{name}.k")).swapaxes(0, 1)
             values = heads(x, f"{name}.v").swapaxes(0, 1)
             seen = positions
@@ -80,10 +78,12 @@ class Llama:
                 keys = jax.lax.dynamic_update_slice_in_dim(past[0], keys, start, axis=1)
                 values = jax.lax.dynamic_update_slice_in_dim(past[1], values, start, axis=1)
                 past, seen = (keys, values), jnp.arange(keys.shape[1])
-            scores = jnp.einsum("thgd,hsd->hgts", queries, keys) / self.head_size**0.5
-            shares = jax.nn.softmax(scores, where=(seen[None] <= positions[:, None])[None, None])
-            mixed = jnp.einsum("hgts,hsd->thgd", shares, values).reshape(len(x), -1)
-            return linear(mixed, f"{name}.o_proj"), past
+            # The heads that share keys are rows of one matrix, so XLA never transposes the scores.
+            rows = queries.reshape(self.kv_heads, -1, self.head_size) / self.head_size**0.5
+            mask = jnp.where(seen[None] <= positions[:, None], 0, -jnp.inf)
+            scores = rows @ keys.mT + jnp.tile(mask, (len(queries) // self.kv_heads, 1))[None]
+            mixed = (jax.nn.softmax(scores) @ values).reshape(queries.shape).swapaxes(0, 1)
+            return linear(mixed.reshape(len(x), -1), f"{name}.o_proj"), past
 
         def feed_forward(x, name):
             gate, up = linear(x, f"{name}.gate_proj"), linear(x, f"{name}.up_proj")

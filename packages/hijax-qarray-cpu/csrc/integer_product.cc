@@ -19,8 +19,9 @@ Cut cut_for(const Product& p, const IntegerPlan& plan) {
   const Index m = p.x.m, k = p.x.k, n = p.n();
   if (plan.method == Method::kDots) {
     // Small tasks let the threads finish together.
-    constexpr Index kBytesPerTask = 24 << 10;
-    return {m, k, piece(n, ceil_div(n * p.w.code_stride, kBytesPerTask), plan.width)};
+    constexpr Index kBytesPerTask = 48 << 10;
+    const Index tasks = round_up(ceil_div(n * p.w.code_stride, kBytesPerTask), p.workers());
+    return {m, k, piece(ceil_div(n, plan.bands), tasks, plan.width)};
   }
   if (p.contract == 0 && m <= kSmallBatch) {
     // Memory sets the pace, and is fastest when read in long runs. So tasks are wide and shallow,
@@ -58,21 +59,23 @@ bool multiply_slab(const Product& p, const IntegerPlan& plan) {
   });
 
   const Cut cut = cut_for(p, plan);
-  const Index parts = ceil_div(k, cut.depth), strips = ceil_div(n, cut.width);
+  const Index band = ceil_div(n, plan.bands);
+  const Index parts = ceil_div(k, cut.depth), strips = ceil_div(band, cut.width);
+  const bool checks_each = parts == 1 && plan.bands == 1;
   float* partial = scratch<float>(Purpose::kPartialSums, (parts - 1) * m * n);
   std::atomic<bool> finite{true};
   parallel_for(workers, ceil_div(m, cut.height) * parts * strips, [&](Index i) {
-    const Index n0 = i % strips * cut.width, n1 = min(n0 + cut.width, n);
+    const Index n0 = i % strips * cut.width, n1 = min(n0 + cut.width, band);
     const Index part = i / strips % parts, k0 = part * cut.depth;
     const Index m0 = i / strips / parts * cut.height;
     float* out = (part == 0 ? p.out : partial + (part - 1) * m * n) + m0 * n + n0;
     const IntegerTask t{p.region(k0, min(k0 + cut.depth, k), n0, n1),
                         arranged + m0 * plan.row_bytes, min(cut.height, m - m0), out, n};
     kernels.multiply(p.w, plan, t);
-    if (parts == 1 && !kernels.all_finite(out, t.m, n1 - n0, n)) finite = false;
+    if (checks_each && !kernels.all_finite(out, t.m, n1 - n0, n)) finite = false;
   });
-  if (parts == 1) return finite;
-  add_partial_sums(partial, parts - 1, m * n, workers, p.out);
+  if (checks_each) return finite;
+  if (parts > 1) add_partial_sums(partial, parts - 1, m * n, workers, p.out);
   return kernels.all_finite(p.out, 1, m * n, 0);
 }
 

@@ -33,6 +33,7 @@ struct IntegerPlan {
   std::uint8_t flip;  // the bits of a code to flip, which adds the bias
   std::uint8_t table[16];  // for kNibbleTable, the levels with their bias
   int unit_log;            // runs of 2^unit_log along the contracted axis share a scale
+  Index bands;             // a task in the first of this many bands of results does each band
   Index width;             // tasks start at multiples of this many results
   Index row_bytes;         // of a row of x, once it is arranged
 };

@@ -52,7 +52,8 @@ bool make_plan(const Stored& w, int contract, Index m, IntegerPlan* plan) {
     plan->codes = Codes::kNibbleTable;
     for (int i = 0; i < 16; ++i) plan->table[i] = int(w.levels[i] * format.whole) + plan->bias;
   }
-  plan->width = !contract ? kWidth : plan->method == Method::kDots ? kDotRows : kPanelWidth;
+  plan->bands = plan->method == Method::kDots ? kBands : 1;
+  plan->width = !contract ? kWidth : plan->method == Method::kDots ? 1 : kPanelWidth;
   plan->row_bytes = arranged_bytes(*plan, k);
   return true;
 }

@@ -98,10 +98,10 @@ __attribute__((noinline)) inline void multiply_panel(const Stored& w, const Inte
   const bool in_tiles = uses_tiles(plan);
   const Index blocks = ceil_div(t.m, in_tiles ? kTileRows : kBlockRows);
   const Index height = in_tiles ? kTileRows : ceil_div(t.m, blocks);
-  const Index lines = ceil_div(kPanelWidth * depth * w.format->bits / 8, kCacheLine * blocks);
+  const Index pace = ceil_div(kPanelWidth * depth * w.format->bits / 8, blocks);
   const Byte* x = t.x + (k >> log) * (in_tiles ? sizeof(TileGroup) : sizeof(Group));
   for (Index i = 0; i < t.m; i += height, x += height * plan.row_bytes) {
-    for (Index line = 0; line < lines; ++line) next.advance(kCacheLine);
+    next.advance(pace);
     const Index rows = min(height, t.m - i);
     Block block = block_for(rows, plan.span);
 #if defined(HIJAX_AMX)
@@ -121,7 +121,8 @@ __attribute__((noinline)) inline void multiply_panel(const Stored& w, const Inte
 
 // Tiles multiply signed levels, so their panels leave out the bias.
 HIJAX_INLINE Bytes for_panel(const IntegerPlan& plan, Bytes quad) {
-  return kHasTiles ? quad - Byte(uses_tiles(plan) ? plan.bias : 0) : quad;
+  const Byte bias = uses_tiles(plan) ? plan.bias : 0;
+  return quad - bias;
 }
 
 // How deep the panel that starts at `k` is. Only a panel's first unit may have begun before it, and
@@ -155,7 +156,7 @@ void panels_across(const Stored& w, const IntegerPlan plan, const IntegerTask& t
     const ScaleTile tile =
         read_affine(w, {r, r + width, 0, units}, 1, unit_of(plan), (kPanelWidth - width) * units);
     const Byte* rows = readable(w.codes + r * stride, span, w.codes_end, Purpose::kCodes);
-    Lookahead next(displaced(w.codes, (r + kPanelWidth) * stride), span, span);
+    Lookahead next(displaced(w.codes, (r + kPanelWidth) * stride), kPanelWidth, stride, stride);
     for (Index k = 0, depth; k < w.cols; k += depth) {
       depth = panel_depth(plan, k, w.cols, kPanelDepth);
       for (int side = 0; side < 2; ++side) {
@@ -193,7 +194,7 @@ void panels_down(const Stored& w, const IntegerPlan plan, const IntegerTask& t) 
         read_affine(w, {unit, unit + units, region.col0, region.col1}, unit_of(plan), 1, kWidth);
     const Index byte_rows = round_up(depth, kRoundingBlock) / 8 * bits;
     const Byte* const first = w.codes + k / 8 * bits * stride + region.col0;
-    Lookahead next(displaced(first, byte_rows * stride), padded, stride);
+    Lookahead next(displaced(first, byte_rows * stride), byte_rows, padded, stride);
     const Byte* rows =
         readable(first, (byte_rows - 1) * stride + padded, w.codes_end, Purpose::kCodes);
     for (Index c = 0; c < cols; c += kWidth) {

@@ -109,14 +109,19 @@ inline void read_blocks(const Stored& w, Index first, Index count, float* __rest
   for (Index i = 0; i < count; ++i) scale[i] = pairs[2 * i], shift[i] = pairs[2 * i + 1];
 }
 
-// The numbers for a region of W that is cut into units of `unit_rows` by `unit_cols`, each of which
-// lies in one block. The region counts units. After them come `spare` zeros.
-inline ScaleTile read_units(const Stored& w, const Region& units, Index unit_rows, Index unit_cols,
-                            Index spare) {
+// Room for `count` numbers of each kind, in rows of `stride`.
+HIJAX_INLINE ScaleTile room_for(const Stored& w, Index count, Index stride) {
+  const bool is_shifted = w.shift_kind != Shift::kNone;
+  return {scratch<float>(Purpose::kScales, count + kSlack),
+          is_shifted ? scratch<float>(Purpose::kShifts, count + kSlack) : nullptr, stride};
+}
+
+// Writes the numbers for a region of W that is cut into units of `unit_rows` by `unit_cols`, each of
+// which lies in one block. The region counts units. After them come `spare` zeros.
+inline void read_units(const Stored& w, const Region& units, Index unit_rows, Index unit_cols,
+                       Index spare, const ScaleTile& tile) {
   const Index rows = units.row1 - units.row0, cols = units.col1 - units.col0;
   const Index size = rows * cols + spare + kSlack;
-  ScaleTile tile{scratch<float>(Purpose::kScales, size), nullptr, cols};
-  if (w.shift_kind != Shift::kNone) tile.shift = scratch<float>(Purpose::kShifts, size);
   float* const parts[] = {tile.scale, tile.shift};
 
   const bool same_cols = unit_cols >= w.block_cols;
@@ -144,18 +149,24 @@ inline ScaleTile read_units(const Stored& w, const Region& units, Index unit_row
   for (float* part : parts) {
     for (Index i = rows * cols; part && i < size - kLanes; i += kLanes) store(part + i, Floats{});
   }
-  return tile;
+}
+
+HIJAX_INLINE ScaleTile room_for(const Stored& w, const Region& units, Index spare) {
+  const Index cols = units.col1 - units.col0;
+  return room_for(w, (units.row1 - units.row0) * cols + spare, cols);
 }
 
 inline ScaleTile read_scales(const Stored& w, const Region& blocks) {
-  return read_units(w, blocks, w.block_rows, w.block_cols, 0);
+  const ScaleTile tile = room_for(w, blocks, 0);
+  read_units(w, blocks, w.block_rows, w.block_cols, 0, tile);
+  return tile;
 }
 
 // For an integer kernel: zero points become offsets, and the scale of a group that might overflow
 // the weight's dtype becomes NaN.
-inline ScaleTile read_affine(const Stored& w, const Region& units, Index unit_rows, Index unit_cols,
-                             Index spare) {
-  const ScaleTile tile = read_units(w, units, unit_rows, unit_cols, spare);
+inline void read_affine(const Stored& w, const Region& units, Index unit_rows, Index unit_cols,
+                        Index spare, const ScaleTile& tile) {
+  read_units(w, units, unit_rows, unit_cols, spare, tile);
   const Index count = (units.row1 - units.row0) * tile.stride;
   float* __restrict scale = tile.scale, * __restrict shift = tile.shift;
   if (w.shift_kind == Shift::kZeroPoint) {
@@ -169,6 +180,12 @@ inline ScaleTile read_affine(const Stored& w, const Region& units, Index unit_ro
       store(scale + i, load<Ints>(scale + i) | (bound >= limit));
     }
   }
+}
+
+inline ScaleTile read_affine(const Stored& w, const Region& units, Index unit_rows, Index unit_cols,
+                             Index spare) {
+  const ScaleTile tile = room_for(w, units, spare);
+  read_affine(w, units, unit_rows, unit_cols, spare, tile);
   return tile;
 }
 

@@ -62,12 +62,15 @@ HIJAX_INLINE Ints lane_numbers() {
 
 // `p`, or if fewer than `span` bytes lie between it and `end`, a copy that is padded with zeros.
 // Kernels read whole vectors from it, and what lies beyond an edge of W meets a zero or is dropped.
-HIJAX_INLINE const Byte* readable(const Byte* p, Index span, const Byte* end, Purpose purpose) {
+HIJAX_INLINE const Byte* readable(const Byte* p, Index span, const Byte* end, Byte* copy) {
   if (__builtin_expect(end - p >= span, 1)) return p;
-  Byte* copy = scratch<Byte>(purpose, span);
   std::memcpy(copy, p, end - p);
   std::memset(copy + (end - p), 0, span - (end - p));
   return copy;
+}
+
+HIJAX_INLINE const Byte* readable(const Byte* p, Index span, const Byte* end, Purpose purpose) {
+  return end - p >= span ? p : readable(p, span, end, scratch<Byte>(purpose, span));
 }
 
 }  // namespace hijax::HIJAX_ISA::bytes
