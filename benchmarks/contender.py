@@ -8,22 +8,24 @@ that work and answers with the seconds. For any other line, it saves its logits 
 """
 
 import functools
+import itertools
 import json
 import os
 import pathlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "docs" / "examples"))
 
 DECODED, PROMPT = 64, 256
 ROOM = {"decode": 128, "prompt": PROMPT}  # the length of the KV cache
 
-# Takes tokens and the position of the first, and gives the logits after the last.
-Step = Callable[[np.ndarray, int], np.ndarray]
+# Takes tokens and the position of the first, and gives a row of logits for the last.
+Step = Callable[[np.ndarray, int], ArrayLike]
 Begin = Callable[[int], Step]
 
 
@@ -64,10 +66,10 @@ def with_hijax(folder: str, file: str, style: str) -> Begin:
             cache = jax.tree.map(lambda x: hijax_qarray.quantize(x, round_writes=True), cache)
         jax.block_until_ready(cache)
 
-        def step(tokens: np.ndarray, start: int) -> np.ndarray:
+        def step(tokens: np.ndarray, start: int) -> ArrayLike:
             nonlocal cache
             logits, cache = run(weights, tokens, cache, start)
-            return np.asarray(logits)[0]
+            return logits
 
         return step
 
@@ -85,13 +87,19 @@ def with_llama_cpp(folder: str, file: str, style: str) -> Begin:
         model.n_tokens = start
         model.eval(tokens.tolist())
         logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
-        return np.ctypeslib.as_array(logits, (model.n_vocab(),)).copy()
+        return np.ctypeslib.as_array(logits, (1, model.n_vocab())).copy()
 
     return lambda room: step
 
 
+def one_behind(results: Iterable[ArrayLike]) -> Iterator[np.ndarray]:
+    """Waits for each result only once the next step has been started, as the example does."""
+    for result, _ in itertools.pairwise(itertools.chain(results, [None])):
+        yield np.asarray(result)[0]
+
+
 def serve(begin: Begin, tokens: np.ndarray) -> None:
-    print(begin(ROOM["decode"])(tokens[:1], 0).argmax(), flush=True)
+    print(np.asarray(begin(ROOM["decode"])(tokens[:1], 0)).argmax(), flush=True)
     runs = {"decode": [(n, n + 1) for n in range(DECODED)], "prompt": [(0, PROMPT)]}
     logits = {}
     for line in map(str.strip, sys.stdin):
@@ -100,7 +108,7 @@ def serve(begin: Begin, tokens: np.ndarray) -> None:
             print(0, flush=True)
             continue
         step, began = begin(ROOM[line]), time.perf_counter()
-        logits[line] = [step(tokens[start:end], start) for start, end in runs[line]]
+        logits[line] = list(one_behind(step(tokens[a:b], a) for a, b in runs[line]))
         print(time.perf_counter() - began, flush=True)
 
 

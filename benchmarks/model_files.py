@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 import pathlib
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -19,9 +20,10 @@ from tokenizers import Tokenizer
 
 import hijax
 from hijax_hub import load_model, save_gguf
+from hijax_qarray import QArray, Transformed, quantize_like
 
 TEXT = pathlib.Path(__file__).parents[1] / "docs" / "examples" / "text.txt"
-GROUPS = {"int4": 32, "int8": None}
+GROUPS = {"int4": 32, "iq4_nl": 32, "int8": None}
 
 
 class Files:
@@ -49,7 +51,7 @@ class Files:
         """By this hijax, or by the one that the Python `baseline` has, with the options of 0.1.0."""
         common = {} if baseline else {"scale_dtype": "float16", "activations": "int8"}
         own = {"format": format, "group_size": GROUPS[format]}
-        signed = {"calibration": "signed"} if format == "int4" and not baseline else {}
+        signed = {"calibration": "signed"} if format != "int8" and not baseline else {}
         options = json.dumps({PROJECTIONS: common | own | signed, ENDS: common})
         command = [baseline or sys.executable, contender.__file__, "quantize", self.source]
         write = lambda path: subprocess.run([*command, path, options], check=True)
@@ -60,6 +62,21 @@ class Files:
         arrange = hijax.lift(OtherLlama.from_config(self.config, style).arrange, strict=True)
         write = lambda path: hijax.save(path, arrange(hijax.load(self.quantized(format))))
         return self._once(f"{format} {style}.safetensors", write)
+
+    def transformed(self, format: str) -> pathlib.Path:
+        """As `calibrate` would give them, with every input both scaled and rotated."""
+
+        def transform(q: QArray) -> Transformed:
+            exponents = jax.random.randint(jax.random.key(0), q.shape[1:], -16, 16).astype("int8")
+            w = Transformed(q, exponents, jax.numpy.array(True), roles="oi", axis=-1, block=32)
+            return quantize_like(hijax.materialize(q), w)
+
+        def write(path: pathlib.Path) -> None:
+            weights = hijax.load(self.quantized(format))
+            is_chosen = lambda name: re.search(PROJECTIONS, name)
+            hijax.save(path, weights | {k: transform(q) for k, q in weights.items() if is_chosen(k)})
+
+        return self._once(f"{format} transformed.safetensors", write)
 
     def gguf(self, kind: str) -> pathlib.Path:
         """Quantized by llama.cpp."""

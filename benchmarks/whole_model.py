@@ -136,6 +136,8 @@ def styles(folder: pathlib.Path) -> tuple[Files, dict[str, Entry]]:
     usual = files.quantized("int4")
     entries = {"as in the example": Entry(usual), "int8 cache": Entry(usual, style="int8 cache")}
     entries |= {s: Entry(files.arranged("int4", s), style=s, twin=usual) for s in STYLES}
+    entries["iq4_nl"] = Entry(files.quantized("iq4_nl"))
+    entries["scaled and rotated inputs"] = Entry(files.transformed("int4"))
     return files, entries
 
 

@@ -19,7 +19,7 @@ from llama_model import Llama
 
 import hijax
 from hijax_hub import load_adapters, load_model
-from hijax_qarray import quantize_tree
+from hijax_qarray import quantize_tree, with_activations
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROJECTIONS = r"_proj\.weight$"
@@ -56,9 +56,8 @@ def quantized(weights, format):
         options["scale_dtype"] = "float16"
     calibration = "signed" if format.startswith(("int", "iq")) else "absmax"
     weights = quantize_tree(weights, format, select=PROJECTIONS, calibration=calibration, **options)
-    return quantize_tree(
-        weights, "int8", select=ENDS, axis=-1, group_size=32, scale_dtype="float16"
-    )
+    options["scale_dtype"] = "float16"
+    return quantize_tree(weights, "int8", select=ENDS, **options)
 
 
 @functools.partial(hijax.jit, static_argnums=0, donate_argnums=3)
@@ -71,11 +70,13 @@ def step(model, weights, tokens, cache, start):
 
 def generate(model, weights, prompt, count):
     """Yield the `count` likeliest tokens after the prompt, one at a time."""
-    tokens, cache, start = np.array(prompt, np.int32), model.empty_cache(len(prompt) + count), 0
-    for _ in range(count):
-        chosen, cache = step(model, weights, tokens, cache, start)
-        tokens, start = np.asarray(chosen), start + len(tokens)
-        yield int(tokens[0])
+    cache = model.empty_cache(len(prompt) + count)
+    chosen, cache = step(model, weights, np.array(prompt, np.int32), cache, 0)
+    for start in range(len(prompt), len(prompt) + count - 1):
+        # The next step is started before this token is read, so Python works while JAX does.
+        before, (chosen, cache) = chosen, step(model, weights, chosen, cache, start)
+        yield before.item()
+    yield chosen.item()
 
 
 def run(options):
@@ -93,6 +94,8 @@ def run(options):
         raise ValueError(f"{options.model} is quantized already. Leave out --format.")
     if is_plain and options.format != "none":
         weights = quantized(weights, options.format or "int8")
+    if options.activations == "int8" and options.format != "none":
+        weights = with_activations(weights, "int8")
     if options.adapters:
         weights = load_adapters(options.adapters, weights)
 
@@ -120,6 +123,8 @@ def main():
     add("--prompt", default="The river rose in the night, and by morning")
     add("--tokens", type=int, default=48, help="how many to generate, at most")
     add("--format", help="what to quantize float weights to, or none (default: int8)")
+    rounding = "int8 rounds them in each product, as llama.cpp does, and is faster (default: int8)"
+    add("--activations", choices=["int8", "float"], default="int8", help=rounding)
     add("--adapters", metavar="FOLDER", help="a PEFT adapter to apply")
     try:
         run(parser.parse_args())
