@@ -167,6 +167,7 @@ class Smol:
         """llama.cpp's own mix of types of this name, made with the importance matrix."""
         entry, floats = llama_cpp.llama_model_imatrix_data, ctypes.POINTER(ctypes.c_float)
         entries = [entry(k, x.ctypes.data_as(floats), x.size) for k, x in self.importance.items()]
+        llama_cpp.set_verbose(False)
         params = llama_cpp.llama_model_quantize_default_params()
         params.imatrix = (entry * (len(entries) + 1))(*entries)
         params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")

@@ -12,7 +12,7 @@ import qwix
 from timing import interleaved, memory_bandwidth, table
 
 import hijax
-from hijax_qarray import matmul_q, quantize
+from hijax_qarray import matmul_q, quantize, with_activations
 
 SIZE, DEPTH = 4096, 8
 ROUNDS = {1: 15, 8: 7, 256: 3}
@@ -84,9 +84,10 @@ def contenders(dtype: str) -> tuple[dict[str, Runner], dict[str, int]]:
         by_output = [q.T for q in by_input]
         add(f"hijax {format}", matmul_q, by_input)
         add(f"hijax {format}, [out, in] layout", lambda x, q: x @ q.T, by_output)
-        if format == "int4":
-            with_int8 = lambda x, q: matmul_q(quantize(x, group_size=32), q)
-            add("hijax int4, int8 activations", with_int8, by_input)
+        if format != "nf4":
+            name, rounding = f"hijax {format}, int8 activations", with_activations(by_input, "int8")
+            add(name, matmul_q, rounding)
+            add(f"{name}, [out, in] layout", lambda x, q: x @ q.T, [q.T for q in rounding])
         if on_cpu:
             add(f"hijax {format}, XLA only", matmul_q, by_input, kernels=False)
 

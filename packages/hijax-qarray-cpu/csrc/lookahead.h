@@ -10,8 +10,10 @@ namespace hijax::HIJAX_ISA {
 
 class Lookahead {
  public:
-  // About how many bytes to stay ahead by, which gives each run a page.
-  static constexpr Index kRuns = 8, kBytes = kRuns << 12;
+  static constexpr Index kRuns = 8, kPage = 4096;
+
+  // How many rows to stay ahead by, so that each run has a page.
+  static HIJAX_INLINE Index rows_for(Index width) { return kRuns * ceil_div(kPage, max(width, 1)); }
 
   // It fetches `width` bytes of each of `rows` rows from `p` on, then of as many more, and so on.
   Lookahead(const void* p, Index rows, Index width, Index stride) : p_(p) {

@@ -91,7 +91,7 @@ void sweep(const Stored& w, const IntegerPlan& plan, const IntegerTask& t) {
   std::memset(totals, 0, t.m * padded * sizeof(float));
 
   const Index byte_rows = size / 8 * bits, pace = ceil_div(bits * kWidth, t.m);
-  const Index ahead = round_up(max(Lookahead::kBytes / padded, 1), byte_rows);
+  const Index ahead = round_up(Lookahead::rows_for(padded), byte_rows);
   Lookahead next(displaced(w.codes, (region.row0 / 8 * bits + ahead) * stride + region.col0), ahead,
                  padded, stride);
   ScaleTile tile{};

@@ -30,7 +30,7 @@ void rows_block(const Weight& weight, const Task& task, Index i, Index r, Index 
   }
   const float* scales = w.scale + r / w.block_rows * w.scale_stride;
   const std::uint8_t* codes = code_at(w, r, t.col0);
-  Lookahead next(codes, rows / kRowsPerByte * w.code_stride, t.col1 - t.col0, w.code_stride);
+  Lookahead next = after(w, t, codes, ceil_div(rows, kRowsPerByte));
   for (Index c = t.col0; c < t.col1; c += kWidth) {
     const std::uint8_t* p = codes + (c - t.col0);
     prefetch_next_scales(w, scales, c, kWidth);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "floats/dequantize.h"
+#include "lookahead.h"
 
 namespace hijax::HIJAX_ISA {
 
@@ -36,24 +37,11 @@ bool absorbs_factors(const Task& t, Index k) {
   return true;
 }
 
-// Reading down a chunk jumps from row to row, which the hardware does not foresee. Meanwhile this
-// fetches the rows that come next in the order of their addresses, which memory serves fastest.
-class Lookahead {
- public:
-  // The region starts `bytes` after `p`, and has rows of `width` bytes.
-  Lookahead(const std::uint8_t* p, Index bytes, Index width, Index stride)
-      : p_(p), at_(bytes), end_(bytes + width), width_(width), stride_(stride) {}
-
-  HIJAX_INLINE void advance(Index bytes) {
-    prefetch(p_, at_);
-    at_ += bytes;
-    if (__builtin_expect(at_ >= end_, 0)) end_ += stride_, at_ = end_ - width_;
-  }
-
- private:
-  const std::uint8_t* p_;
-  Index at_, end_, width_, stride_;
-};
+// Reading down a chunk jumps from row to row, which the hardware does not foresee. So a kernel that
+// is about to read `rows` rows of the task from `codes` on has this fetch the next ones.
+HIJAX_INLINE Lookahead after(const Weight& w, const Task& t, const std::uint8_t* codes, Index rows) {
+  return {displaced(codes, rows * w.code_stride), rows, t.col1 - t.col0, w.code_stride};
+}
 
 // Fetches the next block's scales for `count` columns.
 HIJAX_INLINE void prefetch_next_scales(const Weight& w, const float* scales, Index col,
@@ -120,7 +108,7 @@ void fused_contract_rows(const Weight& weight, const Task& task) {
         x[k] = kFactors ? from[k] * factor : from[k];
       }
       const std::uint8_t* codes = code_at(w, r, t.col0);
-      Lookahead next(codes, rows / kRowsPerByte * w.code_stride, t.col1 - t.col0, w.code_stride);
+      Lookahead next = after(w, t, codes, ceil_div(rows, kRowsPerByte));
       for (Index c = t.col0; c < t.col1; c += kChunk) {
         const std::uint8_t* p = codes + (c - t.col0);
         prefetch_next_scales(w, scales, c, kChunk);
