@@ -27,8 +27,10 @@ CONFORMANCE = sorted(map(str, ROOT.glob("packages/*/tests/*_conformance.py")))
 TEST_TOOLS = ["pytest-xdist", "hypothesis", "optax", "flax", "equinox", "orbax-checkpoint", "nox"]
 TEST_TOOLS += ["mypy", "tokenizers>=1"]
 EXAMPLE_TOOLS = ["huggingface_hub", "tokenizers>=1", "optax"]
-PEERS = ["llama-cpp-python", "transformers", "accelerate", "compressed-tensors", "bitsandbytes"]
+PEERS = ["transformers", "accelerate", "compressed-tensors", "bitsandbytes"]
 PEERS += ["peft", "mlx[cpu]" if sys.platform == "linux" else "mlx", "torch==2.13.0"]
+BENCH_JAX = "jax!=0.12.2"  # Flax, which Qwix imports, fails on that one.
+FIRST_RELEASE = "7828853"
 
 
 def source(package: str) -> str:
@@ -45,6 +47,14 @@ def install(session: nox.Session, *extra: str) -> None:
     if not HAS_COMPILER:
         session.warn("There is no C++ compiler, so quantized products will run on XLA alone.")
     session.install(*EDITABLE, *WITH_KERNELS, *extra)
+
+
+def install_llama_cpp(session: nox.Session) -> None:
+    """It is compiled for this machine, in some minutes. Prebuilt copies can be far slower."""
+    # GCC 12 drops the stores that describe AMX's tiles, and llama.cpp then crashes.
+    cpu = pathlib.Path("/proc/cpuinfo")
+    has_amx = cpu.exists() and "amx_int8" in cpu.read_text()
+    session.install("llama-cpp-python", env={"CXXFLAGS": "-fno-tree-dse -fno-dse"} if has_amx else {})
 
 
 def pytest(session: nox.Session) -> None:
@@ -155,6 +165,7 @@ def llama(session: nox.Session) -> None:
 def peers(session: nox.Session) -> None:
     """Check files and logits against llama.cpp, Transformers, PEFT and the other formats' makers."""
     install(session, *PEERS)
+    install_llama_cpp(session)
     # These models are large enough to need the optimized code that conftest.py turns off.
     flags = "--xla_force_host_platform_device_count=1 --xla_backend_optimization_level=3"
     options = ["-q", "-s", "-o", "python_files=peer_*.py", *session.posargs]
@@ -189,20 +200,37 @@ def multihost(session: nox.Session) -> None:
     session.run("python", "docs/examples/multihost.py")
 
 
+def install_release(session: nox.Session) -> str:
+    """Put the first release in an environment of its own, and return that one's Python."""
+    folder = pathlib.Path(session.create_tmp(), "release").resolve()
+    url = f"git+{ROOT.as_uri()}@{FIRST_RELEASE}#subdirectory=packages"
+    packages = [f"{url}/{name}" for name in ("hijax-core", "hijax-qarray", KERNELS)]
+    session.install("uv")
+    session.run("uv", "venv", "-q", "--allow-existing", "--python", f"{session.bin}/python", folder)
+    session.run("uv", "pip", "install", "-q", "--python", folder, BENCH_JAX, *packages)
+    return f"{folder}/bin/python"
+
+
 @nox.session(python=find_python(12))
 def bench(session: nox.Session) -> None:
-    """Measure speed, memory and accuracy beside dense JAX, Qwix and ONNX Runtime."""
-    accelerator = filter(None, (PLATFORMS["_EXTRAS"][name]() for name in ("gpu", "tpu")))
-    peers = [
-        "qwix",
-        "jax!=0.12.2",
-        "onnx",
-        "onnxruntime",
-    ]  # Qwix's Flax fails to import on that JAX.
-    install(session, *EXAMPLE_TOOLS, *peers, "matplotlib", *accelerator)
-    session.run(
-        "python", "benchmarks/run.py", *(session.posargs or ["--chart", "docs/products.png"])
-    )
+    """Measure speed, memory and accuracy beside llama.cpp, dense JAX, Qwix and ONNX Runtime."""
+    accelerator = list(filter(None, (PLATFORMS["_EXTRAS"][name]() for name in ("gpu", "tpu"))))
+    peers = ["qwix", "onnx", "onnxruntime"]
+    install(session, BENCH_JAX, *EXAMPLE_TOOLS, *peers, "matplotlib", *accelerator)
+    options = session.posargs or ["--chart", "docs/products.png"]
+    if not accelerator:
+        install_llama_cpp(session)
+        options += ["--baseline", install_release(session), "--files", f"{session.cache_dir}/models"]
+    session.run("python", "benchmarks/run.py", *options)
+
+
+@nox.session
+def calibration(session: nox.Session) -> None:
+    """Measure what `calibrate` gains and costs, beside llama.cpp. It takes an hour on two cores."""
+    install(session, *EXAMPLE_TOOLS, "matplotlib", "scikit-image")
+    install_llama_cpp(session)
+    options = session.posargs or ["--chart", "docs/calibration.png"]
+    session.run("python", "benchmarks/calibration.py", *options)
 
 
 @nox.session

@@ -16,7 +16,7 @@ import numpy as np
 from timing import interleaved, table
 
 import hijax
-from hijax_qarray import QArray, matmul_q, quantize
+from hijax_qarray import QArray, matmul_q, quantize, quantize_tree
 from hijax_tuple import make_tup
 
 
@@ -55,6 +55,19 @@ def dispatch(count: int) -> float:
     ours, theirs = (jit(lambda x, ws: x + 1, keep_unused=True) for jit in (hijax.jit, jax.jit))
     found = interleaved({"hi": lambda: ours(x, hi), "twin": lambda: theirs(x, twins)}, 21, 200)
     return found["hi"] / found["twin"]
+
+
+def nnx_call(count: int) -> float:
+    """A call of `count` small layers through `nnx.jit`: lifted and quantized, over plain floats."""
+    from flax import nnx
+
+    rngs, x = nnx.Rngs(0), jnp.ones((1, 64))
+    dense = nnx.Sequential(*(nnx.Linear(64, 64, rngs=rngs) for _ in range(count)))
+    small = quantize_tree(dense, select="kernel", axis=0)
+    call = lambda model, x: model(x)
+    ours, theirs = nnx.jit(hijax.lift(call)), nnx.jit(call)
+    found = interleaved({"hi": lambda: ours(small, x), "float": lambda: theirs(dense, x)}, 11, 20)
+    return found["hi"] / found["float"]
 
 
 def tracing(count: int, rounds: int) -> dict[str, float]:
@@ -104,6 +117,10 @@ def run() -> str:
     rows = [
         [f"`hijax.jit` dispatch with {n} hi arguments", f"{dispatch(n):.2f} times a pytree call"]
         for n in (1, 100)
+    ]
+    rows += [
+        [f"`nnx.jit(hijax.lift(f))` on {n} small layers", f"{nnx_call(n):.2f} times the float model"]
+        for n in (2, 100)
     ]
     for name in "matmul_q", "x @ q":
         ratio, growth = hundred[name] / hundred["twin"], thousand[name] / hundred[name]

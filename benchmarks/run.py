@@ -10,6 +10,7 @@ import language_model
 import overhead
 import products
 import sparse
+import whole_model
 
 import hijax
 
@@ -40,7 +41,13 @@ def draw(speeds: dict[str, dict[int, float]], dtype: str, path: pathlib.Path) ->
 
 
 def main() -> None:
+    on_cpu = {
+        "llama": lambda: whole_model.beside_llama_cpp(options.files, options.baseline),
+        "styles": lambda: whole_model.in_other_styles(options.files),
+        "rounding": lambda: whole_model.cost_of_rounding(options.files),
+    }
     others = {
+        **(on_cpu if jax.default_backend() == "cpu" else {}),
         "overhead": overhead.run,
         "sparse": sparse.run,
         "decoding": language_model.decoding,
@@ -55,6 +62,10 @@ def main() -> None:
         choices=["float32", "bfloat16"],
         default="float32" if jax.default_backend() == "cpu" else "bfloat16",
         help="of the products' activations and dense weights (default: bfloat16 on an accelerator)",
+    )
+    parser.add_argument("--baseline", metavar="PYTHON", help="one with an older hijax, to compare")
+    parser.add_argument(
+        "--files", type=pathlib.Path, default="build/models", help="where to keep 5 GB of models"
     )
     options = parser.parse_args()
     if unknown := set(options.parts) - {"products", *others}:

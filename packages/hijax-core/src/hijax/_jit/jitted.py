@@ -28,7 +28,6 @@ Owner = TypeVar("Owner")
 
 _UNSPECIFIED: Any = inspect.signature(jax.jit).parameters["in_shardings"].default
 _CHOICES = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
-_ARRAYS = Crossing.ARRAYS
 _flatten = jax.tree_util.default_registry.flatten
 _at_top_level = tracing.at_top_level
 # A new object for each state of the settings that affect tracing.
@@ -98,14 +97,30 @@ class Jitted(Generic[P, R]):
         if self._in is None:
             self._in = _UNSPECIFIED
         self._has_shardings = self._in is not _UNSPECIFIED or self._out is not _UNSPECIFIED
+        self._has_options = self._has_shardings or self._choices.has_static
         self._options = options
-        self._compiled: dict[object, Any] = {}
+        self._compiled: dict[object, jax.stages.Wrapped] = {}
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if kwargs or self._has_options or not _at_top_level():
+            return self._call(args, kwargs)
+        # The usual call is written out here, since a Python call is a twentieth of its time.
+        groups, tree = _flatten(args)
+        form: list[object] = [tree]
+        for index, leaf in enumerate(groups):
+            if type(leaf) in value_classes:
+                builder, groups[index] = getattr(leaf, "_parts", None) or parts_of(leaf)
+                form += index, builder
+        if (function := self._compiled.get(key := tuple(form))) is None:
+            function = self._remember(key, self._prepare(Crossing.ARRAYS, args, kwargs)[0])
+        result = function(*groups)
+        return result.build() if type(result) is Results else result
+
+    def _call(self, args: Sequence[Tree], kwargs: Mapping[str, Tree]) -> Tree:
         if self._has_shardings and tracing.is_jit_disabled():
             return self._fun(*args, **kwargs)
         if _at_top_level():
-            crossing = _ARRAYS
+            crossing = Crossing.ARRAYS
         elif self._has_shardings or has_explicit_axes():
             # JAX's vmap of a jit cannot tell a hi type which mesh axis the batch is sharded over.
             crossing = Crossing.OPENED
@@ -132,7 +147,7 @@ class Jitted(Generic[P, R]):
 
     def _prepare(
         self, crossing: Crossing, args: Sequence[Tree], kwargs: Mapping[str, Tree]
-    ) -> tuple[Any, list[Any]]:
+    ) -> tuple[jax.stages.Wrapped, list[Any]]:
         """The `jax.jit` function for this form of call, and its arguments, one for each leaf."""
         static: Static = ()
         if self._choices.has_static:
@@ -141,7 +156,7 @@ class Jitted(Generic[P, R]):
         # Shardings are spread over types, and those of the results depend on JAX's settings too.
         typed = (_settings(), *map(values.typeof, groups)) if self._has_shardings else ()
         builders: list[Builder] = [None] * len(groups)
-        if crossing is _ARRAYS:
+        if crossing is Crossing.ARRAYS:
             for index, leaf in enumerate(groups):
                 if type(leaf) in value_classes:
                     builders[index], groups[index] = getattr(leaf, "_parts", None) or parts_of(leaf)
@@ -149,16 +164,20 @@ class Jitted(Generic[P, R]):
             groups = open_tree(groups, carry=True)
         key = crossing, tree, static, typed, *builders
         if (function := self._compiled.get(key)) is None:
-            if len(self._compiled) >= 4096:
-                self._compiled.clear()
             arguments = Arguments(tree, static)
             body = Body(self._fun, arguments, crossing, builders, self._out is not _UNSPECIFIED)
-            function = self._compiled[key] = self._compile(body, arguments, groups, typed[1:])
+            function = self._remember(key, self._compile(body, arguments, groups, typed[1:]))
         return function, groups
+
+    def _remember(self, key: object, function: jax.stages.Wrapped) -> jax.stages.Wrapped:
+        if len(self._compiled) >= 4096:
+            self._compiled.clear()
+        self._compiled[key] = function
+        return function
 
     def _compile(
         self, body: Body, arguments: Arguments, groups: Sequence[object], avals: Sequence[object]
-    ) -> Any:
+    ) -> jax.stages.Wrapped:
         options: dict[str, Any] = dict(
             self._options, donate_argnums=self._choices.donated(arguments)
         )
@@ -190,7 +209,7 @@ class Jitted(Generic[P, R]):
         dynamic, named = arguments.tree.unflatten(leaves)
         signature, _ = signature_of(arguments.without_static(dynamic), named)
         keeping_types = Crossing.OPENED if self._has_shardings else Crossing.WHOLE
-        return Stage(traced(_ARRAYS), signature, lambda: traced(keeping_types).jaxpr)
+        return Stage(traced(Crossing.ARRAYS), signature, lambda: traced(keeping_types).jaxpr)
 
     def lower(self, /, *args: object, **kwargs: object) -> Stage:
         """Lower the function ahead of time. A hi argument may be given as its type."""
