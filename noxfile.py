@@ -54,7 +54,9 @@ def install_llama_cpp(session: nox.Session) -> None:
     # GCC 12 drops the stores that describe AMX's tiles, and llama.cpp then crashes.
     cpu = pathlib.Path("/proc/cpuinfo")
     has_amx = cpu.exists() and "amx_int8" in cpu.read_text()
-    session.install("llama-cpp-python", env={"CXXFLAGS": "-fno-tree-dse -fno-dse"} if has_amx else {})
+    session.install(
+        "llama-cpp-python", env={"CXXFLAGS": "-fno-tree-dse -fno-dse"} if has_amx else {}
+    )
 
 
 def pytest(session: nox.Session) -> None:
@@ -220,7 +222,12 @@ def bench(session: nox.Session) -> None:
     options = session.posargs or ["--chart", "docs/products.png"]
     if not accelerator:
         install_llama_cpp(session)
-        options += ["--baseline", install_release(session), "--files", f"{session.cache_dir}/models"]
+        options += [
+            "--baseline",
+            install_release(session),
+            "--files",
+            f"{session.cache_dir}/models",
+        ]
     session.run("python", "benchmarks/run.py", *options)
 
 

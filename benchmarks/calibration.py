@@ -40,7 +40,7 @@ SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "
 WINDOW, SAMPLES, MEASURED = 512, 8192, 2048
 GROUPS = {"group_size": 32, "scale_dtype": "float16"}
 OURS = ("int3", "int4", "iq4_nl", "int5")
-THEIRS = ("Q3_K_M", "Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q4_K_M")
+THEIRS = ("Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q4_K_M")
 GGUF_NAMES = {
     "self_attn.q": "attn_q",
     "self_attn.k": "attn_k",

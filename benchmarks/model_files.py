@@ -74,7 +74,9 @@ class Files:
         def write(path: pathlib.Path) -> None:
             weights = hijax.load(self.quantized(format))
             is_chosen = lambda name: re.search(PROJECTIONS, name)
-            hijax.save(path, weights | {k: transform(q) for k, q in weights.items() if is_chosen(k)})
+            hijax.save(
+                path, weights | {k: transform(q) for k, q in weights.items() if is_chosen(k)}
+            )
 
         return self._once(f"{format} transformed.safetensors", write)
 

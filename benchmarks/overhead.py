@@ -119,7 +119,10 @@ def run() -> str:
         for n in (1, 100)
     ]
     rows += [
-        [f"`nnx.jit(hijax.lift(f))` on {n} small layers", f"{nnx_call(n):.2f} times the float model"]
+        [
+            f"`nnx.jit(hijax.lift(f))` on {n} small layers",
+            f"{nnx_call(n):.2f} times the float model",
+        ]
         for n in (2, 100)
     ]
     for name in "matmul_q", "x @ q":

@@ -151,6 +151,11 @@ def jacobian(m, q):
     assert (found[0], found[1]) == (3, 2)
 
 
+def reverse_jacobian(m, q):
+    found = m.jacrev(lambda t: t[0] * t[1])(make_tup(2.0, 3.0))
+    assert (found[0], found[1]) == (3, 2)
+
+
 def mapped(m, q):
     same(m.map(dequantize, q, batch_size=3), DENSE)
 
@@ -194,6 +199,7 @@ LIMITS = {
     called_back: AttributeError,
     exported: ValueError,
     jacobian: TypeError,
+    reverse_jacobian: AttributeError,
 }
 
 

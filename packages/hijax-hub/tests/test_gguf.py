@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import hijax
 from hijax._cli import main
 from hijax_hub import Permuted, save_gguf
-from hijax_qarray import from_codes, quantize
+from hijax_qarray import Transformed, from_codes, quantize
 from hijax_rank1 import lora
 
 TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
@@ -264,6 +264,10 @@ def test_a_transposed_value_is_written_by_its_own_rows(rng, path):
         (lambda w: quantize(w[:, :48], "int8"), "multiple of 32"),
         (lambda w: lora(w, w[:, :1], w[:1]), "merge_adapters"),
         (lambda w: Permuted(w, jnp.arange(64)), "no such type"),
+        (
+            lambda w: Transformed(quantize(w), jnp.int8(w[0]), jnp.array(True), "oi", -1, 32),
+            'method="plain"',
+        ),
         (lambda w: w > 0, "is bool"),
         (
             lambda w: from_codes(

@@ -117,6 +117,9 @@ LOSSES = {
     "operators": lambda u, v, x: jnp.sum(
         hijax.lift(jnp.matmul)(x, 2 * low_rank(u, v).T + outer(u[:, 1], v[0])) ** 2
     ),
+    "narrow operand": lambda u, v, x: jnp.sum(
+        hijax.lift(jnp.matmul)(x.astype(jnp.bfloat16), low_rank(u, v)) ** 2
+    ),
     "factored product": lambda u, v, x: jnp.sum(
         matmul_r1(x, low_rank(u, v) @ low_rank(v.T, u.T)) ** 2
     ),

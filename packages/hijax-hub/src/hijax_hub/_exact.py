@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from hijax_qarray import QArray
+from hijax_qarray import QArray, Transformed
 from hijax_rank1 import LoRA
 
 
@@ -23,6 +23,8 @@ def check_is_array(name: str, value: Any, advice: str) -> None:
         raise TypeError(f"{name!r} is a tracer. Save outside jit and other transformations.")
     if isinstance(value, LoRA):
         advice = f"Write its factors with save_adapters, or call merge_adapters first. {advice}"
+    if isinstance(value, Transformed):
+        advice = 'Calibrate with method="plain"'
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         refuse(name, value, "the format has no such type", advice)
 

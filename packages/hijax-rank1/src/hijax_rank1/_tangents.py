@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import hijax
@@ -46,10 +47,10 @@ def _tangent_product_transpose(
         unknown, known, is_matrix = right, left, tangent_side == 1
         theirs, own, out = labels_of(dot, known.ndim, unknown.aval.ndim)
     terms, aval = [Term(known, theirs), Term(cotangent, out)], unknown.aval
-    # Converting each factor is not converting their product: it may underflow, or be complex.
-    same_dtypes = known.dtype == cotangent.dtype == aval.dtype
-    if is_matrix and same_dtypes and (factors := _as_factors(terms, own, aval)):
-        unknown.accum(hijax.materialize(low_rank(*factors)))
+    # Narrowing each factor is not narrowing their product: it may underflow, or be complex.
+    only_widens = all(np.can_cast(x.dtype, aval.dtype) for x in (known, cotangent))
+    if is_matrix and only_widens and (factors := _as_factors(terms, own, aval)):
+        unknown.accum(hijax.materialize(low_rank(*(x.astype(aval.dtype) for x in factors))))
         return
     product = contract(terms, own, dot.precision, aval)
     is_complex = jnp.issubdtype(aval.dtype, jnp.complexfloating)
