@@ -19,6 +19,7 @@ MODULES = [
     "hijax.export",
     "hijax.operations",
     "hijax.orbax",
+    "hijax.typing",
 ]
 PUBLIC = [*MODULES, *(name for name in PLUGINS if name != "hijax_qarray_cpu")]
 # The packages that build on another's types, and whose public names they may use.

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from hijax._adapter import values
+from hijax._adapter.values import Tree, Type
 from hijax._components import retraction, split_join
 from hijax._components.pack_unpack import repack, unpack
 from hijax._protocol import lowering
@@ -28,18 +29,18 @@ def path_name(keys: tuple[object, ...]) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/")
 
 
-def has_derivatives(ty: Any) -> bool:
+def has_derivatives(ty: Type) -> bool:
     tangent = lowering.tangent_or_none(ty)
     return tangent is not None and any(map(lowering.is_inexact, lowering.lo_types(tangent)))
 
 
-def opened(params: Any, frozen: Frozen, parallel: Any = None) -> Any:
+def opened(params: Any, frozen: Frozen, parallel: Any = None) -> Tree:
     """`params` with each leaf opened, or `parallel`, such as their gradients, in the same form."""
     visit = lambda keys, value, other: _opened(path_name(keys), value, other, frozen)
     return jax.tree.map_with_path(visit, params, params if parallel is None else parallel)
 
 
-def closed(params: Any, new: Any) -> Any:
+def closed(params: Any, new: Any) -> Tree:
     """`params`, with the parts of `new` in place of those that `opened` gave."""
     return jax.tree.map(_closed, params, new)
 
@@ -75,16 +76,16 @@ def _closed(value: Value, new: Opened) -> Value:
     return apply_tangent(value, split_join.join(tangent, changes))
 
 
-def _moves_by_fields(ty: Any) -> bool:
+def _moves_by_fields(ty: Type) -> bool:
     is_fields = lowering.tangent_kind(ty) == "fields"
     return is_fields and not retraction.step_method(ty, ty._declaration.value_class)
 
 
-def _shapes(ty: Any) -> list[tuple[int, ...]]:
+def _shapes(ty: Type) -> list[tuple[int, ...]]:
     return [aval.shape for aval in ty.lo_ty()]
 
 
-def _parts(ty: Any, value: Value) -> Iterator[tuple[str, Value]]:
+def _parts(ty: Type, value: Value) -> Iterator[tuple[str, Value]]:
     """The named parts of a value of type `ty`, or of its gradient."""
     if _moves_by_fields(ty):
         return zip(ty._declaration.components, unpack(value))
@@ -108,7 +109,7 @@ def residuals(parts: Any) -> dict[str, jax.Array]:
     return found
 
 
-def unrounded(parts: Any, residuals: Mapping[str, jax.Array]) -> Any:
+def unrounded(parts: Any, residuals: Mapping[str, jax.Array]) -> Tree:
     """An opened tree as arrays: what each value would be if it had never been rounded."""
 
     def visit(keys: tuple[object, ...], value: Value) -> Value:

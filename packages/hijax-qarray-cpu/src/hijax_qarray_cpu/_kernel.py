@@ -12,11 +12,11 @@ import numpy as np
 
 import hijax
 from hijax.operations import Dot, RaggedDot
+from hijax.typing import Type, Value
 from hijax_qarray import QArray, QArrayTy
 from hijax_qarray_cpu import _matmul, _weights
 from hijax_qarray_cpu._weights import Declined, Matrices
 
-Type = QArrayTy | hijax.ShapedArray
 Kernel = Callable[..., jax.Array]
 
 # A quantized activation with more entries is left to hijax-qarray, which decodes it in pieces.
@@ -118,7 +118,7 @@ def for_taken(dot: Dot, side: int, types: Sequence[Type], result: hijax.ShapedAr
     free = dot.free(1 - side, x.ndim)
     _check_speed(math.prod(x.shape[axis] for axis in free), layout, plan.rounds)
 
-    def run(left: Any, right: Any, stack: QArray, indices: jax.Array) -> jax.Array:
+    def run(left: Value, right: Value, stack: QArray, indices: jax.Array) -> jax.Array:
         each = math.prod(q.shape[axis] for axis in stacked[indices.ndim :])
         matrices = (
             indices.astype(jnp.int32).reshape(-1, 1) * each + np.arange(each, dtype=np.int32)[None]
@@ -171,7 +171,7 @@ def _is_distributed(ty: Type) -> bool:
     return automatic or any(ty.sharding.spec.partitions)
 
 
-def _are_exact_integers(dot: Dot, types: Sequence[Any]) -> bool:
+def _are_exact_integers(dot: Dot, types: Sequence[Type]) -> bool:
     return all(
         ty.format_name == "int8" and ty.symmetric and all(ty.blocks[axis] is None for axis in axes)
         for ty, axes in zip(types, dot.contracting)
@@ -191,14 +191,17 @@ def _readable(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
 
 
-def _run(plan: _Plan, *operands: Any) -> jax.Array:
+def _run(plan: _Plan, *operands: Value) -> jax.Array:
     count = math.prod(plan.layout.stack)
     indices = np.arange(count, dtype=np.int32) if plan.stacked else None
     return _multiply(plan, operands[1 - plan.side], operands[plan.side], indices)
 
 
-def _multiply(plan: _Plan, x: Any, q: QArray, indices: Any) -> jax.Array:
-    options = _weights.arguments(q, plan.layout) | {"rounds": plan.rounds, "indices": indices}
+def _multiply(
+    plan: _Plan, x: Value, q: QArray, indices: jax.Array | np.ndarray | None
+) -> jax.Array:
+    options: dict[str, Any] = {"rounds": plan.rounds, "indices": indices}
+    options |= _weights.arguments(q, plan.layout)
     if plan.x_block:
         rows = plan.rows(x.qvalue)
         scale = x.scale.astype(jnp.float32).reshape(len(rows), -1)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 import hijax
 from hijax.operations import Dot
+from hijax.typing import Value
 from hijax_qarray._axes import in_groups, ungrouped
 from hijax_qarray._coded import wide_dtype
 from hijax_qarray._type import QArray, QArrayTy, checked_activations, closed, is_quantized, opened
@@ -36,7 +37,7 @@ def with_activations(
     checked_activations(activations)
     found = []
 
-    def changed(value: Any) -> Any:
+    def changed(value: Value) -> Value:
         if is_quantized(value):
             found.append(value)
             return relabel(value, activations=activations)

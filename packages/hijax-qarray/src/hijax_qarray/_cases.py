@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from hijax import operations
+from hijax.typing import Value
 from hijax_qarray import (
     _activations,
     _convolution,
@@ -57,7 +59,9 @@ def _by_rows(x: jax.Array) -> jax.Array:
     return jnp.round(x / scale) * scale
 
 
-def _normal(key: Any, shape: tuple[int, ...], salt: int = 0, dtype: Any = jnp.float32) -> jax.Array:
+def _normal(
+    key: jax.Array, shape: tuple[int, ...], salt: int = 0, dtype: DTypeLike = jnp.float32
+) -> jax.Array:
     return jax.random.normal(jax.random.fold_in(key, salt), shape, dtype)
 
 
@@ -65,12 +69,12 @@ def _grouped(x: jax.Array, format: str = "int4") -> Any:
     return quantize(x, format, axis=0, group_size=4)
 
 
-def _uneven(key: Any) -> Any:
+def _uneven(key: jax.Array) -> Any:
     """An odd packed axis, a last group that is short, and zero points."""
     return quantize(_normal(key, (7, 6)), "int4", axis=0, group_size=4, symmetric=False)
 
 
-def _identity(x: Any) -> Any:
+def _identity(x: Value) -> Any:
     return x
 
 
@@ -95,7 +99,7 @@ def _for_format(format: str) -> list[Case]:
     return [conversion, product]
 
 
-def _two_levels(key: Any) -> Any:
+def _two_levels(key: jax.Array) -> Any:
     """Scales and offsets that are themselves quantized, as in GGUF's K-quants."""
 
     def random(salt: int, rows: int, scale: Any, format: str, **options: Any) -> Any:
@@ -107,7 +111,7 @@ def _two_levels(key: Any) -> Any:
     return random(3, 16, scale, "uint5", offset=offset)
 
 
-def _flat_scales(key: Any) -> Any:
+def _flat_scales(key: jax.Array) -> Any:
     """Scales that are quantized in groups that run across rows, as by bitsandbytes."""
     scale = quantize(_normal(key, (18,)), group_size=4)
     return from_codes(jax.random.randint(key, (6, 6), 0, 16), scale, format="nf4", blocks=(1, 2))
@@ -139,7 +143,7 @@ _GENERAL = [
 _FRAME = _transformed.Frame("io", 0, 4)
 
 
-def _transformed_parts(key: Any) -> tuple[Any, jax.Array, jax.Array]:
+def _transformed_parts(key: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
     exponents = jax.random.randint(key, SHAPE[:1], -16, 16).astype(jnp.int8)
     return _grouped(_normal(key, SHAPE)), exponents, jnp.array(True)
 

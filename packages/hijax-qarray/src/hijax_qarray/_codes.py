@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 import hijax
+from hijax.typing import Value
 from hijax_qarray import _formats, _packing
 from hijax_qarray._coded import Coding, wide_dtype
 from hijax_qarray._pair import Pair, PairTy
@@ -180,7 +181,7 @@ def _paired(scale: Any, shift: Any) -> Any:
     return (np.stack if on_host else jnp.stack)([scale, shift], axis=-1)
 
 
-def _on_device(x: Any) -> Any:
+def _on_device(x: Value) -> Any:
     return jax.device_put(x) if isinstance(x, np.ndarray) else x
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 
 import hijax
 from hijax.operations import Dot
+from hijax.typing import AxisData, Spec, Tree, Type, Value
 from hijax_qarray import _activations, _blocked
 from hijax_qarray._activations import exact
 from hijax_qarray._axes import at_most
@@ -19,7 +21,7 @@ from hijax_qarray._rescale import with_plain_scales
 from hijax_qarray._type import QArray, QArrayTy, closed, coding_of, is_quantized, opened
 
 
-def _is_basic(ty: Any) -> bool:
+def _is_basic(ty: Type) -> bool:
     """Whether an operand is an array, or `(code - zero_point) * scale` in one of five formats."""
     if not isinstance(ty, QArrayTy):
         return True
@@ -28,7 +30,7 @@ def _is_basic(ty: Any) -> bool:
     return plain and not coding.additive and not coding.activations and coding.format in BASIC
 
 
-def _basic_type(*types: Any, dot: Dot) -> Any:
+def _basic_type(*types: Any, dot: Dot) -> Type:
     for ty in types:
         if not _is_basic(ty):
             raise TypeError(f"dot_q cannot multiply a {ty}. Use dot_q_general, or matmul_q.")
@@ -37,7 +39,7 @@ def _basic_type(*types: Any, dot: Dot) -> Any:
 
 # There are two primitives so that a kernel is never shown a kind of array that it did not ask for.
 @hijax.primitive(out_type=_basic_type, name="matmul_q")
-def dot_q(left: Any, right: Any, *, dot: Dot) -> jax.Array:
+def dot_q(left: Value, right: Value, *, dot: Dot) -> jax.Array:
     """The primitive behind `matmul_q`: `dot(left, right)`, where either or both are quantized.
 
     A `hijax_kernel` recognises it with `isinstance(primitive, dot_q)`, and reads `primitive.dot`.
@@ -48,18 +50,18 @@ def dot_q(left: Any, right: Any, *, dot: Dot) -> jax.Array:
 
 
 @hijax.primitive(out_type=lambda *types, dot: dot.result_type(*types), name="matmul_q_general")
-def dot_q_general(left: Any, right: Any, *, dot: Dot) -> jax.Array:
+def dot_q_general(left: Value, right: Value, *, dot: Dot) -> jax.Array:
     """`dot_q` for any format and any kind of scale. Its kernels must decline what they do not know."""
     return _multiply(left, right, dot)
 
 
-def product(left: Any, right: Any, *, dot: Dot) -> jax.Array:
+def product(left: Value, right: Value, *, dot: Dot) -> jax.Array:
     """`dot(left, right)`, by the primitive that suits these operands."""
     basic = all(_is_basic(jax.typeof(x)) for x in (left, right))
     return (dot_q if basic else dot_q_general)(left, right, dot=dot)
 
 
-def _multiply(left: Any, right: Any, dot: Dot) -> jax.Array:
+def _multiply(left: Value, right: Value, dot: Dot) -> jax.Array:
     operands = left, right
     result = dot.result_type(*map(jax.typeof, operands))
     if any(any(_spec(x)) for x in operands) or any(result.sharding.spec.partitions):
@@ -84,7 +86,7 @@ def _with_piece(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
     return product(x, closed(q), dot=dot) if side else product(closed(q), x, dot=dot)
 
 
-def _spec(x: Any) -> list[Any]:
+def _spec(x: Value) -> list[Any]:
     return list(jax.typeof(x).sharding.spec.partitions)
 
 
@@ -93,7 +95,7 @@ def _names(entry: Any) -> tuple[Any, ...]:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _per_shard(left: Any, right: Any, dot: Dot, result: Any) -> jax.Array:
+def _per_shard(left: Value, right: Value, dot: Dot, result: Any) -> jax.Array:
     """Multiply on each device. The other operand is resharded to suit the weight, which stays."""
     operands, side = [left, right], int(is_quantized(right))
     weight, other = _spec(operands[side]), _spec(operands[1 - side])
@@ -107,7 +109,7 @@ def _per_shard(left: Any, right: Any, dot: Dot, result: Any) -> jax.Array:
     free = [specs[n][axis] for n in (0, 1) for axis in dot.free(n, len(specs[n]))]
     out_spec = jax.P(*(weight[axis] for axis in dot.batch[side]), *free)
 
-    def local(left: Any, right: Any) -> jax.Array:
+    def local(left: Value, right: Value) -> jax.Array:
         part = product(left, right, dot=dataclasses.replace(dot, out_sharding=None))
         return lax.psum(part, summed) if summed else part
 
@@ -119,7 +121,7 @@ def _per_shard(left: Any, right: Any, dot: Dot, result: Any) -> jax.Array:
         return jax.reshard(sharded(*operands), result.spec)
 
 
-def term(side: int, tangent: jax.Array, result: jax.Array, *operands: Any, dot: Dot) -> jax.Array:
+def term(side: int, tangent: jax.Array, result: jax.Array, *operands: Value, dot: Dot) -> jax.Array:
     """What the tangent of one operand adds to the result's. A tangent is never rounded."""
     dot, own, other = (
         dataclasses.replace(dot, dtype=result.dtype),
@@ -164,7 +166,9 @@ def transpose(cotangent: jax.Array, left: Any, right: Any, *, dot: Dot) -> None:
     )
 
 
-def _dot_batch(axis_data: Any, args: Any, dims: Any, *, dot: Dot) -> Any:
+def _dot_batch(
+    axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec], *, dot: Dot
+) -> tuple[Tree, Spec]:
     dot, out_dim = dot.batched(axis_data, args, dims)
     return product(*args, dot=dot), out_dim
 
@@ -175,7 +179,7 @@ for _primitive in dot_q, dot_q_general:
     _primitive.defbatch(_dot_batch)
 
 
-def matmul_q(x: Any, q: Any, *, out_sharding: Any = None, precision: Any = None) -> jax.Array:
+def matmul_q(x: Value, q: Any, *, out_sharding: Any = None, precision: Any = None) -> jax.Array:
     """`x @ q` as `jnp.matmul` defines it, without building the dense weight on CPU.
 
     Either operand, or both, may be quantized. Two symmetric int8 operands whose scales are shared

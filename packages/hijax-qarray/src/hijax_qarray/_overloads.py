@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from types import NotImplementedType
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from hijax_qarray._type import QArray, QArrayTy, is_quantized, recipe_of
 
 Value: TypeAlias = QArray | jax.Array
 Answer: TypeAlias = Value | list[QArray] | NotImplementedType
+Product: TypeAlias = jax.Array | NotImplementedType
+R = TypeVar("R")
 
 
 def _is_array(x: Value) -> bool:
@@ -38,7 +40,9 @@ def _is_real(*dtypes: jax.typing.DTypeLike | None) -> bool:
     return all(dtype is None or jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
 
 
-def _if_fit(primitive: Callable[..., Answer], *operands: Value, **params: object) -> Answer:
+def _if_fit(
+    primitive: Callable[..., R], *operands: Value, **params: object
+) -> R | NotImplementedType:
     try:
         return primitive(*operands, **params)
     except _layout.Unfit:
@@ -67,7 +71,7 @@ def taken_dot(op: ops.TakenDot, left: Value, right: Value, stack: QArray, at: ja
 
 
 @hijax.overload(QArray, ops.RaggedDot)
-def ragged_dot(op: ops.RaggedDot, x: Value, q: Value, sizes: jax.Array) -> Answer:
+def ragged_dot(op: ops.RaggedDot, x: Value, q: Value, sizes: jax.Array) -> Product:
     batch = len(op.batch[0])
     free = [axis for axis in range(x.ndim) if axis not in (*op.contracting[0], *op.batch[0])]
     if not is_quantized(q) or op.group is None or free != [op.ragged] or 0 in (x.size, q.size):
@@ -90,7 +94,7 @@ def ragged_dot(op: ops.RaggedDot, x: Value, q: Value, sizes: jax.Array) -> Answe
 
 
 @hijax.overload(QArray, ops.Convolution)
-def convolution(op: ops.Convolution, x: Value, q: Value) -> Answer:
+def convolution(op: ops.Convolution, x: Value, q: Value) -> Product:
     if not is_quantized(q) or not _is_fixed(q) or not _is_real(x.dtype, op.dtype) or not q.size:
         return NotImplemented
     spec = jax.typeof(x).sharding.spec.partitions

@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import hijax
+from hijax.typing import AxisData, Spec, Tree, Value
 from hijax_qarray import _encode, _formats
 from hijax_qarray._coded import Coded, Coding, wide_dtype
 from hijax_qarray._encode import Recipe, Storage
@@ -52,7 +53,9 @@ def quantize_p(
     return closed(_encode.encode(x, noise, old, recipe, calibration))
 
 
-def _straight_through(primals: Any, tangents: Any, *, recipe: Recipe, calibration: str) -> Any:
+def _straight_through(
+    primals: Sequence[Tree], tangents: Sequence[Tree], *, recipe: Recipe, calibration: str
+) -> tuple[Tree, Tree]:
     q, tangent = quantize_p(*primals, recipe=recipe, calibration=calibration), tangents[0]
     if isinstance(tangent, hijax.Zero):
         return q, hijax.Zero(jax.typeof(q).to_tangent_aval())
@@ -64,8 +67,13 @@ quantize_p.defjvp(_straight_through, symbolic_zeros=True)
 
 @quantize_p.defbatch
 def _quantize_batch(
-    axis_data: Any, args: Any, dims: Any, *, recipe: Recipe, calibration: str
-) -> Any:
+    axis_data: AxisData,
+    args: Sequence[Tree],
+    dims: Sequence[Spec],
+    *,
+    recipe: Recipe,
+    calibration: str,
+) -> tuple[Tree, Spec]:
     stacked: Iterator[Any] = (
         None if arg is None else hijax.move_batch_axis(axis_data, arg, dim)
         for arg, dim in zip(args, dims)
@@ -74,7 +82,7 @@ def _quantize_batch(
 
 
 def quantize(
-    x: Any,
+    x: Value,
     format: str = "int8",
     *,
     axis: Axis = -1,
@@ -150,21 +158,23 @@ def _scale_storage(coding: Coding, scale_dtype: DTypeLike | None) -> Storage:
 
 
 def quantize_like(
-    x: Any, like: Q, *, calibration: str = "absmax", key: jax.Array | None = None
+    x: Value, like: Q, *, calibration: str = "absmax", key: jax.Array | None = None
 ) -> Q:
     """Quantize `x` to the type of `like`: its format, blocks, kinds of scale and dtype.
 
     A group that already lies on the grid that it has in `like` keeps its scale and its values.
     Every other group gets a new scale, as from `quantize`. A `Transformed` keeps its basis.
     """
-    x, like = _as_floats(x), hijax.unlift(like)
+    return _like(_as_floats(x), hijax.unlift(like), calibration, key)
+
+
+def _like(x: jax.Array, like: Value, calibration: str, key: jax.Array | None) -> Value:
     like = like if is_transformed(like) else checked("quantize_like", like)
     if x.shape != like.shape:
         raise ValueError(f"Cannot quantize an array of shape {x.shape} like {jax.typeof(like)}.")
     if is_transformed(like):
         base, basis = taken_apart(like)
-        base = quantize_like(in_basis_of(x, like), base, calibration=calibration, key=key)
-        return put_together(base, basis)
+        return put_together(_like(in_basis_of(x, like), base, calibration, key), basis)
     # `x` is not cast first, so that the rounding sees the low bits of a float32 master weight.
     return _quantize(x, _placed_as(x, like), recipe_of(like), calibration, key)
 
@@ -233,7 +243,7 @@ def _lost_a_group(x: jax.Array, q: Coded) -> jax.Array:
     return jnp.isfinite(x).all() & jnp.isnan(q.numbers()[0]).any()
 
 
-def _as_floats(x: Any) -> jax.Array:
+def _as_floats(x: Value) -> jax.Array:
     if is_quantized(x) or is_transformed(x):
         raise TypeError(f"This {jax.typeof(x)} is already quantized. Dequantize it first.")
     x = jnp.asarray(x)
@@ -282,7 +292,7 @@ def dequantize(q: QArray | Transformed) -> jax.Array:
 
 
 def quantize_tree(
-    tree: Any,
+    tree: Tree,
     format: str = "int8",
     *,
     select: str | Callable[[str, Any], bool],
@@ -303,7 +313,7 @@ def quantize_tree(
     _formats.lookup(format)
     key, count = options.pop("key", None), itertools.count()
 
-    def convert(path: str, leaf: Any) -> QArray:
+    def convert(path: str, leaf: Value) -> QArray:
         own = None if key is None else jax.random.fold_in(key, next(count))
         shared = axis(path, leaf) if callable(axis) else axis
         return quantize(leaf, format, axis=shared, key=own, **options)

@@ -8,10 +8,9 @@ import jax
 
 import hijax
 from hijax.operations import Dot
+from hijax.typing import AxisData, Value
 from hijax_qarray import _dot
 from hijax_qarray._type import QArray
-
-Value = QArray | jax.Array
 
 
 @hijax.primitive(
@@ -44,7 +43,7 @@ def _transpose(cotangent: jax.Array, *operands: Any, dot: Dot, side: int) -> Non
 
 @dot_q_taken.defbatch
 def _batch(
-    axis_data: object, args: Sequence[Value], dims: Sequence[int | None], *, dot: Dot, side: int
+    axis_data: AxisData, args: Sequence[Value], dims: Sequence[int | None], *, dot: Dot, side: int
 ) -> tuple[jax.Array, int | None]:
     if dims[0] is None and dims[1] is None:
         return _dot.product(*args[:2], dot=dot), None

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import hijax
+from hijax.typing import Tree, Value
 from hijax_qarray._coded import wide_dtype
 from hijax_qarray._quantize import quantize_like
 from hijax_qarray._rescale import cast
@@ -55,7 +56,7 @@ class QuantizedOptimizer:
         return OptimizerState(inner, master, None)
 
     def step(
-        self, grads: Any, state: OptimizerState, params: Any, **extra: Any
+        self, grads: Tree, state: OptimizerState, params: Any, **extra: Any
     ) -> tuple[Any, OptimizerState]:
         """Return the new parameters and state. `extra` goes to the optimizer's `update`."""
         leaves, tree = jax.tree.flatten(jax.tree.map(hijax.unlift, params))
@@ -96,7 +97,7 @@ def _is_rounded(leaf: object) -> bool:
     return is_quantized(leaf) or is_transformed(leaf)
 
 
-def _dense(leaf: Any) -> Any:
+def _dense(leaf: Value) -> Value:
     if is_transformed(leaf):
         base, basis = taken_apart(leaf)
         return basis.out_of(_dense(base))

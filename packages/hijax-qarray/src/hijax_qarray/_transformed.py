@@ -7,7 +7,7 @@ With F a diagonal matrix of input scales and R a symmetric orthogonal one, it st
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -159,8 +159,10 @@ class TransformedTy(hijax.DerivedType):
                     f"With roles={roles!r}, `{name}` of a transformed {base} must be {dtype}{shape}, "
                     f"but is {part.str_short()}."
                 )
-        axes = tuple(range(base.ndim)), frame.exponent_axes, frame.stack_axes
-        return hijax.Layout(base.shape, base.dtype, axes, base.ndim, frozenset(frame.stack_axes))
+        followed = tuple(range(base.ndim)), frame.exponent_axes, frame.stack_axes
+        return hijax.Layout(
+            base.shape, base.dtype, followed, base.ndim, frozenset(frame.stack_axes)
+        )
 
     def rearranged(self, sources: tuple[int | None, ...]) -> dict[str, Any]:
         old = self._frame
@@ -185,7 +187,7 @@ class TransformedTy(hijax.DerivedType):
 
 
 @hijax.hitype(type=TransformedTy)
-class Transformed:
+class Transformed(hijax.HiArray):
     """A `QArray` whose inputs are scaled and rotated before they meet it. `calibrate` makes one.
 
     It stands for the original matrix. Under `hijax.lift`, a product transforms its other operand
@@ -208,10 +210,6 @@ class Transformed:
     axis: int
     block: int
 
-    if TYPE_CHECKING:  # `hitype` adds an array's attributes and methods.
-
-        def __getattr__(self, name: str) -> Any: ...
-
     def materialize(self) -> jax.Array:
         basis = Basis(self.exponents, self.rotated, jax.typeof(self)._frame)
         return _dense(opened(self.base), *basis)
@@ -230,7 +228,7 @@ def _dense(base: Any, exponents: jax.Array, rotated: jax.Array, frame: Frame) ->
     return Basis(exponents, rotated, frame).out_of(base.wide()).astype(base.coding.dtype)
 
 
-def is_transformed(x: object) -> bool:
+def is_transformed(x: object) -> TypeGuard[Transformed]:
     """Whether `x` is a `Transformed`, or a tracer of one."""
     return isinstance(x, Transformed) or isinstance(getattr(x, "aval", None), TransformedTy)
 

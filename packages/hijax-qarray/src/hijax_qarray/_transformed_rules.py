@@ -12,6 +12,7 @@ import numpy as np
 
 import hijax
 from hijax import operations as ops
+from hijax.typing import Value
 from hijax_qarray import _dot, _layout, _overloads
 from hijax_qarray._axes import replaced
 from hijax_qarray._coded import wide_dtype
@@ -27,8 +28,7 @@ from hijax_qarray._transformed import (
 )
 from hijax_qarray._type import QArray, is_quantized
 
-Value: TypeAlias = Transformed | jax.Array
-Answer: TypeAlias = Value | NotImplementedType
+Answer: TypeAlias = jax.Array | NotImplementedType
 
 
 def _fits(w: Value, x: Value, op: ops.Dot | ops.RaggedDot | ops.Convolution) -> bool:
@@ -62,8 +62,8 @@ def _taken(basis: Basis, axis: int, indices: jax.Array) -> Basis:
 def _rebuilt(base: QArray | jax.Array, basis: Basis) -> Value:
     """What was picked from a base, which may have come as an array."""
     if is_quantized(base):
-        return put_together(base, basis)  # type: ignore[arg-type]
-    return basis.out_of(base).astype(base.dtype)  # type: ignore[arg-type]
+        return put_together(base, basis)
+    return basis.out_of(base).astype(base.dtype)
 
 
 # Products
@@ -192,7 +192,8 @@ def _reshaped(frame: Frame, old: tuple[int, ...], new: tuple[int, ...]) -> Frame
     """The frame after a reshape that merges no axes of different roles, and splits no block."""
     if 0 in old or old[frame.axis] == 1:
         return None
-    roles, rotated = [], 0
+    roles: list[str] = []
+    rotated = 0
     for axes, sizes in _layout._runs(old, new):
         long = [axis for axis in axes if old[axis] > 1]
         if len(kinds := {frame.roles[axis] for axis in long}) > 1:

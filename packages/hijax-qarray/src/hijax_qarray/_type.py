@@ -11,10 +11,11 @@ from typing import Any, Self, TypeGuard
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 import hijax
 from hijax import operations as ops
+from hijax.typing import Spec, Type, Value
 from hijax_qarray import _formats, _packing
 from hijax_qarray._coded import Coded, Coding, Part
 from hijax_qarray._encode import Recipe, Storage
@@ -61,7 +62,7 @@ class QArrayTy(hijax.DerivedType):
         return cls.of(codes, scale, **static_fields(coding))
 
     @classmethod
-    def of(cls, *components: Any, **static: Any) -> Self:
+    def of(cls, *components: Type, **static: Any) -> Self:
         return super().of(*components, **_OPTIONAL | static)
 
     def to_json(self) -> Any:
@@ -93,7 +94,7 @@ class QArrayTy(hijax.DerivedType):
 
     @functools.cached_property
     def _recipe(self) -> Recipe:
-        def storage(aval: Any) -> Storage:
+        def storage(aval: Type) -> Storage:
             return aval._recipe if isinstance(aval, QArrayTy) else aval.dtype
 
         affine = self.components[1]
@@ -208,7 +209,7 @@ class QArrayTy(hijax.DerivedType):
             return is_cut or set(operation.step) != {1}
         return not isinstance(operation, ops.Cast | ops.Scale | ops.Transpose)
 
-    def written(self, update: Any) -> "QArray":
+    def written(self, update: Value) -> "QArray":
         # Quantizing is built on this class, so it cannot be imported before it.
         from hijax_qarray._writes import fitted
 
@@ -346,7 +347,7 @@ class QArray(hijax.HiArray):
         *,
         format: str = "int8",
         blocks: Sequence[int | None] = (None,),
-        dtype: Any = jnp.float32,
+        dtype: DTypeLike = jnp.float32,
         packed_axis: int | None = None,
         padded: int = False,
     ) -> None:
@@ -493,5 +494,5 @@ class QArrayP(hijax.HiPspec):
             entries.pop()
         return jax.P(*entries), jax.P(*entries)
 
-    def to_tangent_spec(self) -> Any:
+    def to_tangent_spec(self) -> Spec:
         return self.spec

@@ -15,6 +15,7 @@ from jax import lax
 
 import hijax
 from hijax.operations import Dot, Take
+from hijax.typing import AxisData
 from hijax_rank1._contract import Labels, Term, contract, labels_of
 from hijax_rank1._parts import Picked, Shifted
 from hijax_rank1._ranges import Factors
@@ -78,7 +79,7 @@ def _as_factors(terms: list[Term], labels: Labels, aval: hijax.ShapedArray) -> F
 
 @tangent_product.defbatch
 def _tangent_product_batch(
-    axis_data: Any,
+    axis_data: AxisData,
     args: Sequence[jax.Array],
     dims: Sequence[int | None],
     *,

@@ -16,6 +16,7 @@ from jax import Array
 
 import hijax
 from hijax import operations as ops
+from hijax.typing import AxisData, Value
 from hijax_sparse import _loops
 from hijax_sparse._construct import summing_duplicates
 from hijax_sparse._type import SparseMatrix, by_xla, coordinates, is_array, is_sparse
@@ -50,7 +51,9 @@ sampled_product.defjvps(
 
 
 @product.deftranspose
-def _(cotangent: Array, values: Any, targets: Array, sources: Array, x: Any, *, size: int) -> None:
+def _(
+    cotangent: Array, values: Any, targets: Array, sources: Array, x: Value, *, size: int
+) -> None:
     cotangent = hijax.instantiate_zeros(cotangent)
     if isinstance(values, hijax.GradAccum):
         values.accum(sampled_product(targets, sources, cotangent, x))
@@ -59,7 +62,7 @@ def _(cotangent: Array, values: Any, targets: Array, sources: Array, x: Any, *, 
 
 
 @sampled_product.deftranspose
-def _(cotangent: Array, targets: Array, sources: Array, y: Any, x: Any) -> None:
+def _(cotangent: Array, targets: Array, sources: Array, y: Value, x: Value) -> None:
     if not isinstance(y, hijax.GradAccum):
         targets, sources, y, x = sources, targets, x, y
     cotangent = hijax.instantiate_zeros(cotangent)
@@ -67,7 +70,7 @@ def _(cotangent: Array, targets: Array, sources: Array, y: Any, x: Any) -> None:
 
 
 @product.defbatch
-def _(axis_data: Any, args: Sequence[Array], dims: Sequence[int | None], *, size: int) -> Any:
+def _(axis_data: AxisData, args: Sequence[Array], dims: Sequence[int | None], *, size: int) -> Any:
     values, targets, sources, x = args
     if all(dim is None for dim in dims[:3]) and axis_data.explicit_mesh_axis is None:
         # More vectors are more columns.

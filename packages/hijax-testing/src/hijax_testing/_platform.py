@@ -51,7 +51,9 @@ def product_error(function: Callable[..., object], *args: object) -> float:
     return error if any(_PRODUCT.search(line) and "HIGHEST" not in line for line in lines) else 0.0
 
 
-def mesh(size: int | None = None, axis_type: Any = jax.sharding.AxisType.Explicit) -> Any:
+def mesh(
+    size: int | None = None, axis_type: Any = jax.sharding.AxisType.Explicit
+) -> jax.sharding.Mesh:
     """A mesh with one axis "i". By default it has 8 devices, or the largest power of two present."""
     available = jax.device_count()
     size = size or min(8, 1 << (available.bit_length() - 1))

@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import hijax
+from hijax.typing import Tree, Type, Value
 from hijax_testing import _platform, _trees
 from hijax_testing._case import Case
 from hijax_testing._platform import NotApplicable
@@ -41,15 +43,15 @@ def require(condition: Any, message: str) -> None:
         raise Mismatch(message)
 
 
-def require_equal(what: str, actual: Any, expected: Any) -> None:
+def require_equal(what: str, actual: Tree, expected: Tree) -> None:
     require(actual == expected, f"{what} differs.\n  expected: {expected}\n  actual:   {actual}")
 
 
-def describe(aval: Any) -> tuple[Any, ...]:
+def describe(aval: Type) -> tuple[Any, ...]:
     return aval.shape, str(aval.dtype), tuple(aval.sharding.spec.partitions)
 
 
-def require_identical(what: str, actual: Any, expected: Any) -> None:
+def require_identical(what: str, actual: Tree, expected: Tree) -> None:
     """Two hi values have one type, wherever they are, and the same bits."""
     left, right = hijax.to_arrays(actual), hijax.to_arrays(expected)
     require_equal(f"The type of {what}", jax.tree.structure(left), jax.tree.structure(right))
@@ -59,7 +61,7 @@ def require_identical(what: str, actual: Any, expected: Any) -> None:
         require(same, f"A component of {what} changed.\n  expected: {want}\n  actual:   {got}")
 
 
-def _rounding(dtype: Any) -> float:
+def _rounding(dtype: DTypeLike) -> float:
     """Narrow floats are usually summed in float32, and so lose only a few of their own last bits."""
     info = jnp.finfo(dtype)
     return float(info.eps) * (4 if info.bits <= 16 else 200)
@@ -97,8 +99,8 @@ class Subject:
     def args(self) -> tuple[Any, ...]:
         return self.sample(0)
 
-    def view(self, tree: Any) -> Any:
-        def one(leaf: Any) -> Any:
+    def view(self, tree: Tree) -> Tree:
+        def one(leaf: Value) -> Value:
             if not _trees.is_hi(leaf):
                 return leaf
             seen = (self.case.view or hijax.materialize)(leaf)
@@ -108,24 +110,24 @@ class Subject:
 
         return jax.tree.map(one, tree)
 
-    def actual(self, *args: Any) -> Any:
+    def actual(self, *args: Tree) -> Tree:
         return self.view(self.case.operation(*args))
 
-    def expected(self, *args: Any) -> Any:
+    def expected(self, *args: Tree) -> Tree:
         return self.case.reference(*self.view(args))
 
-    def smooth(self, *args: Any) -> Any:
+    def smooth(self, *args: Tree) -> Tree:
         """The function whose derivatives the operation's should equal."""
         return (self.case.surrogate or self.case.reference)(*self.view(args))
 
-    def loss(self, *args: Any) -> Any:
+    def loss(self, *args: Tree) -> Tree:
         return _trees.weighted_sum(self.actual(*args))
 
-    def size(self, value: Any) -> jax.Array:
+    def size(self, value: Value) -> jax.Array:
         """A scalar function of a hi value, which is not linear."""
         return _trees.weighted_sum([jnp.sin(x) for x in _trees.floats(self.view(value))])
 
-    def size_gradient(self, value: Any) -> Any:
+    def size_gradient(self, value: Value) -> Tree:
         with _no_mesh():
             return self._compiled["size_gradient"](value)[0]
 
@@ -139,16 +141,16 @@ class Subject:
             "tangent": jax.jit(lambda args, dots: jax.jvp(self.smooth, args, dots)[1]),
         }
 
-    def value(self, args: Sequence[Any]) -> Any:
+    def value(self, args: Sequence[Any]) -> Tree:
         with _no_mesh():
             return self._compiled["value"](*args)
 
-    def gradient(self, args: Sequence[Any]) -> Any:
+    def gradient(self, args: Sequence[Any]) -> Tree:
         """What the gradient of `loss` should be."""
         with _no_mesh():
             return self._compiled["gradient"](*args)
 
-    def tangent(self, args: Sequence[Any], dots: Sequence[Any]) -> Any:
+    def tangent(self, args: Sequence[Any], dots: Sequence[Any]) -> Tree:
         with _no_mesh():
             return self._compiled["tangent"](tuple(args), tuple(dots))
 
@@ -190,7 +192,7 @@ class Subject:
         return max(self._own_rtol, error)
 
     @contextlib.contextmanager
-    def rounding_as(self, function: Callable[..., Any], *args: Any) -> Iterator[None]:
+    def rounding_as(self, function: Callable[..., Any], *args: Tree) -> Iterator[None]:
         """Allow for the products in `function`, and not for those of the case's operation."""
         outer, self._product_error = self._product_error, _platform.product_error(function, *args)
         try:
@@ -198,7 +200,7 @@ class Subject:
         finally:
             self._product_error = outer
 
-    def close(self, what: str, actual: Any, expected: Any, coarsest: Any = None) -> None:
+    def close(self, what: str, actual: Tree, expected: Tree, coarsest: Any = None) -> None:
         """Compare two trees, which may hold hi values, component by component.
 
         `coarsest` is a dtype that the check itself rounds to, whatever the case's own dtypes.

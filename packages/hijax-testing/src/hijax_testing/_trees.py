@@ -8,35 +8,36 @@ import jax.numpy as jnp
 import numpy as np
 
 import hijax
+from hijax.typing import Tree, Type, Value
 from hijax_testing._platform import NotApplicable
 
 
-def is_hi(x: Any) -> bool:
+def is_hi(x: Value) -> bool:
     return isinstance(jax.typeof(x), hijax.HiType)
 
 
-def hi_leaves(tree: Any) -> list[Any]:
+def hi_leaves(tree: Tree) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(tree) if is_hi(leaf)]
 
 
-def is_float(aval: Any) -> bool:
+def is_float(aval: Type) -> bool:
     return aval.dtype != jax.dtypes.float0 and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
-def components(value: Any) -> list[Any]:
+def components(value: Value) -> list[Any]:
     return list(jax.typeof(value).lower_val(value))
 
 
-def is_differentiable(tree: Any) -> bool:
+def is_differentiable(tree: Tree) -> bool:
     types = [jax.typeof(leaf).to_tangent_aval() for leaf in jax.tree.leaves(tree)]
     return any(is_float(aval) for ty in types for aval in ty.lo_ty())
 
 
-def random_like(types: Any, seed: int) -> Any:
+def random_like(types: Any, seed: int) -> Tree:
     """Values of a tree of tangent types. They depend on the seed and the shapes alone."""
     rng = np.random.default_rng(seed)
 
-    def array(aval: Any) -> Any:
+    def array(aval: Type) -> Any:
         if aval.dtype == jax.dtypes.float0:
             return np.zeros(aval.shape, aval.dtype)
         sample = rng.standard_normal(aval.shape) * (1 if is_float(aval) else 4)
@@ -46,11 +47,11 @@ def random_like(types: Any, seed: int) -> Any:
     return jax.tree.map(lambda ty: ty.raise_val(*map(array, ty.lo_ty())), types)
 
 
-def tangents(tree: Any, seed: int = 1) -> Any:
+def tangents(tree: Tree, seed: int = 1) -> Tree:
     return random_like(jax.tree.map(lambda x: jax.typeof(x).to_tangent_aval(), tree), seed)
 
 
-def stack(trees: Sequence[Any], axis: int = 0) -> Any:
+def stack(trees: Sequence[Any], axis: int = 0) -> Tree:
     """Stack like trees, component by component."""
     join = lambda *arrays: np.stack(arrays, axis)
     put = lambda x: x if x.dtype == jax.dtypes.float0 else jnp.asarray(x)
@@ -58,11 +59,11 @@ def stack(trees: Sequence[Any], axis: int = 0) -> Any:
     return hijax.from_arrays(jax.tree.map(put, stacked))
 
 
-def floats(tree: Any) -> list[Any]:
+def floats(tree: Tree) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(tree) if is_float(jax.typeof(leaf))]
 
 
-def weighted_sum(tree: Any) -> Any:
+def weighted_sum(tree: Tree) -> jax.Array:
     """A fixed linear function of every float in a tree of arrays, with unequal weights."""
     total = jnp.zeros((), jnp.float32)
     for index, leaf in enumerate(floats(tree)):
@@ -74,7 +75,7 @@ def weighted_sum(tree: Any) -> Any:
     return total
 
 
-def dot(first: Any, second: Any) -> np.ndarray:
+def dot(first: Tree, second: Tree) -> np.ndarray:
     """The products of matching components of a tangent and a cotangent, in float64."""
     arrays = (floats(hijax.to_arrays(tree)) for tree in (first, second))
     products = [
@@ -86,7 +87,7 @@ def dot(first: Any, second: Any) -> np.ndarray:
 def grad(f: Callable[..., Any]) -> Callable[..., Any]:
     """The gradient of a scalar function with respect to all of its arguments."""
 
-    def gradient(*args: Any) -> Any:
+    def gradient(*args: Tree) -> Tree:
         result, pull = jax.vjp(f, *args)
         return pull(jnp.ones_like(result))
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import hijax
+from hijax.typing import Tree, Value
 from hijax_testing import Case
 from hijax_tuple import _value
 from hijax_tuple._specs import TupP
@@ -15,7 +16,7 @@ from hijax_tuple._value import get_tuple_element, make_tup
 P = jax.P
 
 
-def view(value: Any) -> Any:
+def view(value: Value) -> Tree:
     return (
         tuple(map(view, value))
         if isinstance(jax.typeof(value), TupTy)
@@ -23,12 +24,12 @@ def view(value: Any) -> Any:
     )
 
 
-def _arrays(key: Any) -> tuple[jax.Array, jax.Array]:
+def _arrays(key: jax.Array) -> tuple[jax.Array, jax.Array]:
     first, second = jax.random.split(key)
     return jax.random.normal(first, (4, 3)), jax.random.normal(second, ())
 
 
-def _nested(key: Any) -> Any:
+def _nested(key: jax.Array) -> Any:
     matrix, scalar = _arrays(key)
     return make_tup(
         make_tup(matrix, scalar), jax.random.randint(key, (2,), 0, 9), make_tup(), -matrix[0]

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import Any
 
 import jax
 
 import hijax
+from hijax.typing import Mesh, Spec, Type, Value
 from hijax_tuple import _value
 from hijax_tuple._specs import TupP, TupSpec
 
@@ -73,18 +74,18 @@ class TupTy(hijax.HiType):
     def lo_ty(self) -> list[Any]:
         return list(self._components)
 
-    def lower_val(self, value: Any, /) -> list[Any]:
+    def lower_val(self, value: Value, /) -> list[Any]:
         return [part for ty, element in zip(self.tys, value.elts) for part in ty.lower_val(element)]
 
-    def raise_val(self, *components: Any) -> Any:
+    def raise_val(self, *components: Value) -> Value:
         rest = iter(components)
         elements = [ty.raise_val(*itertools.islice(rest, len(ty.lo_ty()))) for ty in self.tys]
         return _value.assemble(elements)
 
-    def vspace_zero(self) -> Any:
+    def vspace_zero(self) -> Value:
         return _value.zeros(self)
 
-    def vspace_add(self, x: Any, y: Any) -> Any:
+    def vspace_add(self, x: Value, y: Value) -> Value:
         return _value.add(x, y)
 
     def align_tangent(self, value: "_value.HiTup", tangent: "_value.HiTup") -> "_value.HiTup":
@@ -98,13 +99,13 @@ class TupTy(hijax.HiType):
 
     nbytes = hijax.aval_property(hijax.nbytes)
 
-    def _len(self, tracer: Any) -> int:
+    def _len(self, tracer: Value) -> int:
         return len(self.tys)
 
-    def _getitem(self, tracer: Any, index: Any) -> Any:
+    def _getitem(self, tracer: Value, index: Any) -> Any:
         return _value.HiTup.__getitem__(tracer, index)
 
-    def _iter(self, tracer: Any) -> Any:
+    def _iter(self, tracer: Value) -> Any:
         return _value.HiTup.__iter__(tracer)
 
     transpose = hijax.aval_method(lambda tracer, *axes: _value.HiTup.transpose(tracer, *axes))
@@ -118,7 +119,7 @@ class TupTy(hijax.HiType):
             raise AttributeError(f"The elements of {self} share no leading axis.")
         return shape
 
-    def _each(self, spec: Any, kind: type, method: Callable[[Any, Any], Any]) -> list[Any]:
+    def _each(self, spec: Spec, kind: type, method: Callable[[Any, Any], Any]) -> list[Any]:
         """Call `method(element type, element spec)`. A spec not of `kind` applies to them all."""
         specs: Sequence[Any] = spec.val if isinstance(spec, kind) else [spec] * len(self.tys)  # type: ignore[attr-defined]
         if len(specs) != len(self.tys):
@@ -127,14 +128,14 @@ class TupTy(hijax.HiType):
             )
         return list(map(method, self.tys, specs))
 
-    def leading_axis_spec(self) -> Any:
+    def leading_axis_spec(self) -> Spec:
         specs = [ty.leading_axis_spec() for ty in self.tys]
         return 0 if all(type(spec) is int for spec in specs) else TupSpec(specs)
 
-    def axis_spec(self, axis: int) -> Any:
+    def axis_spec(self, axis: int) -> Spec:
         return self.spec_of([axis] * len(self.tys))
 
-    def spec_of(self, dims: Sequence[Any]) -> Any:
+    def spec_of(self, dims: Sequence[Any]) -> Spec:
         """The spec that maps each element along its dim.
 
         It is one integer if that can say the same, since only an integer survives JAX's control flow.
@@ -144,8 +145,8 @@ class TupTy(hijax.HiType):
         agree = type(first) is int and all(type(spec) is int and spec == first for spec in rest)
         return first if agree and 0 <= first < self.ndim else TupSpec(specs)
 
-    def dec_rank(self, size: Any, spec: Any) -> "TupTy":
-        def one(ty: Any, axis: Any) -> Any:
+    def dec_rank(self, size: Any, spec: Spec) -> "TupTy":
+        def one(ty: Type, axis: Spec) -> Type:
             if axis is None:
                 return ty
             if isinstance(ty, hijax.ShapedArray):
@@ -159,8 +160,8 @@ class TupTy(hijax.HiType):
 
         return TupTy(self._each(spec, TupSpec, one))
 
-    def inc_rank(self, size: Any, spec: Any) -> "TupTy":
-        def one(ty: Any, axis: Any) -> Any:
+    def inc_rank(self, size: Any, spec: Spec) -> "TupTy":
+        def one(ty: Type, axis: Spec) -> Type:
             if axis is None:
                 return ty
             if isinstance(ty, hijax.ShapedArray):
@@ -179,8 +180,8 @@ class TupTy(hijax.HiType):
         own = lambda ty: ty.component_axes() if _is_hi(ty) else [tuple(range(ty.ndim))]
         return tuple(axes for ty in self.tys for axes in own(ty))
 
-    def partition_spec(self, spec: Any) -> TupP:
-        def one(ty: Any, part: Any) -> Any:
+    def partition_spec(self, spec: Spec) -> TupP:
+        def one(ty: Type, part: Any) -> Spec:
             if _is_hi(ty):
                 return ty.partition_spec(part)
             if not isinstance(part, jax.P) or len(part.partitions) > ty.ndim:
@@ -192,14 +193,14 @@ class TupTy(hijax.HiType):
 
         return TupP(self._each(spec, TupP, one))
 
-    def shard(self, mesh: Any, manual_axes: Any, check_vma: bool, spec: Any) -> "TupTy":
+    def shard(self, mesh: Mesh, manual_axes: Set[Hashable], check_vma: bool, spec: Spec) -> "TupTy":
         one = lambda ty, part: ty.shard(mesh, manual_axes, check_vma, part)
         return TupTy(self._each(spec, TupP, one))
 
-    def unshard(self, mesh: Any, check_vma: bool, spec: Any) -> "TupTy":
+    def unshard(self, mesh: Mesh, check_vma: bool, spec: Spec) -> "TupTy":
         return TupTy(self._each(spec, TupP, lambda ty, part: ty.unshard(mesh, check_vma, part)))
 
-    def nospec(self, mesh: Any, check_vma: bool, all_names: Any) -> TupP:
+    def nospec(self, mesh: Mesh, check_vma: bool, all_names: Any) -> TupP:
         return TupP(ty.nospec(mesh, check_vma, all_names) for ty in self.tys)
 
     def to_json(self) -> Any:
@@ -221,16 +222,16 @@ def _unpickle(parts: list[Any]) -> TupTy:
     return TupTy(hijax.ShapedArray(*p[:2], sharding=p[2]) if type(p) is tuple else p for p in parts)
 
 
-def _is_hi(ty: Any) -> bool:
+def _is_hi(ty: Type) -> bool:
     return isinstance(ty, hijax.HiType)
 
 
-def _comparable(ty: Any) -> Any:
+def _comparable(ty: Type) -> Type:
     is_plain = not _is_hi(ty) and not any(ty.sharding.spec.partitions) and ty.mat.empty
     return hijax.ShapedArray(ty.shape, ty.dtype) if is_plain else ty.normalize()
 
 
-def element_spec(ty: Any, axis: Any) -> Any:
+def element_spec(ty: Type, axis: Spec) -> Spec:
     """An integer axis of an element, as that element's type understands it."""
     if type(axis) is not int:
         return axis

@@ -11,6 +11,7 @@ import numpy as np
 
 import hijax
 import hijax_tuple._type as _type
+from hijax.typing import AxisData, Spec, Tree, Type, Value
 from hijax_tuple._specs import TupSpec
 
 
@@ -45,7 +46,7 @@ class HiTup:
     def __reduce__(self) -> tuple[Any, ...]:
         return assemble, (self.elts,)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+    def __array__(self, *args: Tree, **kwargs: Any) -> Any:
         raise TypeError(f"A {jax.typeof(self)} is not an array. Index or unpack it first.")
 
     @property
@@ -73,20 +74,20 @@ class HiTup:
         return self
 
 
-def _as_element(x: Any) -> Any:
+def _as_element(x: Value) -> Value:
     if isinstance(x, bool | int | float | complex | np.generic | np.ndarray):
         x = x if getattr(x, "dtype", None) == jax.dtypes.float0 else jnp.asarray(x)
     return x.astype(x.dtype) if getattr(x, "weak_type", False) else x
 
 
-def assemble(elements: Iterable[Any], ty: Any = None) -> HiTup:
+def assemble(elements: Iterable[Any], ty: Type = None) -> HiTup:
     """A tuple of these elements, unchecked. Giving its type spares computing that."""
     value = object.__new__(HiTup)
     value.__dict__.update(elts=tuple(elements), _ty=ty)
     return value
 
 
-def _typeof(value: HiTup) -> Any:
+def _typeof(value: HiTup) -> Type:
     if value._ty is None:
         types = map(jax.typeof, value.elts)
         value.__dict__["_ty"] = _type.TupTy(getattr(ty, "inner_aval", ty) for ty in types)
@@ -96,16 +97,16 @@ def _typeof(value: HiTup) -> Any:
 hijax.register_hitype(HiTup, _typeof)
 
 
-def _dims(tup: Any, spec: Any) -> Sequence[Any]:
+def _dims(tup: Value, spec: Spec) -> Sequence[Any]:
     return spec.val if isinstance(spec, TupSpec) else [spec] * len(tup)
 
 
 @hijax.primitive(out_type=lambda *tys: _type.TupTy(tys), name="make_tup", aliases=True)
-def make_p(*elements: Any) -> HiTup:
+def make_p(*elements: Value) -> HiTup:
     return assemble(map(_as_element, elements))
 
 
-def make_tup(*elts: Any) -> HiTup:
+def make_tup(*elts: Value) -> HiTup:
     """A tuple of arrays, scalars and hi values, in traced code or outside it."""
     for index, element in enumerate(elts):
         if not jax.tree_util.all_leaves([element]):
@@ -117,19 +118,21 @@ def make_tup(*elts: Any) -> HiTup:
 
 
 @make_p.defjvp
-def _make_jvp(primals: Any, tangents: Any) -> Any:
+def _make_jvp(primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
     return make_p(*primals), make_p(*tangents)
 
 
 @make_p.deftranspose
-def _make_transpose(cotangent: Any, *elements: Any) -> None:
+def _make_transpose(cotangent: Tree, *elements: Any) -> None:
     for index, element in enumerate(elements):
         if isinstance(element, hijax.GradAccum):
             element.accum(get_p(cotangent, index=index))
 
 
 @make_p.defbatch
-def _make_batch(axis_data: Any, args: Any, dims: Any) -> Any:
+def _make_batch(
+    axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec]
+) -> tuple[Tree, Spec]:
     result = make_p(*args)
     return result, jax.typeof(result).spec_of(dims)
 
@@ -137,11 +140,11 @@ def _make_batch(axis_data: Any, args: Any, dims: Any) -> Any:
 @hijax.primitive(
     out_type=lambda ty, *, index: ty.tys[index], name="get_tuple_element", aliases=True
 )
-def get_p(tup: HiTup, *, index: int) -> Any:
+def get_p(tup: HiTup, *, index: int) -> Value:
     return tup.elts[index]
 
 
-def get_tuple_element(tup: HiTup, idx: int) -> Any:
+def get_tuple_element(tup: HiTup, idx: int) -> Value:
     """The element at `idx`, a Python integer, which may be negative."""
     ty = jax.typeof(tup)
     if not isinstance(ty, _type.TupTy):
@@ -158,36 +161,40 @@ def get_tuple_element(tup: HiTup, idx: int) -> Any:
 
 
 @get_p.defjvp
-def _get_jvp(primals: Any, tangents: Any, *, index: int) -> Any:
+def _get_jvp(primals: Sequence[Tree], tangents: Sequence[Tree], *, index: int) -> tuple[Tree, Tree]:
     return get_p(*primals, index=index), get_p(*tangents, index=index)
 
 
 @get_p.deftranspose
-def _get_transpose(cotangent: Any, total: Any, *, index: int) -> None:
+def _get_transpose(cotangent: Tree, total: Any, *, index: int) -> None:
     # Adding a whole tuple for each element that was read would take quadratic time.
     total.update(lambda tup: add_at_p(tup, cotangent, index=index))
 
 
 @get_p.defbatch
-def _get_batch(axis_data: Any, args: Any, dims: Any, *, index: int) -> Any:
+def _get_batch(
+    axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec], *, index: int
+) -> tuple[Tree, Spec]:
     element = get_p(*args, index=index)
     return element, _type.element_spec(jax.typeof(element), _dims(*args, *dims)[index])
 
 
 @hijax.primitive(out_type=lambda ty, _, *, index: ty, name="add_to_tuple_element", aliases=True)
-def add_at_p(tup: HiTup, term: Any, *, index: int) -> HiTup:
+def add_at_p(tup: HiTup, term: Value, *, index: int) -> HiTup:
     ty, elements = jax.typeof(tup), list(tup.elts)
     elements[index] = _add(ty.tys[index], elements[index], term)
     return assemble(elements, ty)
 
 
 @add_at_p.defjvp
-def _add_at_jvp(primals: Any, tangents: Any, *, index: int) -> Any:
+def _add_at_jvp(
+    primals: Sequence[Tree], tangents: Sequence[Tree], *, index: int
+) -> tuple[Tree, Tree]:
     return add_at_p(*primals, index=index), add_at_p(*tangents, index=index)
 
 
 @add_at_p.deftranspose
-def _add_at_transpose(cotangent: Any, tup: Any, term: Any, *, index: int) -> None:
+def _add_at_transpose(cotangent: Tree, tup: Any, term: Any, *, index: int) -> None:
     if isinstance(tup, hijax.GradAccum):
         tup.accum(cotangent)
     if isinstance(term, hijax.GradAccum):
@@ -195,19 +202,21 @@ def _add_at_transpose(cotangent: Any, tup: Any, term: Any, *, index: int) -> Non
 
 
 @add_at_p.defbatch
-def _add_at_batch(axis_data: Any, args: Any, dims: Any, *, index: int) -> Any:
+def _add_at_batch(
+    axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec], *, index: int
+) -> tuple[Tree, Spec]:
     stacked = (hijax.move_batch_axis(axis_data, *pair) for pair in zip(args, dims))
     total = add_at_p(*stacked, index=index)
     return total, jax.typeof(total).leading_axis_spec()
 
 
-def _add(ty: Any, x: Any, y: Any) -> Any:
+def _add(ty: Type, x: Value, y: Value) -> Value:
     return x if getattr(ty, "dtype", None) == jax.dtypes.float0 else ty.vspace_add(x, y)
 
 
-def add(x: Any, y: Any) -> HiTup:
+def add(x: Value, y: Value) -> HiTup:
     return make_p(*map(_add, jax.typeof(x).tys, x, y))
 
 
-def zeros(ty: Any) -> HiTup:
+def zeros(ty: Type) -> HiTup:
     return make_p(*(hijax.instantiate_zeros(hijax.Zero(element)) for element in ty.tys))

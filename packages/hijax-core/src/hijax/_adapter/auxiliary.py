@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from hijax._adapter.values import Tree
+
 Aux = TypeVar("Aux")
 R = TypeVar("R")
 
@@ -11,7 +13,7 @@ def with_aux(
     transform: Callable[..., R],
     function: Callable[..., tuple[object, Aux]],
     /,
-    *args: Any,
+    *args: Tree,
     **options: Any,
 ) -> tuple[R, Aux]:
     """`transform(f, *args, **options)`, and `aux`, where `function` returns `f`'s result and `aux`.

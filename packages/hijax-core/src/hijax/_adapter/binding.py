@@ -16,6 +16,8 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.state.types import AbstractRef
 
 from hijax._adapter import tracing
+from hijax._adapter.batching import AxisData
+from hijax._adapter.values import Tree, Value
 from hijax._adapter.version import JAX
 
 Values = Sequence[Any]
@@ -52,7 +54,7 @@ class Rules(Protocol):
     def jvp(self, primals: Values, tangents: Values) -> tuple[Values, Values]: ...
     def linearize(self, is_vjp: bool, nonzero: Sequence[bool], args: Values) -> Linearization: ...
     def transpose(self, cotangents: Values, args: Values) -> Logs: ...
-    def batch(self, axis: Any, args: Values, dims: Values) -> tuple[Values, Values]: ...
+    def batch(self, axis: AxisData, args: Values, dims: Values) -> tuple[Values, Values]: ...
     def dce(
         self, used: Sequence[bool], live: Sequence[bool] | None
     ) -> tuple[Sequence[bool], Sequence[bool], Any] | None: ...
@@ -106,7 +108,7 @@ def emit(rules: Rules, trace: Any, source: Any, args: Values) -> list[Any]:
     return trace.emit_eqn(args, list(rules.out_types), hijax_p, params, rules.effects, source)
 
 
-def _stage(trace: Any, source: Any, *args: Any, rules: Rules) -> Values:
+def _stage(trace: Any, source: Any, *args: Tree, rules: Rules) -> Values:
     return rules.stage(trace, source, args)
 
 
@@ -117,7 +119,7 @@ def _expand_in_jit(rules: Rules, args: Values) -> list[Any]:
     def lowered(avals: Values, xs: Values) -> list[Any]:
         return [lo for aval, x in zip(avals, xs) for lo in aval.lower_val(x)]
 
-    def expand(*arrays: Any) -> list[Any]:
+    def expand(*arrays: Value) -> list[Any]:
         return lowered(rules.out_types, rules.expand(pe.raise_lo_outs(types, arrays)))
 
     arrays = lowered(types, args)
@@ -126,7 +128,7 @@ def _expand_in_jit(rules: Rules, args: Values) -> list[Any]:
     return list(pe.raise_lo_outs(rules.out_types, run(*arrays)))
 
 
-def _to_lojax(*args: Any, rules: Rules) -> list[Any]:
+def _to_lojax(*args: Tree, rules: Rules) -> list[Any]:
     trace = core.trace_ctx.trace
     is_affected = JAX < (0, 12) and jax.sharding.get_abstract_mesh().manual_axes
     outputs = _expand_in_jit(rules, args) if is_affected else list(rules.expand(args))
@@ -140,7 +142,7 @@ def _to_lojax(*args: Any, rules: Rules) -> list[Any]:
     ]
 
 
-def _linearize(is_vjp: bool, nonzero: Sequence[bool], *args: Any, rules: Rules) -> tuple[Any, ...]:
+def _linearize(is_vjp: bool, nonzero: Sequence[bool], *args: Tree, rules: Rules) -> tuple[Any, ...]:
     is_constant = not any(nonzero) and rules.skips_constants
     if is_constant and not any(isinstance(core.typeof(x), AbstractRef) for x in args):
         outputs: Values = bind(rules, args)
@@ -170,7 +172,7 @@ def _dce(used: Sequence[bool], *live_inputs_and_equation: Any) -> tuple[list[boo
     return list(needed), equation
 
 
-def remat_by_rules(policy_or_trace: Any, *args: Any, rules: Rules) -> tuple[Any, ...]:
+def remat_by_rules(policy_or_trace: Any, *args: Tree, rules: Rules) -> tuple[Any, ...]:
     policy = policy_or_trace if JAX < (0, 11) else policy_or_trace.policy
     outputs, residuals, recompute = rules.remat(policy, args)
     if JAX < (0, 12):
@@ -178,7 +180,7 @@ def remat_by_rules(policy_or_trace: Any, *args: Any, rules: Rules) -> tuple[Any,
     return outputs, residuals, recompute
 
 
-def _checkify(*args: Any, rules: Rules) -> tuple[Any, list[Any]]:
+def _checkify(*args: Tree, rules: Rules) -> tuple[Any, list[Any]]:
     # The checks come from the expansion and the values from the primitive, whose rules still hold.
     count = 2 if JAX < (0, 11) else 3
     (*context, error, enabled), values = args[:count], args[count:]

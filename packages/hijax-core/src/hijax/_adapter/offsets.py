@@ -13,6 +13,7 @@ from jax._src import core
 from hijax._adapter import binding, calls
 from hijax._adapter.equations import Equation
 from hijax._adapter.tracing import Program
+from hijax._adapter.values import Value
 
 
 class _Kind(enum.Enum):
@@ -59,7 +60,7 @@ def has_offset(program: Program, linear: Sequence[bool]) -> bool:
     return any(kind in (_Kind.CONSTANT, _Kind.AFFINE) for kind in _run(program, kinds))
 
 
-def _of_value(value: Any) -> _Kind:
+def _of_value(value: Value) -> _Kind:
     aval = core.typeof(value)
     if isinstance(value, core.Tracer) or aval.is_high or not isinstance(aval.dtype, np.dtype):
         return _Kind.CONSTANT

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from jax._src import tree_util
 from jax._src.state import indexing, primitives, types
 
-from hijax._adapter.values import Type, Value
+from hijax._adapter.values import TreeDef, Type, Value
 
 # One index for each axis. It holds types in place of arrays while JAX asks for a result's type.
 Indexer: TypeAlias = indexing.NDIndexer
@@ -25,7 +25,7 @@ def indexers(transforms: Sequence[object]) -> list[Indexer]:
     return found
 
 
-def of_equation(args: Sequence[Type], tree: Any) -> list[Indexer]:
+def of_equation(args: Sequence[Type], tree: TreeDef) -> list[Indexer]:
     return indexers(tree_util.tree_unflatten(tree, args))
 
 

@@ -11,7 +11,7 @@ from jax._src import linear_util as lu
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
-from hijax._adapter.values import Tree
+from hijax._adapter.values import Tree, Value
 from hijax._adapter.version import JAX
 
 FlatFunction = Callable[..., Sequence[Any]]
@@ -52,7 +52,7 @@ def keeps_hi_values() -> bool:
     return trace is not None and not trace.requires_low
 
 
-def is_hi_level_tracer(x: Any) -> bool:
+def is_hi_level_tracer(x: Value) -> bool:
     """Whether `x` is traced by a transformation that cannot see inside a value class."""
     return isinstance(x, core.Tracer) and not x._trace.requires_low
 
@@ -127,10 +127,10 @@ class Program(NamedTuple):
     def has_state(self) -> bool:
         return has_state(self.jaxpr.effects)
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: Tree) -> list[Any]:
         return core.eval_jaxpr(self.opened(), (), *self.consts, *args)
 
-    def opened(self) -> Any:
+    def opened(self) -> Tree:
         """The jaxpr with its constants as leading arguments."""
         return pe.convert_constvars_jaxpr(self.jaxpr) if self.jaxpr.constvars else self.jaxpr
 
@@ -153,7 +153,7 @@ class Program(NamedTuple):
         return Program(lowered.jaxpr, [*lowered.consts, *map(dtypes.canonicalize_value, consts)])
 
     def _lowered_by_tracing(self) -> "Program":
-        def run(*arrays: Any) -> list[Any]:
+        def run(*arrays: Value) -> list[Any]:
             outputs = self(*pe.raise_lo_outs(self.in_avals, arrays))
             return [lo for aval, out in zip(self.out_avals, outputs) for lo in aval.lower_val(out)]
 
@@ -197,7 +197,7 @@ def stage(function: Callable[..., Tree], *types: Tree) -> Staged:
     avals, tree = jax.tree.flatten(types)
     structure = None
 
-    def flat(*args: Any) -> list[Any]:
+    def flat(*args: Tree) -> list[Any]:
         nonlocal structure
         leaves, structure = jax.tree.flatten(function(*tree.unflatten(args)))
         return leaves

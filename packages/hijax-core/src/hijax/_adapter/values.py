@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import jax
 from jax._src import ad_util, core, effects, hijax, tree_util
 from jax._src.interpreters import ad
 from jax._src.state import types
@@ -14,6 +15,9 @@ Type: TypeAlias = Any
 Value: TypeAlias = Any
 # A pytree of values.
 Tree: TypeAlias = Any
+# How a value is mapped or sharded: an integer, None, a `jax.P`, or a type's own kind of spec.
+Spec: TypeAlias = Any
+Mesh: TypeAlias = jax.sharding.Mesh | jax.sharding.AbstractMesh
 # The structure of a pytree. JAX binds `PyTreeDef` to a variable, which is no type to a checker.
 TreeDef: TypeAlias = Any
 
@@ -61,22 +65,22 @@ def retired(name: str) -> type:
     return getattr(public, name)
 
 
-def contents_type(x: Any) -> Any:
+def contents_type(x: Value) -> Type:
     """The type of `x` or, if `x` is a ref, of what it holds."""
     aval = core.typeof(x)
     return aval.inner_aval if isinstance(aval, AbstractRef) else aval
 
 
-def is_hi_ref(aval: Any) -> bool:
+def is_hi_ref(aval: Type) -> bool:
     return isinstance(aval, AbstractRef) and aval.is_high
 
 
-def varying_axes(aval: Any) -> frozenset[Any]:
+def varying_axes(aval: Type) -> frozenset[Any]:
     """The manual mesh axes along which an array differs between shards."""
     return aval.mat.varying
 
 
-def vary(array: Any, axes: Iterable[Any]) -> Any:
+def vary(array: Value, axes: Iterable[Any]) -> Value:
     """Mark an array as varying along those of these manual mesh axes that it does not yet."""
     known = varying_axes(core.typeof(array))
     return core.pvary(array, tuple(axis for axis in axes if axis not in known))
@@ -86,11 +90,11 @@ def manual_axis_type(varying: frozenset[Any]) -> Any:
     return core.ManualAxisType(varying=varying)
 
 
-def with_varying_axes(aval: Any, axes: frozenset[Any]) -> Any:
+def with_varying_axes(aval: Type, axes: frozenset[Any]) -> Type:
     return aval.update(manual_axis_type=aval.mat.update(varying=axes))
 
 
-def partitions(aval: Any) -> tuple[Any, ...]:
+def partitions(aval: Type) -> tuple[Any, ...]:
     """One entry per axis of an array type: the mesh axes that it is split over, or None."""
     return tuple(aval.sharding.spec.partitions)
 

@@ -8,7 +8,7 @@ import jax
 from hijax._adapter import batching, values
 from hijax._adapter.auxiliary import with_aux
 from hijax._adapter.batching import AxisData
-from hijax._adapter.values import Tree, Type, Value, fill
+from hijax._adapter.values import Spec, Tree, Type, Value, fill
 from hijax._components.opened import move_batch_axis
 from hijax._primitives.autodiff import is_zero, nonzero
 from hijax._protocol import batch_dims, lowering, prefixes
@@ -19,7 +19,7 @@ def _flatten(tree: Tree, dims: Tree) -> tuple[list[Any], list[Any], Any]:
     return leaves, prefixes.spread(dims, structure), structure
 
 
-def _stacked(axis_data: AxisData, aval: Type, dim: Any) -> Type:
+def _stacked(axis_data: AxisData, aval: Type, dim: Spec) -> Type:
     if dim is None:
         return aval
     if not lowering.is_hi_type(aval):
@@ -52,7 +52,7 @@ def vmap_rule(
     With `sum_match`, a result that is batched although its entry of `out_axes` is None is summed.
     """
 
-    def placed(value: Value, source: Any, wanted: Any) -> Value:
+    def placed(value: Value, source: Spec, wanted: Spec) -> Value:
         if wanted is None and source is not None and not sum_match:
             raise ValueError(
                 f"vmap_rule's out_axes say None for a {values.typeof(value)}, but it is batched. "

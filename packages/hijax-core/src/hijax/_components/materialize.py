@@ -3,11 +3,11 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from hijax._adapter import values
-from hijax._adapter.values import Type, Value
+from hijax._adapter.batching import AxisData
+from hijax._adapter.values import GradAccum, Spec, Tree, Type, Value
 from hijax._components import pack_unpack, retraction, split_join, transposition
 from hijax._primitives import autodiff, checks
 from hijax._primitives.base import application_of
@@ -16,11 +16,11 @@ from hijax._protocol import batch_dims, lowering, scope
 
 
 class Materialize(Builtin):
-    def __init__(self, ty: Any) -> None:
+    def __init__(self, ty: Type) -> None:
         ty.check_is_array()
         super().__init__((ty,), lowering.dense_type(ty))
 
-    def expand(self, value: Any) -> Any:
+    def expand(self, value: Value) -> Tree:
         (ty,) = self.in_avals
         array = checks.fit(ty.materialize(value), self.out_aval)
         if not lowering.same_type(self.out_aval, actual := values.typeof(array)):
@@ -30,24 +30,26 @@ class Materialize(Builtin):
             )
         return array
 
-    def jvp(self, primals: Any, tangents: Any) -> Any:
+    def jvp(self, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
         (ty,), (value,), (tangent,) = self.in_avals, primals, tangents
         if not split_join.has_dense_tangent(ty):
             tangent = _through_components(ty, value, tangent)
         return self(value), tangent
 
-    def transpose(self, cotangent: Any, total: Any) -> None:
+    def transpose(self, cotangent: Tree, total: GradAccum) -> None:
         (ty,) = self.in_avals
         if not lowering.is_transparent(ty):
             raise NotImplementedError(f"Cannot transpose materializing a {ty}. Use hijax.unpack.")
         transposition.transpose_expansion(application_of(self), cotangent, [total])
 
-    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+    def batch(
+        self, axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec]
+    ) -> tuple[Tree, Spec]:
         marked = lowering.dense_type(self.in_avals[0].inc_rank(batch_dims.MARKER, dims[0]))
         return materialize_value(args[0]), batch_dims.marked_axes([marked])[0]
 
 
-def _through_components(ty: Any, value: Any, tangent: Any) -> Any:
+def _through_components(ty: Type, value: Value, tangent: Value) -> Value:
     if lowering.tangent_kind(ty) == "fields":
         return pack_unpack.dense_tangent(ty, pack_unpack.unpack(value), pack_unpack.unpack(tangent))
     if lowering.is_transparent(ty):
@@ -100,14 +102,16 @@ def materialize_value(value: Value) -> Value:
 
 
 class StopGradient(Builtin):
-    def __init__(self, ty: Any) -> None:
+    def __init__(self, ty: Type) -> None:
         super().__init__((ty,), ty)
 
-    def expand(self, value: Any) -> Any:
+    def expand(self, value: Value) -> Tree:
         return value
 
-    def jvp(self, primals: Any, tangents: Any) -> Any:
+    def jvp(self, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
         return self(*primals), None
 
-    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+    def batch(
+        self, axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec]
+    ) -> tuple[Tree, Spec]:
         return StopGradient(values.typeof(args[0]))(*args), dims[0]

@@ -8,6 +8,8 @@ import jax
 from jax import lax
 
 from hijax._adapter import batching, tracing, values
+from hijax._adapter.batching import AxisData
+from hijax._adapter.values import Spec, Tree, Value
 from hijax._components import split_join
 from hijax._protocol import batch_dims, lowering
 from hijax._protocol.lowering import is_hi
@@ -44,7 +46,7 @@ class Opened(metaclass=_PrintsAsHiValue):
     carriers: list[Any]
     ty: Any
 
-    def close(self) -> Any:
+    def close(self) -> Value:
         return split_join.join(self.ty, self.components, self.carriers)
 
 
@@ -55,18 +57,18 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def is_opened(x: Any) -> bool:
+def is_opened(x: Value) -> bool:
     return isinstance(x, Opened)
 
 
-def open_value(value: Any, carry: bool) -> Opened:
+def open_value(value: Value, carry: bool) -> Opened:
     return Opened(*split_join.split(value, carry), lowering.unplaced(values.typeof(value)))
 
 
-def open_tree(tree: Any, carry: bool, only: Callable[[Any], bool] = lambda ty: True) -> Any:
+def open_tree(tree: Tree, carry: bool, only: Callable[[Any], bool] = lambda ty: True) -> Tree:
     """Open the hi leaves whose types `only` accepts, except those that would lose derivatives."""
 
-    def visit(leaf: Any) -> Any:
+    def visit(leaf: Value) -> Value:
         if not is_hi(leaf) or not only(ty := values.typeof(leaf)):
             return leaf
         return open_value(leaf, carry) if not carry or split_join.can_carry(ty) else leaf
@@ -74,7 +76,7 @@ def open_tree(tree: Any, carry: bool, only: Callable[[Any], bool] = lambda ty: T
     return jax.tree.map(visit, tree)
 
 
-def close_tree(tree: Any) -> Any:
+def close_tree(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.close() if is_opened(x) else x, tree, is_leaf=is_opened)
 
 
@@ -86,7 +88,9 @@ def _move_component(
     return batching.move_axis(axis_data, array, source, destination)
 
 
-def move_batch_axis(axis_data: Any, value: Any, source: Any, destination: Any = 0) -> Any:
+def move_batch_axis(
+    axis_data: AxisData, value: Value, source: Spec, destination: Spec = 0
+) -> Value:
     """In a batch rule, move the batch axis of an array or hi value.
 
     A `source` of None broadcasts the value, and a `destination` of None sums over the batch.

@@ -6,6 +6,8 @@ from typing import Any
 from jax import lax
 
 from hijax._adapter import values
+from hijax._adapter.batching import AxisData
+from hijax._adapter.values import GradAccum, Spec, Tree, Type, Value
 from hijax._components import opened, retraction, split_join, stand_ins
 from hijax._primitives import autodiff
 from hijax._primitives.builtin import Builtin
@@ -15,7 +17,7 @@ from hijax._protocol.lowering import stands_for_array
 Values = Sequence[Any]
 
 
-def pack(cls: Any, /, *components: Any, **static: Any) -> Any:
+def pack(cls: Any, /, *components: Value, **static: Any) -> Value:
     """Build a value of a `@hitype` class from components that may be traced.
 
     This is the constructor as a primitive, with derivative and batching rules.
@@ -26,7 +28,7 @@ def pack(cls: Any, /, *components: Any, **static: Any) -> Any:
     return Pack(cls.Type.of(*map(values.typeof, components), **defaults | static))(*components)
 
 
-def unpack(value: Any) -> tuple[Any, ...]:
+def unpack(value: Value) -> tuple[Any, ...]:
     """The component fields of a `@hitype` value or tracer, in order.
 
     They can be differentiated if the type is its own tangent, or has a tangent of another type and
@@ -38,35 +40,35 @@ def unpack(value: Any) -> tuple[Any, ...]:
     return Unpack(ty)(value)
 
 
-def repack(ty: Any, components: Values) -> Any:
+def repack(ty: Type, components: Values) -> Value:
     """`pack`, with the class and static fields of the type `ty`."""
     found = ty.of(*map(values.typeof, components), **ty.static)
     return Pack(found._marked(ty._is_gradient))(*components)
 
 
-def container(ty: Any, components: Values) -> Any:
+def container(ty: Type, components: Values) -> Value:
     """An instance of the value class around these fields, traced or not."""
     value = object.__new__(ty._declaration.value_class)
     value.__dict__.update(zip(ty._declaration.components, components), **ty._state)
     return value
 
 
-def dense_tangent(ty: Any, components: Values, tangents: Values) -> Any:
+def dense_tangent(ty: Type, components: Values, tangents: Values) -> Value:
     """How the array that a value stands for changes with the value's fields."""
 
-    def dense(*parts: Any) -> Any:
+    def dense(*parts: Any) -> Value:
         with scope.expanding():
             return ty.materialize(container(ty, parts))
 
     return autodiff.push_forward(dense, components, tangents)[1]
 
 
-def _fitted(ty: Any, parts: Values) -> Any:
+def _fitted(ty: Type, parts: Values) -> Value:
     """The value of tangent type `ty` with these fields, some of which may be symbolic zeros."""
     return repack(ty, list(map(split_join.fit_derivative, parts, ty.components)))
 
 
-def _fields_of_components(value: Any) -> list[Any]:
+def _fields_of_components(value: Value) -> list[Any]:
     arrays, avals = iter(lowering.components_of(value)), values.typeof(value).components
     return [split_join.from_components(a, [next(arrays) for _ in a.lo_ty()]) for a in avals]
 
@@ -74,13 +76,13 @@ def _fields_of_components(value: Any) -> list[Any]:
 class Pack(Builtin):
     aliases = True
 
-    def __init__(self, ty: Any) -> None:
+    def __init__(self, ty: Type) -> None:
         super().__init__(ty.components, ty)
 
-    def expand(self, *components: Any) -> Any:
+    def expand(self, *components: Value) -> Tree:
         return container(self.out_aval, list(map(strong, components)))
 
-    def jvp(self, primals: Any, tangents: Any) -> Any:
+    def jvp(self, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
         ty = self.out_aval
         if ty._tangent_kind == "fields":
             return self(*primals), _fitted(ty.to_tangent_aval(), tangents)
@@ -96,12 +98,14 @@ class Pack(Builtin):
             )
         return self(*primals), dense_tangent(ty, primals, tangents)
 
-    def transpose(self, cotangent: Any, *components: Any) -> None:
+    def transpose(self, cotangent: Tree, *components: Any) -> None:
         for target, part in zip(components, unpack(cotangent)):
             if isinstance(target, values.GradAccum):
                 target.accum(part)
 
-    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+    def batch(
+        self, axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec]
+    ) -> tuple[Tree, Spec]:
         stacked = self.out_aval.inc_rank(axis_data.size, 0)
         return repack(stacked, [opened.move_batch_axis(axis_data, *x) for x in zip(args, dims)]), 0
 
@@ -109,13 +113,13 @@ class Pack(Builtin):
 class Unpack(Builtin):
     aliases = True
 
-    def __init__(self, ty: Any) -> None:
+    def __init__(self, ty: Type) -> None:
         super().__init__((ty,), ty.components)
 
-    def expand(self, value: Any) -> Any:
+    def expand(self, value: Value) -> Tree:
         return tuple(getattr(value, name) for name in self.in_avals[0]._declaration.components)
 
-    def jvp(self, primals: Any, tangents: Any) -> Any:
+    def jvp(self, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
         (ty,) = self.in_avals
         if ty._tangent_kind == "fields":
             dots = unpack(*tangents)
@@ -125,15 +129,17 @@ class Unpack(Builtin):
             dots = split_join.UndefinedTangent(ty, ty.components)(*tangents)
         return self(*primals), tuple(dots)
 
-    def transpose(self, cotangent: Any, total: Any) -> None:
+    def transpose(self, cotangent: Tree, total: GradAccum) -> None:
         total.accum(_fitted(total.aval, cotangent))
 
-    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+    def batch(
+        self, axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec]
+    ) -> tuple[Tree, Spec]:
         parts = unpack(opened.move_batch_axis(axis_data, *args, *dims))
         return parts, tuple(values.typeof(part).leading_axis_spec() for part in parts)
 
 
-def strong(component: Any) -> Any:
+def strong(component: Value) -> Value:
     """A component without a weak type, which would make its arithmetic differ from its type's."""
     aval = values.typeof(component)
     if isinstance(aval, values.ShapedArray) and aval.weak_type:

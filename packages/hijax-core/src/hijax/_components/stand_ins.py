@@ -3,10 +3,11 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
 from hijax._adapter import values
-from hijax._adapter.values import Type, Value
+from hijax._adapter.batching import AxisData
+from hijax._adapter.values import GradAccum, Spec, Tree, Type, Value
 from hijax._primitives.builtin import Builtin
 from hijax._protocol import lowering
 
@@ -97,13 +98,13 @@ class Unlift(Builtin):
     def __init__(self, array: Type, ty: Type) -> None:
         super().__init__((array,), ty)
 
-    def expand(self, x: Any) -> NoReturn:
+    def expand(self, x: Value) -> NoReturn:
         raise TypeError(
             f"A function that takes a {self.out_aval} was given a {self.in_avals[0]} that stands "
             "in for no such value. `hijax.explain` shows where a hi value becomes an array."
         )
 
-    def jvp(self, primals: Any, tangents: Any) -> Any:
+    def jvp(self, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
         if lowering.has_hi_tangent(self.out_aval):
             raise TypeError(
                 f"Inside hijax.lift, a derivative with respect to a {self.out_aval} is an array, "
@@ -111,7 +112,9 @@ class Unlift(Builtin):
             )
         return self(*primals), tangents[0]
 
-    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+    def batch(
+        self, axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec]
+    ) -> tuple[Tree, Spec]:
         spec = self.out_aval.leading_axis_spec() if dims[0] == 0 else dims[0]
         stacked = self.out_aval.inc_rank(axis_data.size, spec)
         return Unlift(values.typeof(args[0]), stacked)(*args), spec
@@ -123,16 +126,18 @@ class Marker(Builtin):
     def __init__(self, array: Type, **params: object) -> None:
         super().__init__((array,), array, **params)
 
-    def expand(self, x: Any) -> Any:
+    def expand(self, x: Value) -> Tree:
         return x
 
-    def jvp(self, primals: Any, tangents: Any) -> Any:
+    def jvp(self, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
         return self(*primals), tangents[0]
 
-    def transpose(self, cotangent: Any, total: Any) -> None:
+    def transpose(self, cotangent: Tree, total: GradAccum) -> None:
         total.accum(cotangent)
 
-    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+    def batch(
+        self, axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec]
+    ) -> tuple[Tree, Spec]:
         return type(self)(values.typeof(args[0]), **self.params)(*args), dims[0]
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from hijax._adapter import offsets, tracing, values
-from hijax._adapter.values import fill
+from hijax._adapter.values import Tree, Value, fill
 from hijax._components import split_join
 from hijax._primitives import accumulators, kernels
 from hijax._primitives.autodiff import is_zero, nonzero
@@ -41,7 +41,7 @@ def transpose(function: Callable[..., Values], avals: Values, cotangents: Values
         raise NotLinearError(str(error) or "it multiplies or compares linear values") from error
 
 
-def transpose_expansion(applied: Application, cotangent: Any, args: Values) -> None:
+def transpose_expansion(applied: Application, cotangent: Tree, args: Values) -> None:
     """A transpose rule that runs `expand` backwards. `args` are flat, and linear ones accumulate."""
     types, mask = applied.in_types, [isinstance(arg, values.GradAccum) for arg in args]
     linear = [ty for ty, marked in zip(types, mask) if marked]
@@ -64,7 +64,7 @@ def transpose_expansion(applied: Application, cotangent: Any, args: Values) -> N
     ]
 
     def run(*moving: Any) -> list[Any]:
-        def expand(*arrays: Any) -> list[Any]:
+        def expand(*arrays: Value) -> list[Any]:
             with kernels.use_kernels(False):
                 outputs = applied.expand(lowering.raise_all(types, arrays))
             return lowering.lower_all(applied.out_types, outputs)

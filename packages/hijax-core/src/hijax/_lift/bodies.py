@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from hijax._adapter import calls, tracing, values
 from hijax._adapter.equations import Equation
 from hijax._adapter.tracing import Program
-from hijax._adapter.values import Type, Value
+from hijax._adapter.values import Tree, Type, Value
 from hijax._components import split_join
 from hijax._components.opened import close_tree, open_tree
 from hijax._lift import lazy, report, stacks
@@ -47,7 +47,7 @@ def _until_types_agree(attempt: Callable[[Collection[int]], T]) -> T:
             dense.update(change.args[0])
 
 
-def _form(x: Any) -> object:
+def _form(x: Value) -> object:
     """What a lazy array must share with another, for either to take the other's place."""
     if not isinstance(x, Lazy):
         return None
@@ -58,7 +58,7 @@ def _sharding(x: Lazy) -> object:
     return [values.partitions(aval) for aval in x.type.lo_ty()]
 
 
-def _joinable(x: Any, equation: Equation) -> Any:
+def _joinable(x: Value, equation: Equation) -> Value:
     """`x` in the form in which it meets the same value from another step or branch."""
     if not isinstance(x, Lazy):
         return x
@@ -102,10 +102,10 @@ class Enter:
                 return self._linear_solve(call, operands)
         raise NotImplementedError(call)
 
-    def _run(self, body: Program, *args: Any) -> list[Any]:
+    def _run(self, body: Program, *args: Tree) -> list[Any]:
         return self._evaluate(body, _fresh(args))
 
-    def _force(self, x: Any, reason: str) -> Value:
+    def _force(self, x: Value, reason: str) -> Value:
         return lazy.force(x, self._equation, reason)
 
     def _meeting(self, xs: Sequence[Any], dense: Collection[int]) -> list[Any]:
@@ -145,7 +145,7 @@ class Enter:
         shifted = lambda y: y.but(order=(0, *(axis + 1 for axis in y.order)))
         return [*carry, *(shifted(y) if isinstance(y, Lazy) and y.order else y for y in ys)]
 
-    def _sliceable(self, x: Any, length: int) -> Any:
+    def _sliceable(self, x: Value, length: int) -> Value:
         if not isinstance(x, Lazy):
             return x
         if (ordered := x.in_order()) is None:
@@ -156,7 +156,7 @@ class Enter:
             return self._force(x, "its leading axis is no batch axis, so it cannot be scanned")
         return ordered.but(factors=[jnp.broadcast_to(f, (length, *f.shape[1:])) for f in x.factors])
 
-    def _stackable(self, y: Any) -> Any:
+    def _stackable(self, y: Value) -> Value:
         ty = y.type if isinstance(y, Lazy) else None
         if isinstance(ty, DerivedType) and ty.can_restructure((None, *range(ty.ndim))):
             return y
@@ -209,7 +209,7 @@ class Enter:
         )
         passed: dict[int, Lazy] = {}
 
-        def run(*args: Any) -> list[Any]:
+        def run(*args: Tree) -> list[Any]:
             inputs = close_tree(list(args))
             with report.changed(in_checkpoint=True):
                 results = self._evaluate(call.body, inputs)
@@ -240,7 +240,7 @@ class Enter:
                 raise TypeError("only a @hitype can leave one")
             ty.unshard(call.mesh, call.check_vma, ty.partition_spec(spec))
 
-        def body(*args: Any) -> tuple[Any, ...]:
+        def body(*args: Tree) -> tuple[Any, ...]:
             results = zip(self._evaluate(call.body, args), call.out_specs)
             return tuple(self._shardable(x, spec, leaving) for x, spec in results)
 
@@ -248,7 +248,7 @@ class Enter:
         options = {name: value for name, value in call._asdict().items() if name != "body"}
         return made_by(Function(jax.shard_map), shard_map(body, **options)(*args))
 
-    def _shardable(self, x: Any, spec: jax.P, check: Callable[[Type, jax.P], None]) -> Any:
+    def _shardable(self, x: Value, spec: jax.P, check: Callable[[Type, jax.P], None]) -> Value:
         if not isinstance(x, Lazy):
             return x
         if x.factors or (ordered := x.in_order()) is None:

@@ -72,7 +72,7 @@ class _Function:
     def _closed(self, arrays: Values) -> list[Any]:
         return close_tree(self._structure.unflatten(arrays))
 
-    def _result(self, x: Any) -> Any:
+    def _result(self, x: Value) -> Value:
         if isinstance(x, Lazy) and (settled := x.settled()) is not None:
             tangent = lowering.tangent_or_none(settled.type)
             if tangent is not None and not lowering.is_hi_type(tangent):
@@ -132,7 +132,7 @@ class _Function:
         found = self._fused(lambda linear, dots: linear(*dots), linear, dots, is_linear=True)
         return results, self._arrays(found)
 
-    def forward(self, *args: Any) -> tuple[Values, Tree]:
+    def forward(self, *args: Tree) -> tuple[Values, Tree]:
         moving = [_is_moving(arg.value, arg.perturbed) for arg in args]
 
         results, pullback = self._first_half(jax.vjp, moving, [arg.value for arg in args])
@@ -156,7 +156,7 @@ def _chosen(xs: Values, mask: Sequence[bool]) -> list[Value]:
     return [x for x, marked in zip(xs, mask) if marked]
 
 
-def _array_type(x: Any) -> Type:
+def _array_type(x: Value) -> Type:
     if not isinstance(x, Lazy):
         return values.typeof(x)
     return tracing.stage(Lazy.dense, jax.tree.map(values.typeof, x)).out_types

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from hijax import operations
 from hijax._adapter import matching, records, values
@@ -50,11 +51,11 @@ class Deferred:
         return self._whole
 
 
-def whole(x: Any) -> Any:
+def whole(x: Value) -> Value:
     return x.whole() if isinstance(x, Deferred) else x
 
 
-def constant(x: Any) -> np.ndarray | None:
+def constant(x: Value) -> np.ndarray | None:
     """The entries of `x`, if the program spells them out."""
     if isinstance(x, Deferred):
         return x.constant
@@ -64,17 +65,17 @@ def constant(x: Any) -> np.ndarray | None:
     return np.asarray(x, values.typeof(x).dtype)
 
 
-def plain(x: Any) -> Any:
+def plain(x: Value) -> Value:
     """`x` whole, and as NumPy's if it is a small constant."""
     return x.constant if isinstance(x, Deferred) and x.constant is not None else whole(x)
 
 
-def compact(x: Any) -> Any:
+def compact(x: Value) -> Value:
     """`x` before it was broadcast."""
     return x.compact() if isinstance(x, Deferred) and x.compact else plain(x)
 
 
-def diagonal_of(x: Any) -> Thunk | None:
+def diagonal_of(x: Value) -> Thunk | None:
     return x.diagonal if isinstance(x, Deferred) else None
 
 
@@ -112,7 +113,7 @@ def _facts(equation: Equation, operands: Sequence[Any]) -> dict[str, Any]:
     return {}
 
 
-def _survives(scalar: np.ndarray, dtype: Any) -> bool:
+def _survives(scalar: np.ndarray, dtype: DTypeLike) -> bool:
     """Whether a cast of a real scalar is sure to mean the same in NumPy as in XLA."""
     if scalar.shape or np.iscomplexobj(scalar) or scalar.dtype == jax.dtypes.float0:
         return False
@@ -120,7 +121,7 @@ def _survives(scalar: np.ndarray, dtype: Any) -> bool:
         return bool(scalar.astype(dtype).real.astype(scalar.dtype) == scalar)
 
 
-def _broadcast(equation: Equation, operand: Any, axes: tuple[int, ...]) -> dict[str, Any]:
+def _broadcast(equation: Equation, operand: Value, axes: tuple[int, ...]) -> dict[str, Any]:
     (source,), (out,) = equation.in_types, equation.out_types
     known, sizes = constant(operand), dict(zip(axes, source.shape))
     shape = tuple(sizes.get(axis, 1) for axis in range(out.ndim))

@@ -19,7 +19,7 @@ from hijax._lift.site import Site, made_by
 from hijax._protocol import lowering
 
 
-def cast(site: Site, op: ops.Cast, x: Lazy) -> Any:
+def cast(site: Site, op: ops.Cast, x: Lazy) -> Value:
     """The type's own cast. If it has none, a cast that keeps every value waits for a product."""
     stored = lowering.dense_type(x.type).dtype
     if op.dtype == stored and not x.factors:
@@ -33,7 +33,7 @@ def cast(site: Site, op: ops.Cast, x: Lazy) -> Any:
     )
 
 
-def elementwise(site: Site, op: ops.Elementwise, operands: Sequence[Any]) -> Any:
+def elementwise(site: Site, op: ops.Elementwise, operands: Sequence[Any]) -> Value:
     (out,) = site.equation.out_types
     is_plain = all(ty.dtype == out.dtype for ty in site.equation.in_types)
     result = None
@@ -53,7 +53,7 @@ def elementwise(site: Site, op: ops.Elementwise, operands: Sequence[Any]) -> Any
     return _wait(site, *scaling) if result is None and scaling is not None else result
 
 
-def _sum(site: Site, op: ops.Elementwise, left: Any, right: Any) -> Any:
+def _sum(site: Site, op: ops.Elementwise, left: Value, right: Value) -> Value:
     (out,) = site.equation.out_types
     if op.name == "sub" and not lowering.is_inexact(out):
         return None
@@ -100,7 +100,7 @@ def _varying(factor: Value) -> list[int]:
     return [axis for axis, size in enumerate(shape_of(factor)) if size != 1]
 
 
-def _scale(site: Site, x: Lazy, factor: Value) -> Any:
+def _scale(site: Site, x: Lazy, factor: Value) -> Value:
     match _varying(factor):
         case []:
             return site.attempt(ops.Scale(), x, factor.reshape(()) if factor.ndim else factor)
@@ -121,6 +121,6 @@ def _wait(site: Site, x: Lazy, factor: Value) -> Lazy | None:
     return waiting.noting(scaled_by=x.origin.scaled_by if x.factors else site.equation)
 
 
-def multiply(site: Site, x: Lazy, factor: Value) -> Any:
+def multiply(site: Site, x: Lazy, factor: Value) -> Value:
     result = _scale(site, x, factor)
     return _wait(site, x, factor) if result is None else result

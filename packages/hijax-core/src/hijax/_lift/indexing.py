@@ -28,7 +28,7 @@ def _is_entrywise(ty: Type) -> bool:
     return isinstance(ty, DerivedType) and all(map(ty.is_batch_axis, range(ty.ndim)))
 
 
-def _as_rows(source: Lazy, rows: Any) -> Any:
+def _as_rows(source: Lazy, rows: Value) -> Any:
     """Rows that were looked up are wanted as an array, and computing them is no materialization."""
     if not isinstance(rows, Lazy) or not rows.type.is_implicit:
         return rows
@@ -38,13 +38,13 @@ def _as_rows(source: Lazy, rows: Any) -> Any:
     return rows.dense() if rows.type.returns_array(_LOOKUP) else rows.noting(is_rows=True)
 
 
-def slice_(site: Site, op: ops.Slice, x: Lazy) -> Any:
+def slice_(site: Site, op: ops.Slice, x: Lazy) -> Value:
     is_row = _is_vector(site.equation.out_types[0].shape)
     result = layout.sharded_as_declared(site, layout.select(site, op, x, is_rows=is_row))
     return _as_rows(x, result) if is_row else result
 
 
-def dynamic_slice(site: Site, sizes: Sequence[int], x: Lazy, starts: Sequence[Any]) -> Any:
+def dynamic_slice(site: Site, sizes: Sequence[int], x: Lazy, starts: Sequence[Any]) -> Value:
     cut = [axis for axis, size in enumerate(sizes) if size != x.shape[axis]]
     is_rows = _is_vector(sizes) or (
         len(cut) == 1 and _is_vector(x.shape[: cut[0]] + x.shape[cut[0] + 1 :])
@@ -61,7 +61,7 @@ def dynamic_slice(site: Site, sizes: Sequence[int], x: Lazy, starts: Sequence[An
 
 
 def on_any_mesh(
-    rewrite: Callable[..., Any], site: Site, reading: Any, x: Any, starts: Any, *updates: Any
+    rewrite: Callable[..., Any], site: Site, reading: Any, x: Value, starts: Value, *updates: Value
 ) -> Any:
     """A gather or scatter. On an explicit mesh every device gets every index, since no rule is told
     how its result should be sharded."""
@@ -82,7 +82,7 @@ def on_any_mesh(
     return layout.sharded_as_declared(site, result)
 
 
-def gather(site: Site, lookup: windows.Lookup, x: Lazy, starts: Any) -> Any:
+def gather(site: Site, lookup: windows.Lookup, x: Lazy, starts: Value) -> Value:
     grid, cut, whole = lookup.windows.grid, lookup.windows.cut, lookup.windows.whole
     indices, counts = lookup.windows.indices(deferred.plain(starts))
     spans = [size for label, size in grid.items() if label >= 0]
@@ -105,7 +105,7 @@ def gather(site: Site, lookup: windows.Lookup, x: Lazy, starts: Any) -> Any:
     return layout.transpose(result, list(map(labels.index, lookup.windows.labels)))
 
 
-def _filled(site: Site, rows: Any, mask: Value, fill: Any) -> Any:
+def _filled(site: Site, rows: Value, mask: Value, fill: Any) -> Value:
     """Put `fill` where an index was out of bounds."""
     dtype = site.equation.out_types[0].dtype
     if isinstance(rows, Lazy) and fill != fill:
@@ -129,7 +129,7 @@ def _without_derivative(site: Site, rows: Lazy, kept: Value) -> Lazy | None:
     return rows.but(value=found.value, order=None) if isinstance(found, Lazy) else None
 
 
-def scatter(site: Site, write: windows.Write, x: Any, starts: Any, updates: Any) -> Any:
+def scatter(site: Site, write: windows.Write, x: Value, starts: Value, updates: Value) -> Value:
     found, starts = write.windows, deferred.plain(starts)
     result = _as_one_block(site, found, x, starts, updates) if write.combine == "set" else None
     if result is not None or not found.cut:
@@ -144,7 +144,9 @@ def scatter(site: Site, write: windows.Write, x: Any, starts: Any, updates: Any)
     return site.attempt(ops.Scatter(found.cut, write.combine), x, updates, *indices)
 
 
-def _as_one_block(site: Site, found: windows.Windows, x: Any, starts: Any, updates: Any) -> Any:
+def _as_one_block(
+    site: Site, found: windows.Windows, x: Value, starts: Value, updates: Value
+) -> Value:
     """Write one window that is sure to be written as an `UpdateSlice`."""
     is_one = all(size == 1 for label, size in found.grid.items() if label < 0)
     is_sure = found.clamps or not found.columns or found.known_starts(starts) is not None

@@ -19,13 +19,13 @@ from hijax._protocol import lowering
 from hijax._transforms import control, placement
 
 
-def shape_of(x: Any) -> tuple[int, ...]:
+def shape_of(x: Value) -> tuple[int, ...]:
     if isinstance(x, deferred.Deferred):
         return x.equation.out_types[0].shape
     return x.shape if isinstance(x, Lazy) else values.typeof(x).shape
 
 
-def select(site: Site, op: ops.Operation, x: Any, *indices: Value, is_rows: bool = False) -> Tree:
+def select(site: Site, op: ops.Operation, x: Value, *indices: Value, is_rows: bool = False) -> Tree:
     """Apply an operation that only picks or rearranges entries, ahead of a waiting cast or scaling."""
     if not isinstance(x, Lazy) or (x.wider is None and not x.factors):
         return site.attempt(op, x, *indices, is_rows=is_rows)
@@ -34,7 +34,7 @@ def select(site: Site, op: ops.Operation, x: Any, *indices: Value, is_rows: bool
         return None
     result = site.attempt(op, x.but(wider=None, factors=()), *indices, is_rows=is_rows)
 
-    def finish(y: Any) -> Any:
+    def finish(y: Value) -> Value:
         if isinstance(y, Lazy):
             return y.but(wider=x.wider, factors=factors).noting(scaled_by=x.origin.scaled_by)
         y = y if x.wider is None else lax.convert_element_type(y, x.wider)
@@ -45,7 +45,7 @@ def select(site: Site, op: ops.Operation, x: Any, *indices: Value, is_rows: bool
     return jax.tree.map(finish, result, is_leaf=lazy.is_lazy)
 
 
-def _selected(op: ops.Operation, factor: Value, shape: Sequence[int], indices: Any) -> Value:
+def _selected(op: ops.Operation, factor: Value, shape: Sequence[int], indices: Value) -> Value:
     """What becomes of a waiting factor, or None if it would have to grow."""
     match op:
         case ops.Take(axis):
@@ -74,20 +74,20 @@ def _reshaped_factor(factor: Value, old: Sequence[int], new: Sequence[int]) -> V
     return lax.reshape(jnp.broadcast_to(factor, own(old, before)), own(new, after))
 
 
-def reshape(site: Site, x: Any, shape: Sequence[int]) -> Any:
+def reshape(site: Site, x: Value, shape: Sequence[int]) -> Value:
     if x is None or shape_of(x) == tuple(shape):
         return x
     return select(site, ops.Reshape(tuple(shape)), x)
 
 
-def transpose(x: Any, permutation: Sequence[int]) -> Any:
+def transpose(x: Value, permutation: Sequence[int]) -> Value:
     if isinstance(x, Lazy):
         return x.transposed(permutation)
     is_same = list(permutation) == sorted(permutation)
     return x if is_same else lax.transpose(deferred.whole(x), permutation)
 
 
-def broadcast(site: Site, x: Lazy, axes: Sequence[int], shape: tuple[int, ...]) -> Any:
+def broadcast(site: Site, x: Lazy, axes: Sequence[int], shape: tuple[int, ...]) -> Value:
     sizes = dict(zip(axes, x.shape))
     aligned = reshape(site, x, [sizes.get(axis, 1) for axis in range(len(shape))])
     if aligned is None or shape_of(aligned) == shape:
@@ -95,7 +95,7 @@ def broadcast(site: Site, x: Lazy, axes: Sequence[int], shape: tuple[int, ...]) 
     return select(site, ops.Broadcast(shape), aligned)
 
 
-def tile(site: Site, x: Any, counts: Sequence[int]) -> Any:
+def tile(site: Site, x: Value, counts: Sequence[int]) -> Value:
     for axis, count in enumerate(counts):
         if count != 1 and x is not None:
             x = site.attempt(ops.Concatenate(axis), *[x] * count) if count else None
@@ -123,7 +123,7 @@ def unstack(site: Site, x: Lazy, axis: int) -> Sequence[Any] | None:
     return None if any(piece is None for piece in pieces) else pieces
 
 
-def stack(site: Site, op: ops.Stack, operands: Sequence[Any]) -> Any:
+def stack(site: Site, op: ops.Stack, operands: Sequence[Any]) -> Tree:
     if (result := site.attempt(op, *operands)) is not None:
         return result
     shape = shape_of(operands[0])
@@ -162,7 +162,7 @@ def _labelled(operands: Sequence[Any], label: Any) -> Sequence[Any]:
     return close_tree(tree.unflatten(labelled))
 
 
-def _placed(site: Site, kind: str, x: Any, target: object) -> Any:
+def _placed(site: Site, kind: str, x: Value, target: object) -> Value:
     place = getattr(placement, kind)
     if not isinstance(x, Lazy):
         return place(x, target)
@@ -177,7 +177,7 @@ def _placed(site: Site, kind: str, x: Any, target: object) -> Any:
         return None
 
 
-def sharded_as_declared(site: Site, result: Any) -> Any:
+def sharded_as_declared(site: Site, result: Any) -> Value:
     """Apply the `out_sharding` of a reshape or broadcast, which no rule is told."""
     (declared,) = site.equation.out_types
     if result is None or declared.sharding.mesh.empty or getattr(result, "order", None):

@@ -153,5 +153,5 @@ def is_lazy(x: object) -> bool:
     return isinstance(x, Lazy)
 
 
-def force(x: Any, equation: Equation | None, reason: str) -> Value:
+def force(x: Value, equation: Equation | None, reason: str) -> Value:
     return x.force(equation, reason) if isinstance(x, Lazy) else x

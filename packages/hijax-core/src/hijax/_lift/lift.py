@@ -39,7 +39,7 @@ def lift(f: Callable[P, T], *, strict: bool = False) -> Callable[P, T]:
     def lifted(*args: P.args, **kwargs: P.kwargs) -> T:
         owner, function = (f.__self__, f.__func__) if inspect.ismethod(f) else (f, None)
 
-        def call(owner: Any, args: Any, kwargs: Any) -> T:
+        def call(owner: Any, args: Sequence[Tree], kwargs: Any) -> T:
             return owner(*args, **kwargs) if function is None else function(owner, *args, **kwargs)
 
         run = functools.partial(_call_lazily, lambda: names.paths(f, owner, args, kwargs))
@@ -54,7 +54,7 @@ def lift(f: Callable[P, T], *, strict: bool = False) -> Callable[P, T]:
 def keeping_types(f: Callable[..., T]) -> Callable[..., T]:
     """`lift(f)`, handing back every result that is a hi value as one."""
 
-    def lifted(*args: Any) -> T:
+    def lifted(*args: Tree) -> T:
         with report.changed(keeps_types=True):
             return lift(f)(*args)
 
@@ -167,7 +167,7 @@ class _Lifting:
         return None if settled is None else settled.value
 
     def _learn(self, history: equations.History) -> None:
-        def run(*args: Any) -> list[Lazy | None]:
+        def run(*args: Tree) -> list[Lazy | None]:
             return [x if lazy.is_lazy(x) else None for x in history.interpret(args, fusion.Pass())]
 
         args = [self._known.get(var) or ty for var, ty in history.inputs.items()]

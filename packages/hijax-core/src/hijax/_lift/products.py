@@ -23,14 +23,14 @@ class Product(Marker):
     """Marks the result of a rule as a product, for checkpoint policies."""
 
 
-def _marked(op: ops.Operation, result: Any) -> Any:
+def _marked(op: ops.Operation, result: Any) -> Value:
     if result is None or isinstance(result, Lazy) or not tracing.is_staging():
         return result
     is_seen = report.settings().in_checkpoint or policies.is_in_checkpoint()
     return Product(values.typeof(result), record=op)(result) if is_seen else result
 
 
-def other_product(site: Site, op: ops.Operation, operands: Sequence[Any]) -> Any:
+def other_product(site: Site, op: ops.Operation, operands: Sequence[Any]) -> Value:
     stored = [x.but(wider=None) if isinstance(x, Lazy) else x for x in operands]
     (x, weight), late, (out,) = stored[:2], [], site.equation.out_types
     if isinstance(weight, Lazy) and weight.factors and not isinstance(x, Lazy):
@@ -79,7 +79,7 @@ def dot(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
     return None
 
 
-def _with_scalings(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
+def _with_scalings(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Value:
     """Move each waiting factor onto the other operand, or onto the result."""
     operands, late = list(operands), []
     types, (out,) = site.equation.in_types, site.equation.out_types
@@ -123,7 +123,7 @@ def _moved(factor: Value, places: dict[int, int], ndim: int) -> Value:
     return ordered.reshape([sizes.get(axis, 1) for axis in range(ndim)])
 
 
-def _through_transpositions(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
+def _through_transpositions(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Value:
     folded, order = _fold(op, operands, site.equation.in_types)
     if order != sorted(order) and op.out_sharding is not None:
         return site.attempt(op, *operands)
@@ -155,7 +155,7 @@ def _matrix_side(op: ops.Dot, types: Sequence[Type]) -> int | None:
     return sides[0] if is_plain and has_rule and fits else None
 
 
-def _as_matmul(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
+def _as_matmul(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Value:
     types = [x.type if isinstance(x, Lazy) else values.typeof(x) for x in operands]
     if (side := _matrix_side(op, types)) is None:
         return None

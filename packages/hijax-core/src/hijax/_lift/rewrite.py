@@ -5,6 +5,7 @@ from typing import Any
 
 from hijax import operations as ops
 from hijax._adapter import records, windows
+from hijax._adapter.values import Value
 from hijax._lift import entrywise, indexing, layout, overloads, products
 from hijax._lift.lazy import Lazy
 from hijax._lift.site import Site
@@ -34,7 +35,7 @@ def as_record(site: Site, operands: Sequence[Any]) -> Sequence[Any] | None:
     return None if result is None else [result]
 
 
-def _one_result(site: Site, reading: object, operands: Sequence[Any]) -> Any:
+def _one_result(site: Site, reading: object, operands: Sequence[Any]) -> Value:
     first, equation = operands[0], site.equation
     if isinstance(
         reading, ops.Cast | ops.Reshape | ops.Slice | records.Spread

@@ -29,7 +29,7 @@ class Site:
         self._declined: list[str] = []
         self.obstacle: str | None = None
 
-    def attempt(self, operation: Operation, *operands: Any, is_rows: bool = False) -> Tree:
+    def attempt(self, operation: Operation, *operands: Value, is_rows: bool = False) -> Tree:
         """The result of `operation`, with lazy arrays for hi values, or None if no rule takes it.
 
         With `is_rows`, an array may come back without a report.
@@ -93,7 +93,7 @@ class Site:
                 error.args = (f"{error.args[0]}\n{where}",)
             raise
 
-    def force(self, x: Any) -> Value:
+    def force(self, x: Value) -> Value:
         """An operand as an array, because nothing took it."""
         if not isinstance(x, Lazy):
             return deferred.whole(x)
@@ -119,7 +119,7 @@ def may_fuse(operation: Operation, operands: Sequence[Any]) -> bool:
 def made_by(operation: Operation, result: Tree) -> Tree:
     """Hold back the lazy results whose type has plain `lift` return an array for `operation`."""
 
-    def visit(x: Any) -> Any:
+    def visit(x: Value) -> Value:
         if isinstance(x, Lazy) and x.origin.returned and x.type.returns_array(operation):
             return x.noting(returned=Returned.IF_KEEPING_TYPES)
         return x

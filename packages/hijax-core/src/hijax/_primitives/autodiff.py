@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import jax
 
 from hijax._adapter import batching, binding, tracing, values
+from hijax._adapter.batching import AxisData
 from hijax._adapter.values import Tree, Value, fill
 from hijax._primitives import accumulators, checks, rules
 from hijax._primitives.rules import Resolved
@@ -16,7 +17,7 @@ from hijax._protocol import lowering, prefixes
 Values = Sequence[Any]
 
 
-def is_zero(x: Any) -> bool:
+def is_zero(x: Value) -> bool:
     return isinstance(x, values.Zero)
 
 
@@ -103,7 +104,7 @@ def call_forward(
 
 
 def call_backward(
-    applied: Resolved, residuals: Any, cotangents: Values, targets: Values
+    applied: Resolved, residuals: Tree, cotangents: Values, targets: Values
 ) -> binding.Logs:
     """Run the backward rule, and add its results to one accumulator per input."""
     _, backward = applied.require("vjp")
@@ -148,7 +149,7 @@ def accumulate(applied: Resolved, method: str, answer: Tree, sums: Tree) -> None
 
 
 def backward_values(
-    applied: Resolved, residuals: Any, cotangents: Values, mask: Sequence[bool]
+    applied: Resolved, residuals: Tree, cotangents: Values, mask: Sequence[bool]
 ) -> tuple[Values, binding.Logs]:
     """The cotangents of the inputs that `mask` marks, and the rule's logs."""
     pairs = zip(applied.in_types, mask)
@@ -238,7 +239,7 @@ FROM_JVP = object()
 
 
 def _apply_linearized(
-    applied: Resolved, mask: Any, out_mask: Sequence[bool], residuals: Any, *tangents: Any
+    applied: Resolved, mask: Any, out_mask: Sequence[bool], residuals: Tree, *tangents: Tree
 ) -> Values:
     _, linearized = applied.require("linearize")
     answer = linearized(*as_arguments(residuals), *applied.in_tree.unflatten(tangents))
@@ -247,7 +248,7 @@ def _apply_linearized(
 
 
 def _apply_backward_later(
-    applied: Resolved, mask: Any, out_mask: tuple[bool, ...], residuals: Any, *tangents: Any
+    applied: Resolved, mask: Any, out_mask: tuple[bool, ...], residuals: Tree, *tangents: Tree
 ) -> Values:
     leaves, tree = jax.tree.flatten(residuals)
     pullback = _Pullback(applied, mask, out_mask, tree)
@@ -303,7 +304,7 @@ class _LinearStep:
     def linearize(self, is_vjp: bool, mask: Sequence[bool], args: Values) -> Any:
         return binding.linearize(self.jvp, mask, args)
 
-    def batch(self, axis: Any, args: Values, dims: Values) -> tuple[Values, Values]:
+    def batch(self, axis: AxisData, args: Values, dims: Values) -> tuple[Values, Values]:
         if all(dim is None for dim in dims):
             return binding.bind(self, args), [None] * len(self.out_types)
         return batching.run_batched(lambda *xs: self.expand(xs), axis, args, dims)

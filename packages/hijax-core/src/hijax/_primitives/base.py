@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import jax
 
 from hijax._adapter import binding
-from hijax._adapter.values import Tree, Type
+from hijax._adapter.batching import AxisData
+from hijax._adapter.values import Tree, TreeDef, Type
 from hijax._primitives import autodiff, checks, rules
 from hijax._primitives.dispatch import Application
 
@@ -57,12 +58,12 @@ class HiPrim:
         return self._application.out_types
 
     @functools.cached_property
-    def in_tree(self) -> Any:
+    def in_tree(self) -> TreeDef:
         """The structure of `in_avals`."""
         return self._application.in_tree
 
     @functools.cached_property
-    def out_tree(self) -> Any:
+    def out_tree(self) -> TreeDef:
         """The structure of `out_aval`."""
         return self._application.out_tree
 
@@ -81,12 +82,12 @@ class HiPrim:
         flat = applied.in_tree.flatten_up_to(args)
         return applied.out_tree.unflatten(binding.emit(applied, trace, source_info, flat))
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Tree) -> Any:
         """Apply the primitive to arguments of the types in `in_avals`."""
         return application_of(self)(*args)
 
     @rules.placeholder
-    def expand(self, *args: Any) -> Any:
+    def expand(self, *args: Tree) -> Tree:
         """Compute the result with JAX operations. Hi arguments arrive as their value classes."""
         raise NotImplementedError(
             f"{type(self).__name__} has no implementation. Define `expand` on it."
@@ -98,7 +99,7 @@ class HiPrim:
         raise self._application.missing("jvp")
 
     @rules.placeholder
-    def vjp_fwd(self, nzs_in: tuple[Any, ...], /, *args: Any) -> tuple[Any, Any]:
+    def vjp_fwd(self, nzs_in: tuple[Any, ...], /, *args: Tree) -> tuple[Any, Any]:
         """Return the result and residuals. `nzs_in` says which arguments are differentiated.
 
         A third value says which results have derivatives. A fourth holds structured residuals,
@@ -107,7 +108,7 @@ class HiPrim:
         raise self._application.missing("vjp")
 
     @rules.placeholder
-    def vjp_bwd_retval(self, residuals: Any, cotangent: Any, /) -> tuple[Any, ...]:
+    def vjp_bwd_retval(self, residuals: Tree, cotangent: Tree, /) -> tuple[Any, ...]:
         """Return each argument's cotangent, or None for zero. Parts of `cotangent` may be `Zero`."""
         raise self._application.missing("vjp")
 
@@ -117,7 +118,7 @@ class HiPrim:
         return self.vjp_bwd_retval(residuals, cotangent), None
 
     @rules.placeholder
-    def vjp_bwd(self, residuals: Any, cotangent: Any, /, *accumulators: Any) -> binding.Logs:
+    def vjp_bwd(self, residuals: Tree, cotangent: Tree, /, *accumulators: Any) -> binding.Logs:
         """In place of `vjp_bwd_retval`: pass each argument's cotangent to its `.accum`.
 
         It may return a dict of logs, for `with_logs` of the function that `jax.vjp` returns.
@@ -129,17 +130,17 @@ class HiPrim:
         return logs
 
     @rules.placeholder
-    def lin(self, nzs_in: tuple[Any, ...], /, *args: Any) -> tuple[Any, Any]:
+    def lin(self, nzs_in: tuple[Any, ...], /, *args: Tree) -> tuple[Any, Any]:
         """For `jax.linearize`, return the result and residuals, and more as `vjp_fwd` may."""
         raise self._application.missing("linearize")
 
     @rules.placeholder
-    def linearized(self, residuals: Any, /, *tangents: Any) -> Any:
+    def linearized(self, residuals: Tree, /, *tangents: Tree) -> Tree:
         """For `jax.linearize`, return the result's tangent."""
         raise self._application.missing("linearize")
 
     @rules.placeholder
-    def transpose(self, cotangent: Any, /, *args: Any) -> binding.Logs:
+    def transpose(self, cotangent: Tree, /, *args: Any) -> binding.Logs:
         """For a linear primitive: pass a cotangent to each argument that is a `GradAccum`.
 
         It may return a dict of logs, as `vjp_bwd` may.
@@ -148,13 +149,13 @@ class HiPrim:
 
     @rules.placeholder
     def batch(
-        self, axis_data: Any, args: tuple[Any, ...], dims: tuple[Any, ...]
+        self, axis_data: AxisData, args: tuple[Any, ...], dims: tuple[Any, ...]
     ) -> tuple[Any, Any]:
         """Return the batched result and its batch axis. `dims` is None for unbatched arguments."""
         raise self._application.missing("batch")
 
     @rules.placeholder
-    def batch_dim_rule(self, axis_data: Any, dims: tuple[Tree, ...], /) -> Tree:
+    def batch_dim_rule(self, axis_data: AxisData, dims: tuple[Tree, ...], /) -> Tree:
         """In place of `batch`: return the result's batch axis, to have each other rule mapped."""
         raise self._application.missing("batch")
 
@@ -171,7 +172,7 @@ class HiPrim:
         return False, False, None
 
     @rules.placeholder
-    def remat(self, policy: Any, /, *args: Any) -> tuple[Any, ...]:
+    def remat(self, policy: Any, /, *args: Tree) -> tuple[Any, ...]:
         """Return `(result, saved, recompute)`, where `recompute(saved, *args)` repeats the result.
 
         `(result, recompute)` with `recompute(*args)` will also do. JAX asks only when its

@@ -4,6 +4,7 @@ import functools
 import re
 from typing import Any, ClassVar
 
+from hijax._adapter.values import Type
 from hijax._primitives import autodiff
 from hijax._primitives.base import HiPrim
 from hijax._primitives.dispatch import Application
@@ -30,6 +31,6 @@ class BuiltinApplication(Application):
 class Builtin(HiPrim):
     _applied_as: ClassVar[type[Application]] = BuiltinApplication
 
-    def __init__(self, in_avals: tuple[Any, ...], out_aval: Any, /, **params: Any) -> None:
+    def __init__(self, in_avals: tuple[Any, ...], out_aval: Type, /, **params: Any) -> None:
         self.in_avals, self.out_aval, self.params = in_avals, out_aval, params
         super().__init__()

@@ -8,7 +8,7 @@ import jax
 from jax import lax
 
 from hijax._adapter import binding, values
-from hijax._adapter.values import Tree, Type, Value
+from hijax._adapter.values import Tree, TreeDef, Type, Value
 from hijax._adapter.version import JAX_VERSION
 from hijax._primitives.rules import Resolved
 from hijax._protocol import lowering, prefixes
@@ -51,7 +51,7 @@ def check_definition(primitive: Any) -> None:
         check_hashable(name, key, value)
 
 
-def check_hashable(name: str, key: str, value: Any) -> None:
+def check_hashable(name: str, key: str, value: object) -> None:
     try:
         hash(value)
     except TypeError:
@@ -90,23 +90,23 @@ def check_resolved(applied: Resolved) -> None:
                 )
 
 
-def _show(aval: Any) -> str:
+def _show(aval: Type) -> str:
     return aval.str_short()
 
 
-def _contrast(declared: Any, actual: Any) -> tuple[str, str]:
+def _contrast(declared: Type, actual: Type) -> tuple[str, str]:
     shown = _show(declared), _show(actual)
     if shown[0] != shown[1]:
         return shown
     return lowering.spelled_out(declared), lowering.spelled_out(actual)
 
 
-def _where(tree: Any, index: int) -> str:
+def _where(tree: TreeDef, index: int) -> str:
     paths, _ = jax.tree.flatten_with_path(jax.tree.unflatten(tree, range(tree.num_leaves)))
     return jax.tree_util.keystr(paths[index][0])
 
 
-def typeof(what: str, value: Any) -> Any:
+def typeof(what: str, value: Value) -> Type:
     try:
         return values.typeof(value)
     except TypeError as error:
@@ -137,7 +137,7 @@ def arguments(applied: Resolved, args: tuple[Any, ...]) -> list[Any]:
     return flat
 
 
-def flatten(applied: Resolved, method: str, what: str, tree: Any, value: Any) -> list[Any]:
+def flatten(applied: Resolved, method: str, what: str, tree: TreeDef, value: object) -> list[Any]:
     """Flatten what a rule returned, which must have the structure `tree`."""
     try:
         return tree.flatten_up_to(value)
@@ -148,7 +148,7 @@ def flatten(applied: Resolved, method: str, what: str, tree: Any, value: Any) ->
         ) from None
 
 
-def per_leaf(applied: Resolved, method: str, what: str, tree: Any, prefix: Tree) -> list[Any]:
+def per_leaf(applied: Resolved, method: str, what: str, tree: TreeDef, prefix: Tree) -> list[Any]:
     """Flags or axes from a rule, one for each leaf of `tree`."""
     try:
         return prefixes.spread(prefix, tree)
@@ -168,13 +168,15 @@ def logs(applied: Resolved, method: str, answer: object, advice: str) -> binding
     return answer or None
 
 
-def pair(applied: Resolved, method: str, parts: str, value: Any, extra: int = 0) -> Sequence[Any]:
+def pair(
+    applied: Resolved, method: str, parts: str, value: object, extra: int = 0
+) -> Sequence[Any]:
     if not isinstance(value, tuple | list) or not 2 <= len(value) <= 2 + extra:
         raise TypeError(f"{applied.name}.{method} must return a pair ({parts}), not {value!r}.")
     return value
 
 
-def check(applied: Resolved, method: str, what: str, declared: Any, actual: Any) -> None:
+def check(applied: Resolved, method: str, what: str, declared: Type, actual: Type) -> None:
     if not same_type(declared, actual):
         expected, got = _contrast(declared, actual)
         raise TypeError(
@@ -192,7 +194,7 @@ def outputs(applied: Resolved, method: str, result: Any) -> list[Any]:
     return flat
 
 
-def derivative(applied: Resolved, method: str, what: str, declared: Any, value: Any) -> Any:
+def derivative(applied: Resolved, method: str, what: str, declared: Type, value: Value) -> Any:
     """A checked tangent or cotangent, with None and integers' derivatives as a `Zero`."""
     if value is None or isinstance(value, values.Zero) or lowering.is_float0(declared):
         return values.Zero(declared)
@@ -229,7 +231,7 @@ def incoming_tangent(applied: Resolved, ty: Type, tangent: Value) -> Value:
     return tangent
 
 
-def fit(array: Any, aval: Any) -> Any:
+def fit(array: Value, aval: Type) -> Value:
     """Give an array the sharding and varying axes of `aval`. Extra varying axes are summed."""
     if not isinstance(aval, values.ShapedArray) or array.shape != aval.shape:
         return array

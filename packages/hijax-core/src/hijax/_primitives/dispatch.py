@@ -10,8 +10,9 @@ import jax
 from jax import lax
 
 from hijax._adapter import binding, lowerings, tracing, values
+from hijax._adapter.batching import AxisData
 from hijax._adapter.tracing import FlatFunction
-from hijax._adapter.values import Tree
+from hijax._adapter.values import Tree, Value
 from hijax._plugins import manager
 from hijax._primitives import accumulators, autodiff, checks, kernels, sharing
 from hijax._primitives.rules import Resolved
@@ -92,7 +93,7 @@ class Application(Resolved):
     def _implementations(self) -> tuple[FlatFunction, dict[str, FlatFunction]]:
         """`expand`, and each platform's kernel, as functions from components to components."""
 
-        def run(method: str, function: Callable[..., Any], *arrays: Any) -> list[Any]:
+        def run(method: str, function: Callable[..., Any], *arrays: Value) -> list[Any]:
             results = self._run(method, function, lowering.raise_all(self.in_types, arrays))
             with scope.expanding():
                 return [array for x in results for array in lowering.components_of(x)]
@@ -102,7 +103,7 @@ class Application(Resolved):
             for platform, kernel in kernels.find(self.primitive).items()
         }
 
-    def _by_platform(self, *components: Any) -> Values:
+    def _by_platform(self, *components: Value) -> Values:
         default, branches = self._implementations()
         if all(isinstance(values.typeof(x), values.ShapedArray) for x in components):
             branches = {
@@ -116,7 +117,7 @@ class Application(Resolved):
         types = self.in_types
         components = [array for arg in args for array in lowering.components_of(arg)]
 
-        def run(*arrays: Any) -> list[Any]:
+        def run(*arrays: Value) -> list[Any]:
             with kernels.use_kernels(False):
                 outputs = self.expand(lowering.raise_all(types, arrays))
             return lowering.lower_all(self.out_types, outputs)
@@ -141,7 +142,7 @@ class Application(Resolved):
         advice = "Pass each cotangent to the `.accum` of the argument that is a GradAccum."
         return checks.logs(self, "transpose", answer, advice)
 
-    def batch(self, axis: Any, args: Values, dims: Values) -> tuple[Values, Values]:
+    def batch(self, axis: AxisData, args: Values, dims: Values) -> tuple[Values, Values]:
         by_hand = not self.fits_results and self.defines("batch")
         if all(dim is None for dim in dims) and not by_hand:
             return binding.bind(self, args), [None] * len(self.out_types)
@@ -204,7 +205,7 @@ class Application(Resolved):
             policy = SimpleNamespace(policy=policy) if first.lstrip("_") == "trace" else policy
         result, *saved, recompute = primitive.remat(policy, *self.in_tree.unflatten(args))
 
-        def again(saved: Values, *args: Any) -> Values:
+        def again(saved: Values, *args: Tree) -> Values:
             result = recompute(*saved, *self.in_tree.unflatten(args))
             return checks.outputs(self, "remat", result)
 

@@ -1,17 +1,18 @@
 """Listing the primitives that a function applies."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
 from hijax._adapter import equations, tracing
+from hijax._adapter.values import Tree
 from hijax._primitives.base import HiPrim, application_of
 from hijax._primitives.rules import METHODS, Resolved
 from hijax._protocol import lowering
 
 
-def primitives_of(f: Callable[..., Any], *args: Any) -> list[Any]:
+def primitives_of(f: Callable[..., Any], *args: Tree) -> list[Any]:
     """The `HiPrim` instances that tracing `f(*args)` applies, in order, at any depth."""
     return [applied.primitive for applied in _applications(f, args)]
 
@@ -25,7 +26,7 @@ def rule_origins(primitive: HiPrim) -> dict[str, str]:
     return {name: rule.origin for name, rule in found.items() if rule is not None}
 
 
-def _applications(f: Callable[..., Any], args: Any) -> Iterator[Resolved]:
+def _applications(f: Callable[..., Any], args: Sequence[Tree]) -> Iterator[Resolved]:
     leaves, tree = jax.tree.flatten(args)
     flat = lambda *xs: jax.tree.leaves(f(*tree.unflatten(xs)))
     for equation in equations.walk(tracing.trace(flat, list(map(jax.typeof, leaves)))):

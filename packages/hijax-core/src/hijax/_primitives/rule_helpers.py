@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 
 from hijax._adapter import binding, tracing, values
-from hijax._adapter.values import fill
+from hijax._adapter.values import Tree, Value, fill
 from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import is_zero, zero_tangents
 from hijax._primitives.base import application_of
@@ -20,7 +20,7 @@ Values = Sequence[Any]
 class Static:
     """A constant that rides among residuals without becoming an array."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Value) -> None:
         self.value = value
 
 
@@ -38,7 +38,7 @@ class RulePair(NamedTuple):
     forward: Callable[..., Any]
     second: Callable[..., Any]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __call__(self, *args: Tree, **kwargs: Any) -> NoReturn:
         raise TypeError(
             "This helper is a pair of methods. Unpack it in the class body, as in "
             "`lin, linearized = linearize_from_jvp` or `vjp_fwd, vjp_bwd_retval = vjp_from_jvp`."
@@ -46,7 +46,10 @@ class RulePair(NamedTuple):
 
 
 def transpose_tangent_map(
-    applied: Resolved, tangent_map: Callable[[Values], Values], mask: Sequence[bool], cotangent: Any
+    applied: Resolved,
+    tangent_map: Callable[[Values], Values],
+    mask: Sequence[bool],
+    cotangent: Tree,
 ) -> tuple[Any, ...]:
     """The input cotangents, given the linear map from flat input tangents to output tangents."""
     zeros = zero_tangents(applied.in_types)
@@ -62,7 +65,7 @@ def transpose_tangent_map(
 
 
 @_from("jvp")
-def _lin_from_jvp(self: Any, nzs_in: Any, *args: Any) -> tuple[Any, Any, Any]:
+def _lin_from_jvp(self: Any, nzs_in: Any, *args: Tree) -> tuple[Any, Any, Any]:
     rule = functools.partial(autodiff.call_jvp, application_of(self))
     outputs, mask, residuals, apply = binding.linearize(
         rule, jax.tree.leaves(nzs_in), jax.tree.leaves(args)
@@ -71,7 +74,7 @@ def _lin_from_jvp(self: Any, nzs_in: Any, *args: Any) -> tuple[Any, Any, Any]:
     return unflatten(outputs), (residuals, Static(apply)), unflatten(mask)
 
 
-def _linearized_from_jvp(self: Any, residuals: Any, *tangents: Any) -> Any:
+def _linearized_from_jvp(self: Any, residuals: Tree, *tangents: Tree) -> Tree:
     arrays, apply = residuals
     return application_of(self).out_tree.unflatten(
         apply.value(arrays, *application_of(self).in_tree.flatten_up_to(tangents))
@@ -88,11 +91,11 @@ def jvp_from_lin(self: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...])
 
 
 @_from("jvp")
-def _forward_from_jvp(self: Any, nzs_in: Any, *args: Any) -> tuple[Any, Any]:
+def _forward_from_jvp(self: Any, nzs_in: Any, *args: Tree) -> tuple[Any, Any]:
     return self(*args), (args, Static(jax.tree.leaves(nzs_in)))
 
 
-def _backward_from_jvp(self: Any, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
+def _backward_from_jvp(self: Any, residuals: Tree, cotangent: Tree) -> tuple[Any, ...]:
     args, mask = residuals
     tangent_map = lambda tangents: autodiff.call_jvp(
         application_of(self), jax.tree.leaves(args), tangents
@@ -101,13 +104,13 @@ def _backward_from_jvp(self: Any, residuals: Any, cotangent: Any) -> tuple[Any, 
 
 
 @_from("linearize")
-def _forward_from_lin(self: Any, nzs_in: Any, *args: Any) -> tuple[Any, ...]:
+def _forward_from_lin(self: Any, nzs_in: Any, *args: Tree) -> tuple[Any, ...]:
     result, residuals, *rest = application_of(self).require("linearize")[0](nzs_in, *args)
     saved = autodiff.as_arguments(autodiff.with_structured(residuals, rest))
     return result, (saved, Static(jax.tree.leaves(nzs_in))), *rest[:1]
 
 
-def _backward_from_lin(self: Any, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
+def _backward_from_lin(self: Any, residuals: Tree, cotangent: Tree) -> tuple[Any, ...]:
     inner, mask = residuals
     _, linearized = application_of(self).require("linearize")
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hijax._adapter import batching
+from hijax._adapter.batching import AxisData
+from hijax._adapter.values import Spec, Type
 from hijax._protocol.lowering import lo_types, retype
 
 # Stacking a type this many times reveals the new axis, since no real axis has such a size.
@@ -14,14 +16,14 @@ def marked_axes(avals: Sequence[Any]) -> list[int | None]:
     return [aval.shape.index(MARKER) if MARKER in aval.shape else None for aval in avals]
 
 
-def component_dims(element: Any, spec: Any) -> list[int | None]:
+def component_dims(element: Type, spec: Spec) -> list[int | None]:
     """The batch axis of each component, when values of type `element` are stacked by `spec`."""
     if spec is None:
         return [None] * len(lo_types(element))
     return marked_axes(lo_types(element.inc_rank(MARKER, spec)))
 
 
-def new_axis_spec(element: Any, spec: Any) -> Any:
+def new_axis_spec(element: Type, spec: Spec) -> Spec:
     """The spec for `inc_rank` that stands for `spec`, which may be an integer."""
     if type(spec) is not int:
         return spec
@@ -35,14 +37,14 @@ def new_axis_spec(element: Any, spec: Any) -> Any:
     raise unmappable(element, spec)
 
 
-def unmappable(ty: Any, axis: int) -> ValueError:
+def unmappable(ty: Type, axis: int) -> ValueError:
     return ValueError(
         f"Cannot map {ty} along axis {axis}: its type has no spec for that axis. Use axis 0, or "
         "one of the type's own mapping specs."
     )
 
 
-def batched_type(axis_data: Any, aval: Any, spec: Any = None) -> Any:
+def batched_type(axis_data: AxisData, aval: Type, spec: Spec = None) -> Type:
     """In a batch rule, the type of a batch of `aval`, sharding included. By default it leads."""
     spec = aval.leading_axis_spec() if spec is None else spec
     pairs = zip(lo_types(aval), component_dims(aval, spec))
@@ -50,7 +52,7 @@ def batched_type(axis_data: Any, aval: Any, spec: Any = None) -> Any:
     return retype(aval.inc_rank(axis_data.size, spec), components)
 
 
-def mapped_size(ty: Any, spec: Any) -> int | None:
+def mapped_size(ty: Type, spec: Spec) -> int | None:
     """The size of the axis that `spec` maps, or None if it maps no component."""
     shape = getattr(ty, "shape", ())
     if type(spec) is int and 0 <= spec < len(shape):

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from hijax._adapter import tracing, values
 from hijax._adapter.auxiliary import with_aux
-from hijax._adapter.values import Type, Value
+from hijax._adapter.values import Mesh, Type, Value
 from hijax._protocol import scope
 
 
-def is_hi_type(aval: Any) -> bool:
+def is_hi_type(aval: Type) -> bool:
     return isinstance(aval, values.HiType)
 
 
@@ -54,11 +54,11 @@ def as_one_value(value: Value) -> Value:
     return values.typeof(value)._as_one_value(value)
 
 
-def lo_types(aval: Any) -> list[Any]:
+def lo_types(aval: Type) -> list[Any]:
     return list(aval.lo_ty()) if is_hi_type(aval) else [aval]
 
 
-def lower(aval: Any, value: Any) -> list[Any]:
+def lower(aval: Type, value: Value) -> list[Any]:
     return list(aval.lower_val(value)) if is_hi_type(aval) else [value]
 
 
@@ -78,7 +78,7 @@ def raise_all(avals: Sequence[Any], components: Iterable[Any]) -> list[Any]:
         ]
 
 
-def retype(ty: Any, components: Sequence[Any]) -> Any:
+def retype(ty: Type, components: Sequence[Any]) -> Type:
     """The type of the value that `ty` would raise from components of these types."""
     if not is_hi_type(ty):
         return components[0]
@@ -87,14 +87,14 @@ def retype(ty: Any, components: Sequence[Any]) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _retype(ty: Any, components: tuple[Any, ...]) -> Any:
+def _retype(ty: Type, components: tuple[Any, ...]) -> Type:
     def build(*arrays: Value) -> tuple[list[Value], Type]:
         return [], values.typeof(raise_all([ty], arrays)[0])
 
     return with_aux(tracing.trace, build, components, lower=True)[1]
 
 
-def same_type(declared: Any, actual: Any) -> bool:
+def same_type(declared: Type, actual: Type) -> bool:
     """Whether two types agree, apart from weak types, meshes and varying axes."""
     if declared is actual or declared == actual:
         return True
@@ -141,11 +141,11 @@ def spelled_out(ty: Type) -> str:
     return f"{ty.str_short()} ({'; '.join([f'components {components}', *static])})"
 
 
-def is_float0(aval: Any) -> bool:
+def is_float0(aval: Type) -> bool:
     return isinstance(aval, values.ShapedArray) and aval.dtype == jax.dtypes.float0
 
 
-def is_inexact(aval: Any) -> bool:
+def is_inexact(aval: Type) -> bool:
     return aval.dtype != jax.dtypes.float0 and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
@@ -156,7 +156,7 @@ def is_integer(aval: Type) -> bool:
     return aval.dtype == bool or jnp.issubdtype(aval.dtype, jnp.integer)
 
 
-def tangent_or_none(ty: Any) -> Any:
+def tangent_or_none(ty: Type) -> Type:
     try:
         return ty.to_tangent_aval()
     except NotImplementedError:
@@ -177,12 +177,12 @@ def shares_integers(ty: Type) -> bool:
     return has_hi_tangent(ty) and any(map(is_integer, ty.to_tangent_aval().lo_ty()))
 
 
-def has_hi_tangent(ty: Any) -> bool:
+def has_hi_tangent(ty: Type) -> bool:
     return is_hi_type(tangent_or_none(ty))
 
 
 @functools.lru_cache(maxsize=4096)
-def adds_componentwise(ty: Any) -> bool:
+def adds_componentwise(ty: Type) -> bool:
     """Whether the floating-point components of a tangent type are linear coordinates on it."""
     if not is_hi_type(ty):
         return True
@@ -194,7 +194,7 @@ def adds_componentwise(ty: Any) -> bool:
     if any(map(is_integer, avals)) and not (shares_integers(ty) and ty.to_tangent_aval() == ty):
         return False
 
-    def add(*components: Any) -> list[Any]:
+    def add(*components: Value) -> list[Any]:
         with scope.expanding():
             return lower(ty, ty.vspace_add(*raise_all([ty, ty], components)))
 
@@ -215,7 +215,7 @@ def adds_componentwise(ty: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def is_transparent(ty: Any) -> bool:
+def is_transparent(ty: Type) -> bool:
     """Whether the components of a tangent are the tangents of the components."""
     if not is_hi_type(ty):
         return True
@@ -229,7 +229,7 @@ def is_transparent(ty: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def records_varying_axes(ty: Any, mesh: Any) -> bool:
+def records_varying_axes(ty: Type, mesh: Mesh) -> bool:
     """Whether a type can say along which of a mesh's axes its components vary."""
     axes, manual = frozenset(mesh.axis_names), (jax.sharding.AxisType.Manual,) * len(mesh.shape)
     mesh = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, manual)
@@ -239,12 +239,12 @@ def records_varying_axes(ty: Any, mesh: Any) -> bool:
     return all(values.varying_axes(aval) == axes for aval in lo_types(probed))
 
 
-def varying_axes(aval: Any) -> frozenset[Any]:
+def varying_axes(aval: Type) -> frozenset[Any]:
     arrays = [lo for lo in lo_types(aval) if isinstance(lo, values.ShapedArray)]
     return frozenset().union(*map(values.varying_axes, arrays))
 
 
-def dense_type(ty: Any) -> Any:
+def dense_type(ty: Type) -> Type:
     """The type of the array that values of `ty` stand for."""
     if not is_hi_type(ty):
         return ty
@@ -253,21 +253,21 @@ def dense_type(ty: Any) -> Any:
 
 
 @tracing.cache
-def _traced_dense_type(ty: Any) -> Any:
-    def materialize(*components: Any) -> list[Any]:
+def _traced_dense_type(ty: Type) -> Type:
+    def materialize(*components: Value) -> list[Any]:
         with scope.expanding():
             return [ty.materialize(*raise_all([ty], components))]
 
     return tracing.trace(materialize, ty.lo_ty(), lower=True).out_avals[0].strip_weak_type()
 
 
-def unplaced(ty: Any) -> Any:
+def unplaced(ty: Type) -> Type:
     """The type with no mesh, sharding or varying axes, to compare equal wherever a value is."""
     return retype(ty, [values.ShapedArray(aval.shape, aval.dtype) for aval in ty.lo_ty()])
 
 
 @tracing.cache
-def result_type(operation: Any, types: tuple[Any, ...]) -> Any:
+def result_type(operation: Any, types: tuple[Any, ...]) -> Type:
     """The type that an array operation gives, on the arrays that these types stand for."""
     dense = list(map(dense_type, types))
     varying = frozenset().union(*map(values.varying_axes, dense))

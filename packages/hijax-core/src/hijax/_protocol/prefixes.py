@@ -12,7 +12,7 @@ def _is_leaf(x: object) -> bool:
     return x is None or jax.tree_util.all_leaves([x])
 
 
-def spread(prefix: Tree, tree: Any, covers: Callable[[object], bool] = _is_leaf) -> list[Any]:
+def spread(prefix: Tree, tree: Tree, covers: Callable[[object], bool] = _is_leaf) -> list[Any]:
     """One entry of `prefix` for each leaf of the structure `tree`, or a `ValueError`.
 
     An entry that `covers` accepts stands for all the leaves below it. As in JAX's own hi

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from hijax._adapter import values
+from hijax._adapter.values import Spec
 
 
 class MappingSpec(values.MappingSpec):
@@ -19,11 +20,11 @@ class HiPspec(values.HiPspec):
         """One partition spec per component, in the order of `lo_ty`."""
         raise missing(self, "to_lo", "shard_map")
 
-    def to_tangent_spec(self) -> Any:
+    def to_tangent_spec(self) -> Spec:
         """The spec of a tangent: a `jax.P` if tangents are arrays, and otherwise an `HiPspec`."""
         raise missing(self, "to_tangent_spec", "differentiating through jax.shard_map")
 
-    def to_ct_spec(self) -> Any:
+    def to_ct_spec(self) -> Spec:
         """The spec of a cotangent. By default it follows from the tangent's."""
         tangent = self.to_tangent_spec()
         return self if tangent == self else tangent.to_ct_spec()
@@ -45,7 +46,7 @@ class ComponentSpec(HiPspec):
     def to_lo(self) -> tuple[jax.P, ...]:
         return self.components
 
-    def to_tangent_spec(self) -> Any:
+    def to_tangent_spec(self) -> Spec:
         return self if self.tangent is None else self.tangent
 
 

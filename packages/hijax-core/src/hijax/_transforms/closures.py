@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from hijax._adapter import binding, reuse, tracing
-from hijax._adapter.values import Tree
+from hijax._adapter.values import Tree, Value
 from hijax._components.opened import close_tree, open_tree
 from hijax._plugins import manager
 
@@ -29,10 +29,10 @@ class Boundary:
         self._mesh = jax.sharding.get_abstract_mesh()
         self._closed_over = closed_over
 
-    def open(self, tree: Any, only: Callable[[Any], bool] = lambda ty: True) -> Any:
+    def open(self, tree: Tree, only: Callable[[Any], bool] = lambda ty: True) -> Tree:
         return open_tree(tree, self.carry, only)
 
-    def run(self, body: Callable[..., Any], *args: Any, saves_arrays: bool = False) -> Any:
+    def run(self, body: Callable[..., Any], *args: Tree, saves_arrays: bool = False) -> Tree:
         """Call a body on opened arguments, and open its result.
 
         The hi values that it closes over are opened outside and joined inside. With `saves_arrays`,
@@ -40,22 +40,16 @@ class Boundary:
         """
         if tracing.current_trace() is self._outside:
             return self.open(body(*close_tree(args)))
-        trees = []
-
-        def flat() -> list[Any]:
-            leaves, tree = jax.tree.flatten(self.open(body(*close_tree(args))))
-            trees.append(tree)
-            return leaves
-
-        program = tracing.trace(flat, ())
+        staged = tracing.stage(lambda: self.open(body(*close_tree(args))))
+        program = staged.program
         inside = list(map(tracing.is_traced_here, program.consts))
         with tracing.under_trace(self._outside), jax.sharding.use_abstract_mesh(self._mesh):
             pairs = zip(program.consts, inside)
             consts = [x if local else self.open(x, self._closed_over) for x, local in pairs]
 
-        def evaluate(consts: Any) -> list[Any]:
+        def evaluate(consts: Value) -> list[Any]:
             return tracing.Program(program.jaxpr, close_tree(consts))()
 
         if saves_arrays and self.carry and program.jaxpr.is_high and not program.has_state:
             evaluate = jax.checkpoint(evaluate, prevent_cse=False, policy=binding.saves_only_arrays)
-        return trees[0].unflatten(evaluate(consts))
+        return staged.structure.unflatten(evaluate(consts))

@@ -11,8 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax import lax
+from jax.typing import ArrayLike
 
 from hijax._adapter import tracing, values
+from hijax._adapter.values import Tree, Type, Value
 from hijax._components.materialize import StopGradient
 from hijax._components.opened import close_tree, is_opened
 from hijax._protocol import batch_dims, lowering
@@ -22,14 +24,17 @@ from hijax._types.derived import DerivedType
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Carry = TypeVar("Carry")
+X = TypeVar("X")
+Y = TypeVar("Y")
 
 
-def _needs_opening_in_loop(ty: Any) -> bool:
+def _needs_opening_in_loop(ty: Type) -> bool:
     # An opened value is joined anew at each step, and a gradient would save every step's copy.
     return not isinstance(ty, DerivedType) or has_explicit_axes() or tracing.is_jit_disabled()
 
 
-def needs_opening_as_constant(ty: Any) -> bool:
+def needs_opening_as_constant(ty: Type) -> bool:
     # A constant's cotangent is a carry of the backward loop, which vmap may have to broadcast.
     return _needs_opening_in_loop(ty) or lowering.has_hi_tangent(ty)
 
@@ -41,27 +46,27 @@ def wrap(
         raise TypeError(f"Expected a function, but got {body!r}.")
 
     @functools.wraps(body, updated=())
-    def wrapped(*args: Any) -> Any:
+    def wrapped(*args: Tree) -> Tree:
         # vmap turns a batched branch into a select, of its residuals too.
         return boundary.run(body, *args, saves_arrays=is_branch)
 
     return wrapped
 
 
-def retemplate(tree: Any, change: Callable[[Any], Any]) -> Any:
+def retemplate(tree: Tree, change: Callable[[Any], Any]) -> Tree:
     visit = lambda x: dataclasses.replace(x, ty=change(x.ty)) if is_opened(x) else x
     return jax.tree.map(visit, tree, is_leaf=is_opened)
 
 
 def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
+    f: Callable[[Carry, X], tuple[Carry, Y]],
+    init: Carry,
+    xs: X | None = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
     _split_transpose: bool = False,
-) -> tuple[Any, Any]:
+) -> tuple[Carry, Y]:
     """`jax.lax.scan`, with hi values in the carry, inputs and outputs, and no need for `length`."""
     length = scan_length(xs, length)
     boundary = Boundary(needs_opening_as_constant)
@@ -73,7 +78,7 @@ def scan(
     return close_tree((carry, ys))
 
 
-def scan_length(xs: Any, length: int | None) -> int | None:
+def scan_length(xs: Tree, length: int | None) -> int | None:
     sizes = {}
     for leaf in jax.tree.leaves(xs):
         ty = values.typeof(leaf)
@@ -91,7 +96,7 @@ def scan_length(xs: Any, length: int | None) -> int | None:
     return next(iter(sizes), None)
 
 
-def _with_keyword(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
+def _with_keyword(operands: tuple[Any, ...], operand: Tree) -> tuple[Any, ...]:
     if operand is ...:
         return operands
     if operands:
@@ -100,12 +105,12 @@ def _with_keyword(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
 
 
 def cond(
-    pred: Any,
-    true_fun: Callable[..., Any],
-    false_fun: Callable[..., Any],
-    *operands: Any,
-    operand: Any = ...,
-) -> Any:
+    pred: ArrayLike,
+    true_fun: Callable[..., R],
+    false_fun: Callable[..., R],
+    *operands: Tree,
+    operand: Tree = ...,
+) -> R:
     """`jax.lax.cond`, with hi values even when `vmap` batches the predicate."""
     operands = _with_keyword(operands, operand)
     boundary = Boundary()
@@ -114,8 +119,8 @@ def cond(
 
 
 def switch(
-    index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = ...
-) -> Any:
+    index: ArrayLike, branches: Sequence[Callable[..., R]], *operands: Tree, operand: Tree = ...
+) -> R:
     """`jax.lax.switch`, with hi values even when `vmap` batches the index."""
     operands = _with_keyword(operands, operand)
     boundary = Boundary()
@@ -124,8 +129,8 @@ def switch(
 
 
 def while_loop(
-    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
-) -> Any:
+    cond_fun: Callable[[Carry], ArrayLike], body_fun: Callable[[Carry], Carry], init_val: Carry
+) -> Carry:
     """`jax.lax.while_loop`, with a hi carry even when `vmap` batches it or the condition."""
     boundary = Boundary(needs_opening_as_constant)
     functions = wrap(boundary, cond_fun), wrap(boundary, body_fun)
@@ -133,13 +138,13 @@ def while_loop(
 
 
 def fori_loop(
-    lower: Any,
-    upper: Any,
-    body_fun: Callable[[Any, Any], Any],
-    init_val: Any,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    body_fun: Callable[[jax.Array, Carry], Carry],
+    init_val: Carry,
     *,
     unroll: int | bool | None = None,
-) -> Any:
+) -> Carry:
     """`jax.lax.fori_loop`, with a hi carry even when `vmap` batches it or the bounds."""
     boundary = Boundary(needs_opening_as_constant)
     body, init = wrap(boundary, body_fun), boundary.open(init_val)
@@ -149,7 +154,7 @@ def fori_loop(
 def checkpoint(
     fun: Callable[P, R],
     *,
-    prevent_cse: Any = True,
+    prevent_cse: bool | Sequence[bool] = True,
     policy: Callable[..., Any] | None = None,
     static_argnums: int | tuple[int, ...] = (),
     static_argnames: str | Sequence[str] = (),
@@ -157,12 +162,12 @@ def checkpoint(
     """`jax.checkpoint`, for functions that return hi values on every supported JAX."""
 
     @functools.wraps(fun, updated=())
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+    def checkpointed(*args: Tree, **kwargs: Any) -> Tree:
         # Before JAX 0.12 no hi value can be a result, and cotangents are the backward pass's.
         boundary = Boundary(lowering.has_hi_tangent)
 
         @functools.wraps(fun, updated=())
-        def body(*args: Any, **kwargs: Any) -> Any:
+        def body(*args: Tree, **kwargs: Any) -> Tree:
             return boundary.run(lambda args, kwargs: fun(*args, **kwargs), args, kwargs)
 
         args, kwargs = boundary.open((args, kwargs), lowering.has_hi_tangent)
@@ -175,10 +180,10 @@ def checkpoint(
     return checkpointed
 
 
-def stop_gradient(x: Any) -> Any:
+def stop_gradient(x: X) -> X:
     """`jax.lax.stop_gradient`, for trees with hi leaves."""
 
-    def visit(leaf: Any) -> Any:
+    def visit(leaf: Value) -> Value:
         if not is_hi(leaf):
             return lax.stop_gradient(leaf)
         return StopGradient(values.typeof(leaf))(leaf) if not tracing.at_top_level() else leaf

@@ -2,26 +2,29 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
 
 from hijax._adapter import tracing, values
+from hijax._adapter.values import Spec, Tree, Type, Value
 from hijax._components import split_join
 from hijax._components.opened import Opened, close_tree, open_value
 from hijax._protocol import lowering
 from hijax._protocol.lowering import is_hi
 from hijax._types.derived import DerivedType
 
+T = TypeVar("T")
 
-def spread_spec(ty: Any, spec: Any, carriers: int) -> tuple[list[jax.P], list[jax.P]]:
+
+def spread_spec(ty: Type, spec: Spec, carriers: int) -> tuple[list[jax.P], list[jax.P]]:
     """The partition specs of a value's components and carriers, from a spec that `ty` resolved."""
     tangent = split_join.for_carriers(ty, spec.to_tangent_spec().to_lo()) if carriers else []
     return list(spec.to_lo()), tangent
 
 
-def spread(ty: Any, target: Any, carriers: int) -> tuple[list[Any], list[Any]]:
+def spread(ty: Type, target: Spec, carriers: int) -> tuple[list[Any], list[Any]]:
     """Where a value's components and carriers go, when the value goes to `target`."""
     named = isinstance(target, jax.NamedSharding)
     if not named and not isinstance(target, jax.P | values.HiPspec):
@@ -36,12 +39,12 @@ def spread(ty: Any, target: Any, carriers: int) -> tuple[list[Any], list[Any]]:
     return [target.update(spec=s) for s in specs[0]], [target.update(spec=s) for s in specs[1]]
 
 
-def spread_like(opened: Opened, ty: Any, target: Any) -> Opened:
+def spread_like(opened: Opened, ty: Type, target: Spec) -> Opened:
     components, carriers = spread(ty, target, len(opened.carriers))
     return dataclasses.replace(opened, components=components, carriers=carriers)
 
 
-def per_leaf(name: str, targets: Any, tree: Any) -> list[Any]:
+def per_leaf(name: str, targets: Tree, tree: Tree) -> list[Any]:
     try:
         return values.broadcast_prefix(targets, tree, is_leaf=lambda x: x is None)
     except ValueError:
@@ -50,7 +53,7 @@ def per_leaf(name: str, targets: Any, tree: Any) -> list[Any]:
         ) from None
 
 
-def _place(move: Callable[..., Any], name: str, tree: Any, *options: Any) -> Any:
+def _place(move: Callable[..., Any], name: str, tree: Tree, *options: Tree) -> Tree:
     """Call `move(arrays, *options)`, with each option spread over components."""
     leaves, structure = jax.tree.flatten(tree)
     if not any(map(is_hi, leaves)):
@@ -68,33 +71,33 @@ def _place(move: Callable[..., Any], name: str, tree: Any, *options: Any) -> Any
 
 
 def device_put(
-    x: Any, device: Any = None, *, src: Any = None, donate: Any = False, may_alias: Any = None
-) -> Any:
+    x: Tree, device: Tree = None, *, src: Tree = None, donate: Tree = False, may_alias: Tree = None
+) -> Tree:
     """`jax.device_put`. A sharding describes the axes of a hi value, and its components follow."""
 
-    def move(x: Any, device: Any, src: Any, donate: Any, may_alias: Any) -> Any:
+    def move(x: Tree, device: Tree, src: Tree, donate: Tree, may_alias: Tree) -> Tree:
         return jax.device_put(x, device, src=src, donate=donate, may_alias=may_alias)
 
     return _place(move, "Each option of device_put", x, device, src, donate, may_alias)
 
 
-def reshard(xs: Any, out_shardings: Any) -> Any:
+def reshard(xs: T, out_shardings: Tree) -> T:
     """`jax.reshard`. A sharding describes the axes of a hi value, and its components follow."""
     return _place(jax.reshard, "out_shardings", xs, out_shardings)
 
 
-def with_sharding_constraint(x: Any, shardings: Any) -> Any:
+def with_sharding_constraint(x: T, shardings: Tree) -> T:
     """`jax.lax.with_sharding_constraint`, on the axes of a hi value."""
     return _place(lax.with_sharding_constraint, "shardings", x, shardings)
 
 
-def vary(value: Any, axes: Any) -> Any:
+def vary(value: Value, axes: Any) -> Value:
     """Mark every component of a hi value as varying along these manual mesh axes."""
     opened = open_value(value, tracing.may_be_differentiated())
     return jax.tree.map(lambda array: values.vary(array, axes), opened).close()
 
 
-def device_get(x: Any) -> Any:
+def device_get(x: Tree) -> Tree:
     """`jax.device_get`. Hi values come back with NumPy arrays for components."""
     leaves, tree = jax.tree.flatten(x)
     types = [values.typeof(leaf) if is_hi(leaf) else None for leaf in leaves]

@@ -9,7 +9,9 @@ from typing import Any, ParamSpec, Required, TypedDict, TypeVar, Unpack, overloa
 import jax
 
 from hijax._adapter import equations, tracing, values
-from hijax._components.opened import close_tree, open_value
+from hijax._adapter.auxiliary import with_aux
+from hijax._adapter.values import Mesh, Spec, Tree, TreeDef, Type, Value
+from hijax._components.opened import Opened, close_tree, open_value
 from hijax._protocol import lowering
 from hijax._protocol.lowering import is_hi
 from hijax._protocol.specs import ComponentSpec
@@ -43,9 +45,9 @@ def shard_map(
     f: Callable[..., Any] | None = None,
     /,
     *,
-    out_specs: Any,
-    in_specs: Any = _INFER,
-    mesh: Any = None,
+    out_specs: Tree,
+    in_specs: Tree = _INFER,
+    mesh: Mesh | None = None,
     axis_names: Set[Any] = frozenset(),
     check_vma: bool = True,
 ) -> Callable[..., Any]:
@@ -55,12 +57,12 @@ def shard_map(
         return functools.partial(shard_map, **options, axis_names=axis_names, check_vma=check_vma)
 
     @functools.wraps(f, updated=())
-    def sharded(*args: Any) -> Any:
+    def sharded(*args: Tree) -> Tree:
         leaves, tree = jax.tree.flatten(args)
         specs = per_leaf("shard_map's in_specs", in_specs, args)
         passed = [None if spec is None else leaf for leaf, spec in zip(leaves, specs)]
 
-        def body(*flat: Any) -> Any:
+        def body(*flat: Any) -> Tree:
             return f(*tree.unflatten(old if x is None else x for x, old in zip(flat, leaves)))
 
         call = _Call(body, specs, out_specs, mesh, frozenset(axis_names))
@@ -81,15 +83,15 @@ def shard_map(
 class _Call:
     body: Callable[..., Any]
     in_specs: list[Any]
-    out_specs: Any
-    given_mesh: Any
+    out_specs: Tree
+    given_mesh: Mesh | None
     axis_names: frozenset[Any]
 
     @property
-    def mesh(self) -> Any:
+    def mesh(self) -> Mesh:
         return jax.sharding.get_abstract_mesh() if self.given_mesh is None else self.given_mesh
 
-    def run(self, check_vma: bool, leaves: list[Any]) -> Any:
+    def run(self, check_vma: bool, leaves: list[Any]) -> Tree:
         if check_vma and not self.mesh.empty and not self._all_record_varying_axes(leaves):
             # No derivative can pass through such a type while varying axes are tracked. So track
             # them once, for the checks, and then leave them out. That changes no result, unless
@@ -98,19 +100,17 @@ class _Call:
             check_vma = equations.has_backward_pass(checked)
         return self._run(check_vma, leaves)
 
-    def _run(self, check_vma: bool, leaves: list[Any]) -> Any:
+    def _run(self, check_vma: bool, leaves: list[Any]) -> Tree:
         boundary = Boundary()
         pairs = [self._enter(x, s, boundary, check_vma) for x, s in zip(leaves, self.in_specs)]
         late_specs: list[Any] = []  # JAX reads out_specs only after the body has run.
         plain = [spec for spec in jax.tree.leaves(self.out_specs) if isinstance(spec, jax.P)]
-        left = []
 
-        def inner(*parts: Any) -> Any:
+        def inner(*parts: Tree) -> tuple[Tree, tuple[TreeDef, list[Type], list[Spec]]]:
             result = close_tree(boundary.run(self.body, *parts, saves_arrays=True))
             outputs, tree = jax.tree.flatten(result)
             specs = per_leaf("shard_map's out_specs", self.out_specs, result)
             types = [values.typeof(out) if is_hi(out) else None for out in outputs]
-            left.append((tree, types, specs))
             for index, (ty, spec) in enumerate(zip(types, specs)):
                 if ty is None:
                     late_specs.append(spec)
@@ -119,18 +119,20 @@ class _Call:
                     partition.check_replication(ty, ty.partition_spec(spec), True)  # type: ignore[arg-type]
                 outputs[index] = open_value(outputs[index], boundary.carry)
                 late_specs.append(_specs_like(outputs[index], ty, spec))
-            return outputs, [() for _ in plain]
+            return (outputs, [() for _ in plain]), (tree, types, specs)
 
-        infer = all(spec is _INFER for spec in self.in_specs) and bool(leaves)
-        outputs, _ = jax.shard_map(
-            inner,
-            mesh=self.given_mesh,
-            in_specs=_INFER if infer else tuple(spec for _, spec in pairs),
-            out_specs=(late_specs, plain),
-            axis_names=self.axis_names,
-            check_vma=check_vma,
-        )(*(value for value, _ in pairs))
-        tree, types, specs = left.pop()
+        def on_shards(f: Callable[..., Tree]) -> Tree:
+            infer = all(spec is _INFER for spec in self.in_specs) and bool(leaves)
+            return jax.shard_map(
+                f,
+                mesh=self.given_mesh,
+                in_specs=_INFER if infer else tuple(spec for _, spec in pairs),
+                out_specs=(late_specs, plain),
+                axis_names=self.axis_names,
+                check_vma=check_vma,
+            )(*(value for value, _ in pairs))
+
+        (outputs, _), (tree, types, specs) = with_aux(on_shards, inner)
         for index, (ty, spec) in enumerate(zip(types, specs)):
             if ty is not None:
                 whole = self._whole_type(ty, spec, check_vma, leaves)
@@ -141,7 +143,9 @@ class _Call:
         types = map(values.typeof, filter(is_hi, leaves))
         return all(lowering.records_varying_axes(ty, self.mesh) for ty in types)
 
-    def _enter(self, value: Any, spec: Any, boundary: Boundary, check_vma: bool) -> tuple[Any, Any]:
+    def _enter(
+        self, value: Value, spec: Spec, boundary: Boundary, check_vma: bool
+    ) -> tuple[Any, Any]:
         if not is_hi(value):
             return value, spec
         ty, opened = values.typeof(value), open_value(value, boundary.carry)
@@ -155,7 +159,7 @@ class _Call:
         opened = dataclasses.replace(opened, ty=local)
         return opened, _specs_like(opened, ty, spec)
 
-    def _whole_type(self, local: Any, spec: Any, check_vma: bool, leaves: list[Any]) -> Any:
+    def _whole_type(self, local: Type, spec: Spec, check_vma: bool, leaves: list[Any]) -> Type:
         owner, full = _method_owner(local, "unshard", spec)
         try:
             return owner.unshard(local, self.mesh, check_vma, full)
@@ -175,7 +179,7 @@ class _Call:
         return True
 
 
-def _method_owner(ty: Any, method: str, spec: Any) -> tuple[Any, Any]:
+def _method_owner(ty: Type, method: str, spec: Spec) -> tuple[Any, Any]:
     """The class whose `shard` or `unshard` applies, and the spec to give it.
 
     A hand-written method expects its author's own kind of spec, so any other goes to `HiType`.
@@ -189,6 +193,6 @@ def _method_owner(ty: Any, method: str, spec: Any) -> tuple[Any, Any]:
     return HiType, full
 
 
-def _specs_like(opened: Any, ty: Any, spec: Any) -> Any:
+def _specs_like(opened: Opened, ty: Type, spec: Spec) -> Any:
     components, carriers = spread_spec(ty, ty.partition_spec(spec), len(opened.carriers))
     return dataclasses.replace(opened, components=components, carriers=carriers)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from hijax import operations
 from hijax._adapter import refs, tracing, values
-from hijax._adapter.values import Type, Value
+from hijax._adapter.values import Mesh, Spec, Tree, Type, Value
 from hijax._components import opened, split_join, tangents
 from hijax._errors import PluginConflictError, UnreadableComponentError
 from hijax._protocol import batch_dims, lowering, scope
@@ -52,19 +52,19 @@ class HiType(values.HiType):
         """The array types of the components."""
         raise missing(self, "lo_ty", "Lowering")
 
-    def lower_val(self, value: Any, /) -> list[Any]:
+    def lower_val(self, value: Value, /) -> list[Any]:
         """The components of `value`, in the order of `lo_ty`."""
         raise missing(self, "lower_val", "Lowering")
 
-    def raise_val(self, *components: Any) -> Any:
+    def raise_val(self, *components: Value) -> Value:
         """The value that has these components."""
         raise missing(self, "raise_val", "Lowering")
 
-    def to_tangent_aval(self) -> Any:
+    def to_tangent_aval(self) -> Type:
         """The type of tangents, which may be an array type."""
         raise missing(self, "to_tangent_aval", "Differentiation")
 
-    def to_ct_aval(self) -> Any:
+    def to_ct_aval(self) -> Type:
         """The type of cotangents. By default it is the type of tangents."""
         return self.to_tangent_aval()
 
@@ -81,27 +81,27 @@ class HiType(values.HiType):
     def check_is_array(self) -> None:
         """Raise `TypeError` if values of this type, despite `materialize`, must not act as arrays."""
 
-    def vspace_zero(self) -> Any:
+    def vspace_zero(self) -> Value:
         """The zero of a type that is used as a tangent. Like a rule, it is traced code."""
         raise missing(self, "vspace_zero", "Use as a tangent type")
 
-    def vspace_add(self, x: Any, y: Any) -> Any:
+    def vspace_add(self, x: Value, y: Value) -> Value:
         """The sum, for a type that is used as a tangent. Like a rule, it is traced code."""
         raise missing(self, "vspace_add", "Use as a tangent type")
 
-    def dec_rank(self, size: Any, spec: Any) -> Any:
+    def dec_rank(self, size: Any, spec: Spec) -> Type:
         """The type of one element, when this type is mapped as `spec` says."""
         raise missing(self, "dec_rank", "Mapping with vmap or scan")
 
-    def inc_rank(self, size: Any, spec: Any) -> Any:
+    def inc_rank(self, size: Any, spec: Spec) -> Type:
         """The type of `size` values of this type, stacked as `spec` says."""
         raise missing(self, "inc_rank", "Mapping with vmap or scan")
 
-    def leading_axis_spec(self) -> Any:
+    def leading_axis_spec(self) -> Spec:
         """The mapping spec of the first axis. Return 0 if every integer axis is a valid spec."""
         raise missing(self, "leading_axis_spec", "Scanning, or mapping along an integer axis,")
 
-    def axis_spec(self, axis: int) -> Any:
+    def axis_spec(self, axis: int) -> Spec:
         """The mapping spec that `hijax.vmap` uses for an integer in `in_axes`.
 
         A type that overrides this must also accept integers, negative too, in `inc_rank`.
@@ -113,13 +113,13 @@ class HiType(values.HiType):
             return axis % self.ndim
         raise batch_dims.unmappable(self, axis)
 
-    def shard(self, mesh: Any, manual_axes: Any, check_vma: bool, spec: Any) -> Any:
+    def shard(self, mesh: Mesh, manual_axes: Set[Hashable], check_vma: bool, spec: Spec) -> Type:
         """The type of one shard, as the body of a `shard_map` sees it."""
         if not isinstance(spec, ComponentSpec):
             raise missing(self, "shard", "jax.shard_map (but not hijax.shard_map)")
         return partition.shard(self, mesh, manual_axes, check_vma, spec)
 
-    def unshard(self, mesh: Any, check_vma: bool, spec: Any) -> Any:
+    def unshard(self, mesh: Mesh, check_vma: bool, spec: Spec) -> Type:
         """The type of the whole value that shards of this type make up."""
         if not isinstance(spec, ComponentSpec):
             raise missing(self, "unshard", "jax.shard_map (but not hijax.shard_map)")
@@ -130,7 +130,7 @@ class HiType(values.HiType):
         whole = tuple(aval.unshard(mesh, check_vma, part) for aval, part in pairs)
         return _ShardsType(self, whole) if spec.for_residual else retype(self, whole)
 
-    def nospec(self, mesh: Any, check_vma: bool, all_names: Any) -> Any:
+    def nospec(self, mesh: Mesh, check_vma: bool, all_names: Any) -> Spec:
         """The spec with which a derivative carries each shard's value across a `shard_map`."""
         return partition.residual_spec(self, mesh, check_vma, all_names)
 
@@ -142,11 +142,11 @@ class HiType(values.HiType):
         """
         return partition.inferred_axes(self)
 
-    def partition_spec(self, spec: Any) -> HiPspec:
+    def partition_spec(self, spec: Spec) -> HiPspec:
         """Turn a `jax.P` over the value's axes into a spec that `jax.shard_map` accepts."""
         return partition.component_spec(self, spec)
 
-    def materialize(self, value: Any) -> Any:
+    def materialize(self, value: Value) -> Value:
         """The array that `value` stands for, computed from components as in `expand`."""
         raise missing(self, "materialize", "Standing for an array")
 
@@ -178,7 +178,7 @@ class HiType(values.HiType):
         raise missing(self, "to_json", "Saving")
 
     @classmethod
-    def from_json(cls, data: Any) -> Any:
+    def from_json(cls, data: Any) -> Type:
         """Rebuild a type from `to_json`'s result. It comes from a file, so check it."""
         raise NotImplementedError(f"Loading needs `{cls.__name__}.from_json`. Define it.")
 
@@ -266,7 +266,7 @@ class HiType(values.HiType):
 def unreadable_component(name: str) -> Any:
     """What a type offers its tracers in place of a component: an explanation."""
 
-    def explain(tracer: Any) -> NoReturn:
+    def explain(tracer: Value) -> NoReturn:
         raise UnreadableComponentError(
             f"Cannot read `.{name}` of a traced {tracer.aval}. Under a transformation a hi value "
             "is a tracer, which has no components. Apply a primitive to it, and read components "
@@ -279,7 +279,7 @@ def unreadable_component(name: str) -> Any:
 def _packing_when_traced(raise_val: Callable[..., Any]) -> Callable[..., Any]:
     # JAX calls `raise_val` on tracers when it invents a residual for the other branch of a cond.
     @functools.wraps(raise_val)
-    def wrapped(self: Any, *components: Any) -> Any:
+    def wrapped(self: Any, *components: Value) -> Tree:
         if scope.forbids_tracers() and any(map(tracing.is_traced_here, components)):
             return split_join.join(self, components)
         return raise_val(self, *components)
@@ -294,7 +294,7 @@ def register_hitype(value_class: type, typeof: Callable[[Any], HiType]) -> None:
     """Make instances of `value_class` JAX values, whose type `typeof` computes."""
     checked: Callable[[], Any] = lambda: None
 
-    def guarded_typeof(value: Any) -> HiType:
+    def guarded_typeof(value: Value) -> HiType:
         nonlocal checked
         ty = typeof(value)
         if not isinstance(ty, HiType):
@@ -317,7 +317,7 @@ def register_hitype(value_class: type, typeof: Callable[[Any], HiType]) -> None:
     _field_names.update(name for name in names if not hasattr(values.ShapedArray, name))
 
 
-def _contents(ty: HiType, value: Any) -> Sequence[Any]:
+def _contents(ty: HiType, value: Value) -> Sequence[Any]:
     try:
         return ty.lower_val(value)
     except AttributeError:
@@ -350,16 +350,16 @@ class _ShardsType(HiType):
     def lo_ty(self) -> list[Any]:
         return list(self.components)
 
-    def lower_val(self, value: Any, /) -> list[Any]:
+    def lower_val(self, value: Value, /) -> list[Any]:
         return list(value.components)
 
-    def raise_val(self, *components: Any) -> Any:
+    def raise_val(self, *components: Value) -> Value:
         return _Shards(self.local, components)
 
-    def shard(self, mesh: Any, manual_axes: Any, check_vma: bool, spec: Any) -> Any:
+    def shard(self, mesh: Mesh, manual_axes: Set[Hashable], check_vma: bool, spec: Spec) -> Type:
         return self.local
 
-    def to_tangent_aval(self) -> Any:
+    def to_tangent_aval(self) -> Type:
         raise NotImplementedError(
             f"A {self.local} inside this shard_map is a residual of its derivative, and cannot be "
             "differentiated again from outside. Take the inner derivative inside the shard_map."

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from typing import Any, ClassVar, Self, cast
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._adapter import tracing, values
-from hijax._adapter.values import Type, Value
+from hijax._adapter.values import Mesh, Spec, Type, Value
 from hijax._components import pack_unpack, retraction
 from hijax._protocol import linearity, lowering
 from hijax._protocol.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
@@ -47,7 +47,7 @@ class Structure:
         self._cls, self._names, self._static, self._nested = cls, names, dict(static), nested
         self._is_flat = not any(nested)
 
-    def build(self, arrays: Sequence[Any]) -> Any:
+    def build(self, arrays: Sequence[Any]) -> Value:
         value: Any = object.__new__(self._cls)
         fields = arrays if self._is_flat else self._fields(iter(arrays))
         value.__dict__.update(self._static, _parts=(self, tuple(arrays)))
@@ -92,7 +92,7 @@ class DerivedType(HiType):
     _hash: int
 
     @classmethod
-    def of(cls, *components: Any, **static: Any) -> Self:
+    def of(cls, *components: Type, **static: Any) -> Self:
         """The type with these component types and static fields."""
         names = cls._declaration.static
         if set(static) != set(names) or len(components) != len(cls._declaration.components):
@@ -129,7 +129,7 @@ class DerivedType(HiType):
     def check_piece(self, axis: int, size: int) -> None:
         """Raise `ValueError` if the value cannot be cut along `axis` into shards of `size`."""
 
-    def _check_pieces(self, mesh: Any, entries: Sequence[Any]) -> None:
+    def _check_pieces(self, mesh: Mesh, entries: Sequence[Any]) -> None:
         for axis, entry in enumerate(entries):
             if (shards := math.prod(mesh.shape[name] for name in mesh_axes(entry))) > 1:
                 self.check_piece(axis, self.shape[axis] // shards)
@@ -184,7 +184,7 @@ class DerivedType(HiType):
     def __repr__(self) -> str:
         return self.str_short()
 
-    def _with(self, components: Any) -> Self:
+    def _with(self, components: Type) -> Self:
         return _instance(cast(Any, type(self)), tuple(components), *self._key[1:])
 
     def _marked(self, is_gradient: bool) -> Self:
@@ -214,11 +214,11 @@ class DerivedType(HiType):
     def lo_ty(self) -> list[Any]:
         return [lo for aval in self.components for lo in lowering.lo_types(aval)]
 
-    def lower_val(self, value: Any, /) -> list[Any]:
+    def lower_val(self, value: Value, /) -> list[Any]:
         fields = [getattr(value, name) for name in self._declaration.components]
         return lowering.lower_all(self.components, fields)
 
-    def raise_val(self, *components: Any) -> Any:
+    def raise_val(self, *components: Value) -> Value:
         return self._structure.build(components)
 
     def _as_one_value(self, value: Value) -> Value:
@@ -231,14 +231,14 @@ class DerivedType(HiType):
     def _batch_spec(self, dim: object) -> int:
         return self._axis(dim, self.ndim + 1)
 
-    def to_tangent_aval(self) -> Any:
+    def to_tangent_aval(self) -> Type:
         if self._declaration.dense_tangent:
             return self.dense.to_tangent_aval()
         return self._with(
             a if lowering.is_integer(a) else a.to_tangent_aval() for a in self.components
         )
 
-    def to_ct_aval(self) -> Any:
+    def to_ct_aval(self) -> Type:
         tangent = self.to_tangent_aval()
         if type(tangent) is not type(self):
             return tangent.to_ct_aval()
@@ -288,10 +288,10 @@ class DerivedType(HiType):
                 "hijax.apply_tangent(value, gradient, -learning_rate), or read its fields."
             )
 
-    def leading_axis_spec(self) -> Any:
+    def leading_axis_spec(self) -> Spec:
         return 0
 
-    def dec_rank(self, size: Any, spec: Any) -> Self:
+    def dec_rank(self, size: Any, spec: Spec) -> Self:
         if spec is None:
             return self
         axis = self._axis(spec, self.ndim)
@@ -299,13 +299,13 @@ class DerivedType(HiType):
             raise ValueError(f"Cannot map axis {axis} of {self} with size {size}.")
         return self.restructured(tuple(a for a in range(self.ndim) if a != axis))
 
-    def inc_rank(self, size: Any, spec: Any) -> Self:
+    def inc_rank(self, size: Any, spec: Spec) -> Self:
         if spec is None:
             return self
         axis = self._axis(spec, self.ndim + 1)
         return self.restructured((*range(axis), None, *range(axis, self.ndim)), {axis: size})
 
-    def _axis(self, spec: Any, rank: int) -> int:
+    def _axis(self, spec: Spec, rank: int) -> int:
         if not hasattr(spec, "__index__") or not -rank <= operator.index(spec) < rank:
             raise ValueError(f"Cannot map {self} with {spec!r}. Give an axis below {rank}.")
         return operator.index(spec) % rank
@@ -356,7 +356,7 @@ class DerivedType(HiType):
             found += [tuple(None if n is None else axes[n] for n in own) for own in inner]
         return tuple(found)
 
-    def partition_spec(self, spec: Any) -> HiPspec:
+    def partition_spec(self, spec: Spec) -> HiPspec:
         whole = _value_spec(spec)
         return partition.component_spec(self, spec if whole is None else whole)
 
@@ -383,7 +383,7 @@ class DerivedType(HiType):
                 'a batch axis, or declare the type with tangent="self".'
             )
 
-    def _spelled_out(self, spec: Any) -> ComponentSpec:
+    def _spelled_out(self, spec: Spec) -> ComponentSpec:
         if isinstance(spec, jax.P):
             raise TypeError(
                 f"jax.shard_map cannot apply a plain {spec} to {self}. Use hijax.shard_map, or "
@@ -399,13 +399,13 @@ class DerivedType(HiType):
             )
         return full
 
-    def shard(self, mesh: Any, manual_axes: Any, check_vma: bool, spec: Any) -> Any:
+    def shard(self, mesh: Mesh, manual_axes: Set[Hashable], check_vma: bool, spec: Spec) -> Type:
         spec = self._spelled_out(spec)
         local = super().shard(mesh, manual_axes, check_vma, spec)
         local.check_shard(spec)
         return local
 
-    def unshard(self, mesh: Any, check_vma: bool, spec: Any) -> Any:
+    def unshard(self, mesh: Mesh, check_vma: bool, spec: Spec) -> Type:
         spec = self._spelled_out(spec)
         if not spec.for_residual:
             self.check_shard(spec)
@@ -443,12 +443,12 @@ def _instance(
 
 def _unpickle(
     value_class: Any, parts: list[Any], static: dict[str, Any], is_gradient: bool = False
-) -> Any:
+) -> Value:
     avals = [values.ShapedArray(*p[:2], sharding=p[2]) if type(p) is tuple else p for p in parts]
     return value_class.Type.of(*avals, **static)._marked(is_gradient)
 
 
-def _without_idle_mesh(aval: Any) -> Any:
+def _without_idle_mesh(aval: Type) -> Type:
     if lowering.is_hi_type(aval):
         return aval.normalize()
     if any(values.partitions(aval)) or not aval.mat.empty:
@@ -456,7 +456,7 @@ def _without_idle_mesh(aval: Any) -> Any:
     return values.ShapedArray(aval.shape, aval.dtype)
 
 
-def _restructure(aval: Any, sources: tuple[int | None, ...], sizes: Mapping[int, int]) -> Any:
+def _restructure(aval: Type, sources: tuple[int | None, ...], sizes: Mapping[int, int]) -> Type:
     if isinstance(aval, DerivedType):
         return aval.restructured(sources, sizes)
     if not lowering.is_hi_type(aval):
@@ -474,7 +474,7 @@ def _restructure(aval: Any, sources: tuple[int | None, ...], sizes: Mapping[int,
     raise ValueError(f"Only the leading axis of the component {aval} can be mapped.")
 
 
-def _value_spec(spec: Any) -> jax.P | None:
+def _value_spec(spec: Spec) -> jax.P | None:
     """The spec over the value's axes, which for dense tangents is the tangent's spec."""
     if isinstance(spec, HiPspec) and not isinstance(spec, ComponentSpec):
         overridden = type(spec).to_tangent_spec is not HiPspec.to_tangent_spec
@@ -482,7 +482,7 @@ def _value_spec(spec: Any) -> jax.P | None:
     return spec if isinstance(spec, jax.P) else None
 
 
-def _static_to_json(ty: DerivedType, value: Any) -> Any:
+def _static_to_json(ty: DerivedType, value: object) -> Any:
     if isinstance(value, tuple):
         return [_static_to_json(ty, item) for item in value]
     if isinstance(value, np.dtype):

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 from hijax._adapter import values
+from hijax._adapter.values import Type
 from hijax._protocol.specs import mesh_axes
 
 
@@ -58,7 +60,7 @@ def match(
     patterns: Mapping[str, Pattern],
     shapes: Sequence[tuple[int, ...]],
     static: Mapping[str, Any],
-    dtype: Any,
+    dtype: DTypeLike,
 ) -> Layout:
     """Check the components' shapes against their declared axes, and find the value's shape."""
     sizes: dict[str, tuple[Any, str]] = {
@@ -83,7 +85,7 @@ def match(
     return Layout(shape, dtype, tuple(axes), len(batch), frozenset(range(len(batch))))
 
 
-def dense_type(owner: str, layout: Layout, components: Sequence[Any]) -> Any:
+def dense_type(owner: str, layout: Layout, components: Sequence[Any]) -> Type:
     """The array type that a value stands for, sharded and varying as its components are."""
     entries: list[Any] = [None] * len(layout.shape)
     for aval, axes in zip(components, layout.axes):

@@ -1,18 +1,20 @@
 """From a partition spec over a value's axes to one spec per component."""
 
 import dataclasses
+from collections.abc import Hashable, Set
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, AxisType
 
 from hijax._adapter import values
+from hijax._adapter.values import Mesh, Spec, Type
 from hijax._protocol.batch_dims import component_dims
 from hijax._protocol.lowering import is_hi_type, retype, tangent_or_none
 from hijax._protocol.specs import ComponentSpec, mesh_axes, padded, trimmed
 
 
-def inferred_axes(ty: Any) -> tuple[tuple[int | None, ...], ...]:
+def inferred_axes(ty: Type) -> tuple[tuple[int | None, ...], ...]:
     """How the components of a hand-written type follow the axes of its values."""
     fields = dataclasses.fields(ty) if dataclasses.is_dataclass(ty) else ()
     names = [f.name for f in fields if isinstance(getattr(ty, f.name), jax.NamedSharding)]
@@ -35,7 +37,7 @@ def inferred_axes(ty: Any) -> tuple[tuple[int | None, ...], ...]:
     )
 
 
-def component_spec(ty: Any, spec: Any) -> ComponentSpec:
+def component_spec(ty: Type, spec: Spec) -> ComponentSpec:
     """Spell out a `jax.P`, or a hand-written `HiPspec`, for the type `ty`."""
     if isinstance(spec, ComponentSpec):
         return spec
@@ -61,7 +63,7 @@ def component_spec(ty: Any, spec: Any) -> ComponentSpec:
     )
 
 
-def _from_value_spec(ty: Any, spec: jax.P) -> tuple[jax.P, ...]:
+def _from_value_spec(ty: Type, spec: jax.P) -> tuple[jax.P, ...]:
     entries = tuple(spec.partitions)
     if all(entry is None for entry in entries):
         return (jax.P(),) * len(ty.lo_ty())
@@ -79,7 +81,7 @@ def _from_value_spec(ty: Any, spec: jax.P) -> tuple[jax.P, ...]:
     )
 
 
-def _to_value_spec(ty: Any, components: tuple[jax.P, ...]) -> jax.P:
+def _to_value_spec(ty: Type, components: tuple[jax.P, ...]) -> jax.P:
     entries = {
         axis: entry
         for axes, spec in zip(ty.component_axes(), components)
@@ -89,12 +91,14 @@ def _to_value_spec(ty: Any, components: tuple[jax.P, ...]) -> jax.P:
     return jax.P(*(entries.get(axis) for axis in range(max(entries, default=-1) + 1)))
 
 
-def shard(ty: Any, mesh: Any, manual_axes: Any, check_vma: bool, spec: ComponentSpec) -> Any:
+def shard(
+    ty: Type, mesh: Mesh, manual_axes: Set[Hashable], check_vma: bool, spec: ComponentSpec
+) -> Type:
     pairs = zip(ty.lo_ty(), spec.to_lo(), strict=True)
     return retype(ty, [aval.shard(mesh, manual_axes, check_vma, part) for aval, part in pairs])
 
 
-def resharded(ty: Any, sharding: jax.NamedSharding | values.HiPspec) -> Any:
+def resharded(ty: Type, sharding: jax.NamedSharding | values.HiPspec) -> Type:
     if isinstance(sharding, jax.NamedSharding):
         mesh, specs = sharding.mesh.abstract_mesh, ty.partition_spec(sharding.spec).to_lo()
     else:
@@ -106,7 +110,7 @@ def resharded(ty: Any, sharding: jax.NamedSharding | values.HiPspec) -> Any:
     return retype(ty, parts)
 
 
-def residual_spec(ty: Any, mesh: Any, check_vma: bool, all_names: Any) -> ComponentSpec:
+def residual_spec(ty: Type, mesh: Mesh, check_vma: bool, all_names: Any) -> ComponentSpec:
     components = tuple(aval.nospec(mesh, check_vma, all_names) for aval in ty.lo_ty())
     tangent = tangent_or_none(ty)
     if tangent is None or tangent == ty:
@@ -118,7 +122,7 @@ class ShardsMayDisagreeError(ValueError):
     """A component that the shards of a result must share is not known to be the same on each."""
 
 
-def check_replication(ty: Any, spec: ComponentSpec, check_vma: bool) -> None:
+def check_replication(ty: Type, spec: ComponentSpec, check_vma: bool) -> None:
     """Raise unless the shards of a result are known to agree on the components they must share."""
     used = [{name for entry in p.partitions for name in mesh_axes(entry)} for p in spec.to_lo()]
     for aval, own in zip(ty.lo_ty(), used):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from hijax._adapter.batching import AxisData
 from hijax._adapter.values import Type, Value
 from hijax._protocol.lowering import result_type
 from hijax._protocol.specs import padded
@@ -58,7 +59,7 @@ class Dot(Operation):
         return result_type(self, (left, right))
 
     def batched(
-        self, axis_data: Any, args: Sequence[Any], dims: Sequence[Any]
+        self, axis_data: AxisData, args: Sequence[Any], dims: Sequence[Any]
     ) -> tuple["Dot", int]:
         """For a batch rule: the product of the batched operands, and its result's batch axis."""
 

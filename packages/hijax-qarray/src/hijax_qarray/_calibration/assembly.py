@@ -1,9 +1,10 @@
 """A weight's result, which starts as its plain rounding and takes each matrix as it is solved."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import hijax
@@ -19,13 +20,18 @@ def untransformed(weight: Weight, frame: Frame | None) -> QArray | Transformed:
     """Plain rounding, in the type that has this frame."""
     if frame is None:
         return weight.plain
-    exponents, rotated = _blanks(weight, frame)
-    return Transformed(weight.plain, exponents, rotated, **frame.static_fields())  # type: ignore[arg-type]
+    exponents, rotated = map(jnp.asarray, _blanks(weight, frame))
+    return Transformed(weight.plain, exponents, rotated, **frame.static_fields())
 
 
 def _blanks(weight: Weight, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
     zeros = lambda axes, dtype: np.zeros([weight.shape[axis] for axis in axes], dtype)
     return zeros(frame.exponent_axes, np.int8), zeros(frame.stack_axes, bool)
+
+
+def _view(x: np.ndarray, matrix: Matrix, axes: Sequence[int | None]) -> np.ndarray:
+    """The matrix's part of an array that has these axes of the weight. It can be written to."""
+    return x[matrix.slices(axes)] if x.ndim else x
 
 
 class Assembly:
@@ -35,7 +41,7 @@ class Assembly:
         self.weight, self.use, self.frame = weight, use or Use((), (), ()), frame
         self._type = jax.typeof(weight.plain)
         self._arrays = [np.array(x) for x in self._type.lower_val(weight.plain)]
-        self._basis = () if frame is None else _blanks(weight, frame)
+        self._basis = [] if frame is None else list(_blanks(weight, frame))
         self._found: dict[Matrix, tuple[int, float, float, str]] = {}
 
     def matrices(self) -> Iterator[Matrix]:
@@ -47,7 +53,7 @@ class Assembly:
 
     def _views(self, matrix: Matrix) -> list[np.ndarray]:
         axes = self._type.component_axes()
-        return [x[(*matrix.slices(own), ...)] for x, own in zip(self._arrays, axes)]
+        return [_view(x, matrix, own) for x, own in zip(self._arrays, axes)]
 
     def plain(self, matrix: Matrix) -> Coded:
         """One matrix as it is before `put`, with each axis of its stack of size 1."""
@@ -59,9 +65,9 @@ class Assembly:
                 view[...] = new
         exponents, is_rotated = solution.basis.exponents, solution.basis.block > 1
         if self.frame is not None:
-            view = self._basis[0][(*matrix.slices(self.frame.exponent_axes), ...)]
+            view = _view(self._basis[0], matrix, self.frame.exponent_axes)
             view[...] = exponents.transpose(np.argsort(self.use.inputs)).reshape(view.shape)
-            self._basis[1][matrix.index] = is_rotated
+            self._basis[1][matrix.place] = is_rotated
         notes = ["scaled"] * bool(exponents.any()) + ["rotated"] * is_rotated
         errors = math.sqrt(solution.plain_error), math.sqrt(solution.error)
         self._found[matrix] = math.ceil(samples), *errors, ", ".join(notes)
@@ -79,6 +85,7 @@ class Assembly:
         base = self._type.raise_val(*map(jax.device_put, self._arrays, placed))
         if self.frame is None:
             return base
-        value = Transformed(base, *self._basis, **self.frame.static_fields())
+        exponents, rotated = map(jnp.asarray, self._basis)
+        value = Transformed(base, exponents, rotated, **self.frame.static_fields())
         is_sharded = any(self._type.sharding.spec.partitions)
         return hijax.device_put(value, self.weight.values.sharding) if is_sharded else value

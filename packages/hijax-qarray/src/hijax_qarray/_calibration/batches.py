@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 import hijax
+from hijax.typing import Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Form:
         return self.tree.unflatten(next(remaining) if x is ... else x for x in self.leaves)
 
 
-Batch = tuple[Form, list[object]]
+Batch = tuple[Form, list[Value]]
 
 
 def _is_array(x: object) -> bool:

@@ -22,6 +22,7 @@ from hijax_qarray._type import QArray
 
 T = TypeVar("T")
 B = TypeVar("B")
+Item = TypeVar("Item")
 
 _STEPS = ("search", "gptq", "awq", "rotation")
 _METHODS = {"best": "gptq+awq+rotation", "plain": "gptq"}
@@ -78,7 +79,7 @@ def calibrate(
             raise TypeError("calibrate needs the numbers. Call it outside jit, grad and vmap.")
         return quantize(leaf, format, axis=axis(path, leaf) if callable(axis) else axis, **options)
 
-    def bar(items: Iterable[B], title: str, unit: str, total: int | None) -> Iterable[B]:
+    def bar(items: Iterable[Item], title: str, unit: str, total: int | None) -> Iterable[Item]:
         hidden = None if progress is None else not progress
         return tqdm(items, title, total, leave=False, unit=unit, disable=hidden)
 

@@ -91,10 +91,8 @@ class Model(Generic[T]):
     def made_dense(self, values: Mapping[Weight, object], batch: Batch) -> set[Weight]:
         """The weights whose dense array `lift` would build, if they had these values."""
         call = lambda leaves, arrays: self._call(leaves, arrays, batch[0])
-        steps: list[hijax.Step] = []
         with contextlib.redirect_stdout(io.StringIO()):
-            explain = lambda *args: steps.extend(hijax.explain(call, *args))
-            jax.make_jaxpr(explain)(self._leaves_with(values), batch[1])
+            steps = hijax.explain(call, self._leaves_with(values), batch[1])
         places = (re.fullmatch(r"leaves\[(\d+)\]", step.path) for step in steps if not step.fused)
         dense = {id(self._leaves[int(place[1])]) for place in places if place}
         return {weight for weight in self.weights if id(weight.plain) in dense}

@@ -31,6 +31,9 @@ _RUN = 32
 # About how many numbers the trials of one group hold at a time, so that they stay in the cache.
 _TILE = 2**17
 
+# Each group's values as `level * scale + offset`.
+_Affine = tuple[jax.Array, jax.Array | None]
+
 
 class Feedback(NamedTuple):
     """U and D for the inputs in the order of `runs`, which are filled out with one past the last."""
@@ -126,15 +129,13 @@ def _chosen(candidates: _encode.Parts, choice: jax.Array) -> _encode.Parts:
     return jax.tree.map(pick, candidates)
 
 
-def _affine(parts: _encode.Parts, coding: Coding) -> tuple[jax.Array, jax.Array | None]:
-    """Each group's values as `level * scale + offset`."""
+def _affine(parts: _encode.Parts, coding: Coding) -> _Affine:
     scale, shift = _encode._numbers(parts, coding)
     return scale, shift if shift is None or coding.additive else -shift * scale
 
 
-def _nearest(
-    x: jax.Array, scale: jax.Array, offset: jax.Array | None, grid: _formats.Grid
-) -> jax.Array:
+def _nearest(x: jax.Array, affine: _Affine, grid: _formats.Grid) -> jax.Array:
+    scale, offset = affine
     x = (x if offset is None else x - offset) / _encode._nonzero(scale)
     if isinstance(grid, _formats.Table):
         levels = sorted(grid.levels)
@@ -154,7 +155,7 @@ def _searched(
 
     def error(parts: _encode.Parts) -> jax.Array:
         affine = jax.tree.map(lambda x: per_element(x, coding), _affine(parts, coding))
-        return per_group(jnp.sum, importance * (_nearest(w, *affine, coding.grid) - w) ** 2, coding)
+        return per_group(jnp.sum, importance * (_nearest(w, affine, coding.grid) - w) ** 2, coding)
 
     return _chosen(candidates, _least(lax.map(error, candidates)))
 
@@ -165,7 +166,7 @@ def _least(errors: jax.Array) -> jax.Array:
 
 
 def _sweep(
-    w: jax.Array, affine: tuple[jax.Array, jax.Array | None], plan: Feedback, grid: _formats.Grid
+    w: jax.Array, affine: _Affine, plan: Feedback, grid: _formats.Grid
 ) -> tuple[jax.Array, jax.Array]:
     """Round `w[runs, rows, outputs]`, with scales `[runs, rows or 1, candidates, outputs]`.
 
@@ -184,7 +185,7 @@ def _sweep(
             trials, loss = state
             target = targets[j] + product(within[j], trials.reshape(size, -1)).reshape(loss.shape)
             own = jax.tree.map(lambda x: x[n, j if own_rows > 1 else 0], affine)
-            value = _nearest(target, *own, grid)
+            value = _nearest(target, own, grid)
             return trials.at[j].set(w[n, j] - value), loss + diagonal[n, j] * (target - value) ** 2
 
         start = jnp.zeros((size, tries, outputs), w.dtype), jnp.zeros((tries, outputs), w.dtype)
@@ -198,7 +199,7 @@ def _sweep(
 
 
 def _in_tiles(
-    w: jax.Array, affine: tuple[jax.Array, jax.Array | None], plan: Feedback, grid: _formats.Grid
+    w: jax.Array, affine: _Affine, plan: Feedback, grid: _formats.Grid
 ) -> tuple[jax.Array, jax.Array]:
     """`_sweep`, a few outputs at a time."""
     outputs = w.shape[-1]
@@ -209,7 +210,9 @@ def _in_tiles(
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count * width - outputs)])
         return jnp.moveaxis(x.reshape(*x.shape[:-1], count, width), -2, 0)
 
-    found = lax.map(lambda tile: _sweep(*tile, plan, grid), jax.tree.map(split, (w, affine)))
+    found = lax.map(
+        lambda tile: _sweep(tile[0], tile[1], plan, grid), jax.tree.map(split, (w, affine))
+    )
     values, choices = (lax.collapse(jnp.moveaxis(x, 0, -2), x.ndim - 2) for x in found)
     return values[..., :outputs], choices[..., :outputs]
 

@@ -83,7 +83,7 @@ class Collector:
         if not np.isfinite(norms).all() and self._fault is None:
             what = "a NaN" if np.isnan(norms).any() else _TOO_LARGE
             self._fault = f"{matrix.name!r} hold {what}"
-        if not (count := np.count_nonzero(norms)):
+        if not (count := int(np.count_nonzero(norms))):
             return
         if self._wanted is None:
             self.seen[matrix] += count
@@ -93,9 +93,11 @@ class Collector:
             self._moments[matrix], self._room = None, self._room - bytes_for(matrix)
         values = values if count == len(values) else values[norms > 0]
         some = values[:, :: max(len(own) // 16, 1)].tobytes()
-        found = _Samples(zlib.crc32(some, zlib.crc32(own)), values, own)
+        found = _Samples(zlib.crc32(some, zlib.crc32(own.tobytes())), values, own)
         known = self._known.setdefault(found.checksum, found)
-        is_same = known is found or all(map(np.array_equal, known, found))
+        is_same = known is found or (
+            np.array_equal(known.values, values) and np.array_equal(known.own, own)
+        )
         self._waiting.setdefault(matrix, []).append(known if is_same else found)
 
     def end_batch(self, number: int) -> None:

@@ -84,7 +84,7 @@ def watched(weight: jax.Array, first: int, listener: Listener) -> Whole:
     *stack, m, n = weight.shape
     matrix = np.arange(first, first + math.prod(stack), dtype=np.int32).reshape(stack)
     row, column = (np.tile(np.arange(size, dtype=np.int32), (*stack, 1)) for size in (m, n))
-    found = Whole(weight, *map(jax.device_put, (matrix, row, column)), listener)
+    found = Whole(weight, jnp.asarray(matrix), jnp.asarray(row), jnp.asarray(column), listener)
     is_sharded = any(jax.typeof(weight).sharding.spec.partitions)
     return hijax.device_put(found, weight.sharding) if is_sharded else found
 
@@ -131,8 +131,10 @@ def _move(op: ops.Operation, w: Value, *indices: jax.Array) -> Rearranged | NotI
     if isinstance(op, ops.Take | ops.Gather) and w.values.ndim == 2:
         listener = w.listener
         jax.debug.callback(lambda matrix: listener.looked_up(int(matrix)), w.matrix.min())
-    parts = [op(part, *indices) for part in _in_full(w)]
-    return Rearranged(*parts, w.listener) if parts[0].ndim > 1 else NotImplemented
+    values, matrix, row, column = (op(part, *indices) for part in _in_full(w))
+    return (
+        Rearranged(values, matrix, row, column, w.listener) if values.ndim > 1 else NotImplemented
+    )
 
 
 @_rule(ops.Concatenate)
@@ -140,7 +142,8 @@ def _concatenate(op: ops.Concatenate, *pieces: Value) -> Rearranged | NotImpleme
     found = [x for x in pieces if isinstance(x, Watched)]
     if len(found) < len(pieces):
         return NotImplemented
-    return Rearranged(*map(op, *map(_in_full, found)), found[0].listener)
+    values, matrix, row, column = (op(*parts) for parts in zip(*map(_in_full, found)))
+    return Rearranged(values, matrix, row, column, found[0].listener)
 
 
 def _in_full(w: Watched) -> list[jax.Array]:

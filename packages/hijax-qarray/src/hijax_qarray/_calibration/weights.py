@@ -59,11 +59,11 @@ class Use(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """One matrix of a weight, at `index` along the axes of its stack."""
+    """One matrix of a weight, at `place` along the axes of its stack."""
 
     weight: Weight
     use: Use
-    index: tuple[int, ...]
+    place: tuple[int, ...]
 
     @property
     def inputs(self) -> int:
@@ -71,12 +71,12 @@ class Matrix(NamedTuple):
 
     def slices(self, axes: Sequence[int | None]) -> tuple[slice, ...]:
         """Where it is in an array that has these axes of the weight."""
-        found = {axis: slice(n, n + 1) for axis, n in zip(self.use.stack, self.index)}
+        found = {axis: slice(n, n + 1) for axis, n in zip(self.use.stack, self.place)}
         return tuple(slice(None) if axis is None else found.get(axis, slice(None)) for axis in axes)
 
     @property
     def name(self) -> str:
-        shape, index = self.weight.shape, dict(zip(self.use.stack, self.index))
+        shape, index = self.weight.shape, dict(zip(self.use.stack, self.place))
         if not (long := [axis for axis in index if shape[axis] > 1]):
             return self.weight.path
         place = ", ".join(str(index.get(axis, ":")) for axis in range(max(long) + 1))
@@ -98,7 +98,7 @@ class Directory:
         self._weights, self._ends = weights, np.array([weight.end for weight in weights])
 
     def owner(self, matrix: int) -> Weight:
-        return self._weights[np.searchsorted(self._ends, matrix, "right")]
+        return self._weights[int(np.searchsorted(self._ends, matrix, "right"))]
 
     def _by_owner(self, addresses: np.ndarray) -> list[np.ndarray]:
         owners = np.searchsorted(self._ends, addresses[:, 0], "right")

@@ -1,11 +1,10 @@
 """An operation inside loops, branches and checkpoints."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 import hijax
+from hijax.typing import Tree
 from hijax_testing import _trees
 from hijax_testing._checks.registry import operation_check
 from hijax_testing._subject import Subject
@@ -32,7 +31,7 @@ def scan(s: Subject) -> None:
 def while_loop(s: Subject) -> None:
     """A loop whose carry holds the arguments and the result."""
 
-    def run(first: Any, second: Any) -> Any:
+    def run(first: Tree, second: Tree) -> Tree:
         step = lambda carry: (carry[0] + 1, second, s.case.operation(*carry[1]))
         start = 0, first, s.case.operation(*first)
         return jax.lax.while_loop(lambda carry: carry[0] < 2, step, start)[2]
@@ -45,12 +44,12 @@ def cond(s: Subject) -> None:
     """Both branches of a `cond`, and their gradients."""
     other = s.sample(1)
 
-    def choose(flag: Any, *args: Any) -> Any:
+    def choose(flag: jax.Array, *args: Tree) -> Tree:
         return s.view(
             jax.lax.cond(flag, s.case.operation, lambda *_: s.case.operation(*other), *args)
         )
 
-    def both(flag: Any, *args: Any) -> Any:
+    def both(flag: jax.Array, *args: Tree) -> Tree:
         loss = lambda *args: _trees.weighted_sum(choose(flag, *args))
         return choose(flag, *args), _trees.grad(loss)(*args) if s.is_differentiable else ()
 
@@ -81,7 +80,7 @@ def compositions(s: Subject) -> None:
     s.require_differentiable()
     rows, flags = s.samples(3), jnp.array([True, False, True])
 
-    def looped(flag: Any, *args: Any) -> Any:
+    def looped(flag: jax.Array, *args: Tree) -> Tree:
         branch = lambda *args: hijax.cond(flag, s.loss, lambda *args: 2 * s.loss(*args), *args)
         step = lambda total, _: (total + hijax.checkpoint(hijax.jit(branch))(*args), None)
         return hijax.scan(step, jnp.zeros(()), length=2)[0] / jnp.where(flag, 2, 4)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import hijax
+from hijax.typing import Tree, Value
 from hijax_testing import _trees
 from hijax_testing._checks.registry import Values, several, skipping_what_is_missing, type_check
 from hijax_testing._platform import NotApplicable
@@ -24,7 +25,7 @@ def map_(s: Subject, values: Values) -> None:
     rows, size = several(values, 3), s.size
 
     @jax.jit
-    def run(stacked: Any) -> Any:
+    def run(stacked: Tree) -> Tree:
         total = lambda xs: hijax.map(size, xs, batch_size=2).sum()
         return hijax.map(lambda x: (x, rows[0]), stacked, batch_size=2), grad(total)(stacked)
 
@@ -43,7 +44,7 @@ def stacked_jacobians(s: Subject, values: Values) -> None:
     both, dot = lambda x: size(x) * jnp.array([1.0, 2.0]), _trees.tangents(value)
 
     @jax.jit
-    def run(x: Any, dot: Any) -> Any:
+    def run(x: Value, dot: Any) -> Tree:
         rows = hijax.jacfwd(both)(x), hijax.jacrev(both)(x)
         expected = grad(size)(x)[0], grad(lambda x: 2 * size(x))(x)[0]
         return rows, expected, hijax.hessian(size)(x), jax.jvp(grad(size), (x,), (dot,))[1][0]
@@ -70,7 +71,7 @@ def hi_callbacks(s: Subject, values: Values) -> None:
     first, second = several(values, 2)
     seen: list[object] = []
 
-    def run(x: Any, y: Any) -> Any:
+    def run(x: Value, y: Value) -> Tree:
         hijax.debug.print("seen {}", x)
         hijax.debug.callback(seen.append, y)
         pure = hijax.pure_callback(lambda x, y: y, jax.typeof(y), x, y=y)

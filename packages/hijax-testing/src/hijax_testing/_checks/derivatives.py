@@ -1,5 +1,6 @@
 """An operation's derivatives."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import hijax
+from hijax.typing import Tree, Type, Value
 from hijax_testing import _trees
 from hijax_testing._checks.registry import operation_check
 from hijax_testing._platform import NotApplicable
@@ -41,7 +43,7 @@ def linearize(s: Subject) -> None:
     s.require_differentiable()
     dots = _trees.tangents(s.args)
 
-    def both(args: Any, dots: Any) -> Any:
+    def both(args: Sequence[Tree], dots: Tree) -> Tree:
         result, linear = jax.linearize(s.actual, *args)
         return result, linear(*dots)
 
@@ -56,8 +58,8 @@ def second_order(s: Subject) -> None:
     s.require_differentiable()
     dots = _trees.tangents(s.args)
 
-    def curvature(function: Any, args: Any, dots: Any) -> Any:
-        def loss(*args: Any) -> Any:
+    def curvature(function: Callable[..., Tree], args: Sequence[Tree], dots: Tree) -> Tree:
+        def loss(*args: Tree) -> Tree:
             # The values are the reference's and the derivatives the function's, so that a
             # convention is compared with its surrogate at the same point.
             outputs, values = _trees.floats(function(*args)), _trees.floats(s.expected(*args))
@@ -79,7 +81,7 @@ def symbolic_zeros(s: Subject) -> None:
     dots = _trees.tangents(s.args)
     positions = [n for n, arg in enumerate(s.args) if _trees.is_differentiable(arg)]
 
-    def partials(function: Any, args: Any, dots: Any) -> Any:
+    def partials(function: Callable[..., Tree], args: Sequence[Tree], dots: Tree) -> Tree:
         found = []
         for n in positions:
             alone = lambda x, n=n: _trees.floats(function(*args[:n], x, *args[n + 1 :]))
@@ -107,7 +109,7 @@ def adjoint(s: Subject) -> None:
     function = lambda *args: _trees.floats(s.actual(*args))
 
     @jax.jit
-    def both(args: Any, dots: Any, cotangents: Any) -> Any:
+    def both(args: Sequence[Tree], dots: Tree, cotangents: Any) -> Tree:
         return jax.jvp(function, args, dots)[1], jax.vjp(function, *args)[1](cotangents)
 
     pushed, pulled = both(s.args, dots, cotangents)
@@ -119,11 +121,11 @@ def adjoint(s: Subject) -> None:
     )
 
 
-def _wide(x: Any) -> np.ndarray:
+def _wide(x: Value) -> np.ndarray:
     return np.asarray(x).astype(np.complex128 if np.iscomplexobj(x) else np.float64)
 
 
-def stepped(value: Any, tangent: Any, step: Any) -> Any:
+def stepped(value: Value, tangent: Value, step: Any) -> Tree:
     """`hijax.apply_tangent`, which a type need not support."""
     try:
         return hijax.apply_tangent(value, tangent, step)
@@ -133,7 +135,7 @@ def stepped(value: Any, tangent: Any, step: Any) -> Any:
         raise NotApplicable("the type has no `apply_tangent`") from None
 
 
-def _is_tangent_of_view(value: Any, tangent_type: Any) -> bool:
+def _is_tangent_of_view(value: Value, tangent_type: Type) -> bool:
     """For a `@hitype` value, whether its tangent stands for that of the array that it is seen as."""
     ty = jax.typeof(value)
     if type(tangent_type) is type(ty) or getattr(tangent_type, "shape", None) != ty.shape:
@@ -144,14 +146,14 @@ def _is_tangent_of_view(value: Any, tangent_type: Any) -> bool:
     return hasattr(value, "materialize") or not can_step
 
 
-def _direction(s: Subject, value: Any, dot: Any) -> Any:
+def _direction(s: Subject, value: Value, dot: Any) -> Tree:
     """How the view of one argument moves along a tangent, found without any derivative rule."""
     ty, tangent_type = jax.typeof(value), jax.typeof(dot)
     is_derived, is_hi = isinstance(ty, hijax.DerivedType), isinstance(tangent_type, hijax.HiType)
     if not is_derived or _is_tangent_of_view(value, tangent_type):
         return s.view(dot) if is_hi else dot
 
-    def moved(step: float) -> Any:
+    def moved(step: float) -> Tree:
         if type(tangent_type) is not type(ty):
             return s.view(stepped(value, dot, step))
         fields = [

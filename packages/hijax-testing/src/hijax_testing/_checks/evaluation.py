@@ -1,10 +1,12 @@
 """An operation's results and declared types."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 import hijax
+from hijax.typing import Tree
 from hijax_testing import _platform, _trees
 from hijax_testing._checks.registry import operation_check, skipping_what_is_missing
 from hijax_testing._platform import NotApplicable
@@ -46,7 +48,7 @@ def one_equation(s: Subject) -> None:
     require(named, f"The operation applies {applied}, and not {s.case.primitive}.")
 
 
-def compare_declared_types(s: Subject, args: Any) -> None:
+def compare_declared_types(s: Subject, args: Sequence[Tree]) -> None:
     declared = jax.make_jaxpr(s.case.operation)(*args).out_avals
     for ty, value in zip(declared, jax.tree.leaves(s.case.operation(*args)), strict=True):
         real = [describe(jax.typeof(array)) for array in _trees.components(value)]

@@ -1,12 +1,14 @@
 """An operation under `vmap`, against a Python loop."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import hijax
+from hijax.typing import Tree
 from hijax_testing import _trees
 from hijax_testing._checks.registry import operation_check
 from hijax_testing._subject import Subject
@@ -68,7 +70,7 @@ def vmap_and_derivatives(s: Subject) -> None:
     rows, stacked, axes = _mixed(s, [n == 0 for n in range(len(s.args))])
     dots = [_trees.tangents(row[0], seed) for seed, row in enumerate(rows)]
 
-    def pushed(function: Any, first: Any, dot: Any) -> Any:
+    def pushed(function: Callable[..., Tree], first: Tree, dot: Any) -> Tree:
         return _trees.floats(jax.jvp(lambda x: function(x, *s.args[1:]), (first,), (dot,))[1])
 
     run = jax.jit(pushed, static_argnums=0)

@@ -9,10 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import hijax
 from hijax import operations
 from hijax.operations import Operation, Sample
+from hijax.typing import Tree, Value
 from hijax_testing import _trees
 from hijax_testing._checks.registry import Values, several, type_check
 from hijax_testing._platform import NotApplicable
@@ -27,7 +29,7 @@ _RECORDS = [
 _LAYOUT = operations.Take, operations.Slice, operations.Transpose, operations.Reshape
 
 
-def _examples(value: Any, other: Any) -> Iterator[tuple[Operation, tuple[Any, ...]]]:
+def _examples(value: Value, other: Tree) -> Iterator[tuple[Operation, tuple[Any, ...]]]:
     dense = jax.typeof(hijax.materialize(value))
     array = lambda *shape: _trees.random_like(hijax.ShapedArray(shape, dense.dtype), len(shape))
     sample = Sample(value, other, dense.shape, dense.dtype, array)
@@ -58,23 +60,23 @@ def _has_rule(operation: Operation, operands: Sequence[Any]) -> bool:
     return False
 
 
-def _with_gradient(f: Callable[..., Any], operands: Sequence[Any]) -> Any:
+def _with_gradient(f: Callable[..., Any], operands: Sequence[Any]) -> Tree:
     return f(*operands), _trees.grad(lambda *xs: _trees.weighted_sum(f(*xs)))(*operands)
 
 
-def _both_ways(operation: Operation, *operands: Any) -> Any:
+def _both_ways(operation: Operation, *operands: Value) -> Tree:
     fused = hijax.materialize(hijax.lift(operation)(*operands))
     return fused, operation(*hijax.materialize(operands))
 
 
 def _compare(s: Subject, operation: Operation, operands: Sequence[Any]) -> None:
-    def fused(*xs: Any) -> Any:
+    def fused(*xs: Value) -> Tree:
         return hijax.materialize(hijax.lift(operation)(*xs))
 
-    def dense(*xs: Any, roughness: float = 0.0) -> Any:
+    def dense(*xs: Value, roughness: float = 0.0) -> Value:
         return operation(*(_roughened(hijax.materialize(x), roughness) for x in xs))
 
-    def close(actual: Any, expected: Any) -> None:
+    def close(actual: Tree, expected: Tree) -> None:
         dtype = min((x.dtype for x in _trees.floats(expected[0])), key=_precision, default=None)
         s.close(f"The overload of {operation}", actual[0], expected[0], dtype)
         s.close(f"The gradient of the overload of {operation}", actual[1], expected[1], dtype)
@@ -96,7 +98,7 @@ def _compare(s: Subject, operation: Operation, operands: Sequence[Any]) -> None:
             raise
 
 
-def _precision(dtype: Any) -> int:
+def _precision(dtype: DTypeLike) -> int:
     return jnp.finfo(dtype).nmant
 
 

@@ -1,10 +1,12 @@
 """An operation on a mesh."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 import hijax
+from hijax.typing import Tree
 from hijax_testing import _platform, _trees
 from hijax_testing._checks.evaluation import compare_declared_types
 from hijax_testing._checks.registry import operation_check
@@ -64,18 +66,18 @@ def shard_map(s: Subject) -> None:
         _compare_on_shards(s, mesh, split, check_vma)
 
 
-def _compare_on_shards(s: Subject, mesh: Any, split: int, check_vma: bool) -> None:
+def _compare_on_shards(s: Subject, mesh: jax.sharding.Mesh, split: int, check_vma: bool) -> None:
     rows = [(*row[:split], *s.args[split:]) for row in _rows(s, mesh.size)]
     specs = tuple(SPLIT if n < split else jax.P() for n in range(len(s.args)))
     axes = tuple(0 if n < split else None for n in range(len(s.args)))
     stacked = (*stack(rows)[:split], *s.args[split:])
     what = f"shard_map with in_specs={specs} and check_vma={check_vma}"
 
-    def sharded(function: Any) -> Any:
+    def sharded(function: Callable[..., Tree]) -> Tree:
         mapped = hijax.vmap(function, axes)
         return hijax.shard_map(mapped, in_specs=specs, out_specs=SPLIT, check_vma=check_vma)
 
-    def both(*args: Any) -> Any:
+    def both(*args: Tree) -> Tree:
         total = lambda *args: sharded(s.loss)(*args).sum()
         result = hijax.vmap(s.view)(sharded(s.case.operation)(*args))
         return result, _trees.grad(total)(*args) if s.is_differentiable else ()

@@ -6,6 +6,7 @@ import jax
 from jax.sharding import AxisType
 
 import hijax
+from hijax.typing import Tree, Value
 from hijax_testing import _platform, _trees
 from hijax_testing._checks.registry import Values, several, skipping_what_is_missing, type_check
 from hijax_testing._platform import NotApplicable
@@ -16,7 +17,7 @@ SPLIT = jax.P("i")
 _SUSPECTS = "component_axes or partition_spec, or the sharding in lo_ty"
 
 
-def _require_split(what: str, value: Any, original: Any, mesh: Any) -> None:
+def _require_split(what: str, value: Value, original: Tree, mesh: jax.sharding.Mesh) -> None:
     require_identical(what, value, original)
     for part in _trees.components(value):
         wanted = jax.NamedSharding(mesh, SPLIT)
@@ -73,12 +74,12 @@ def collectives(s: Subject, values: Values) -> None:
     a, b, c, d = several(values, 4)
     mesh, stacked = _platform.mesh(2), stack([a, b, c, d])
 
-    def exchange(x: Any) -> Any:
+    def exchange(x: Value) -> Tree:
         swapped = hijax.ppermute(x, "i", [(0, 1), (1, 0)])
         dealt = hijax.all_to_all(swapped, "i", 0, 0, tiled=True)
         return hijax.all_gather(dealt, "i", tiled=True), hijax.all_gather(x, "i")
 
-    def both(x: Any) -> Any:
+    def both(x: Value) -> Tree:
         run = hijax.shard_map(exchange, in_specs=SPLIT, out_specs=SPLIT)
         sizes = lambda x: hijax.vmap(s.size, axis_size=4)(exchange(x)[0])
         total = lambda x: hijax.shard_map(sizes, in_specs=SPLIT, out_specs=SPLIT)(x).sum() / 2
@@ -100,7 +101,7 @@ def auto_axes(s: Subject, values: Values) -> None:
     mesh = _platform.mesh()
     stacked = stack([values(n % 3) for n in range(mesh.size)])
 
-    def require_axes(x: Any, expected: tuple[str, ...]) -> Any:
+    def require_axes(x: Value, expected: tuple[str, ...]) -> Any:
         for aval in jax.typeof(x).lo_ty():
             require_equal("A component's explicit axes", aval.sharding.mesh.explicit_axes, expected)
         return x

@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import checkify
 
 import hijax
+from hijax.typing import Tree, Value
 from hijax_testing import _trees
 from hijax_testing._checks.registry import Values, several, type_check
 from hijax_testing._platform import NotApplicable
@@ -29,7 +30,7 @@ def jit(s: Subject, values: Values) -> None:
     for name, compile_ in ("jax.jit", jax.jit), ("hijax.jit", hijax.jit):
         traces: list[None] = []
 
-        def swap(x: Any, traces: list[None] = traces) -> Any:
+        def swap(x: Value, traces: list[None] = traces) -> Tree:
             traces.append(None)
             return second, x
 
@@ -67,7 +68,7 @@ def vmap_of_control_flow(s: Subject, values: Values) -> None:
     """`vmap` around `cond`, `switch`, `while_loop` and `scan`, with batched predicates and carries."""
     *rows, constant = several(values, 4)
 
-    def run(count: Any, x: Any) -> Any:
+    def run(count: Any, x: Value) -> Tree:
         looped = hijax.while_loop(lambda c: c[0] < count, lambda c: (c[0] + 1, x), (0, constant))
         scanned, ys = hijax.scan(lambda carry, _: (x, carry), constant, length=2)
         switched = hijax.switch(count, [lambda y: constant, lambda y: y], x)
@@ -92,12 +93,12 @@ def control_flow(s: Subject, values: Values) -> None:
     expected = s.size_gradient(start), stack([s.size_gradient(row) for row in rows])
     for module, length in (lax, 3), (hijax, None):
 
-        def shift(start: Any, xs: Any, module: Any = module, length: Any = length) -> Any:
+        def shift(start: Tree, xs: Value, module: Any = module, length: Any = length) -> Tree:
             last, ys = module.scan(lambda carry, x: (x, carry), start, xs, length or _length(xs))
             last = module.fori_loop(0, 2, lambda _, carry: carry, last)
             return module.cond(True, lambda x: x, lambda _: start, last), ys
 
-        def total(start: Any, xs: Any, shift: Any = shift) -> Any:
+        def total(start: Tree, xs: Value, shift: Any = shift) -> Tree:
             last, ys = shift(start, xs)
             return size(last) + hijax.vmap(size, axis_size=3)(ys).sum()
 
@@ -113,7 +114,7 @@ def control_flow(s: Subject, values: Values) -> None:
         )
 
 
-def _length(xs: Any) -> int | None:
+def _length(xs: Value) -> int | None:
     return None if jax.typeof(xs).lo_ty() else 3
 
 
@@ -145,7 +146,7 @@ def jacobians(s: Subject, values: Values) -> None:
     size, array = s.size, s.view(value)
 
     @jax.jit
-    def derivatives(x: Any) -> Any:
+    def derivatives(x: Value) -> Tree:
         linear = jax.linearize(size, x)[1]
         transposed = jax.linear_transpose(linear, array)(jnp.ones(()))
         return jax.jacfwd(size)(x), jax.jacrev(size)(x), jax.hessian(size)(x), transposed
@@ -158,7 +159,7 @@ def refs(s: Subject, values: Values) -> None:
     """Reading and writing a `jax.new_ref`, directly and under `jit`."""
     first, second = several(values, 2)
 
-    def swap(old: Any, new: Any) -> Any:
+    def swap(old: Tree, new: Tree) -> Tree:
         ref = jax.new_ref(old)
         before = ref[...]
         ref[...] = new
@@ -175,7 +176,7 @@ def indexed_refs(s: Subject, values: Values) -> None:
         raise NotApplicable("only the ref of a @hitype value can be indexed")
     first, second, third = several(values, 3)
 
-    def edit(old: Any, row: Any, block: Any, index: Any) -> Any:
+    def edit(old: Tree, row: Tree, block: Tree, index: Any) -> Tree:
         ref = jax.new_ref(old)
         before = ref[index]
         ref[index] = row
@@ -193,7 +194,7 @@ def callbacks(s: Subject, values: Values) -> None:
     value, seen = values(0), []
     require(repr(value) and str(jax.typeof(value)), "A value or its type prints as nothing.")
 
-    def run(x: Any) -> Any:
+    def run(x: Value) -> Tree:
         arrays = hijax.to_arrays(x)
         jax.debug.print("seen {}", arrays)
         jax.debug.callback(lambda arrays: seen.append(hijax.from_arrays(arrays)), arrays)
