@@ -3,6 +3,9 @@
 import importlib.metadata
 import os
 
+import jax
+import pytest
+
 # Mesh tests need several devices, and the arrays are so small that optimizing their machine code
 # would take far longer than running it.
 FLAGS = [
@@ -18,3 +21,16 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
 for flag in () if "HIJAX_PLATFORM" in os.environ else FLAGS:
     if flag.partition("=")[0] not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}".strip()
+
+# Users turn these on, so nothing of ours may rely on a silent promotion.
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(autouse=True)
+def _promotion(request):
+    if request.node.get_closest_marker("promotes") is None:
+        yield
+        return
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

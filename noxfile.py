@@ -59,9 +59,10 @@ def install_llama_cpp(session: nox.Session) -> None:
     )
 
 
-def pytest(session: nox.Session) -> None:
+def pytest(session: nox.Session, *options: str) -> None:
     absent = [] if HAS_COMPILER else ["--ignore", source(KERNELS)]
-    session.run("pytest", "-q", "-n", "auto", "--dist", "worksteal", *absent, *session.posargs)
+    shared = ["-q", "-n", "auto", "--dist", "worksteal", *absent]
+    session.run("pytest", *shared, *options, *session.posargs)
 
 
 def find_python(oldest: int) -> str:
@@ -85,9 +86,23 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run every test, on the newest JAX that this Python has."""
+    """Run the tests, on the newest JAX that this Python has. The next two sessions have the rest."""
     install(session, *TEST_TOOLS)
-    pytest(session)
+    pytest(session, "-m", "not hijax and not manual")
+
+
+@nox.session
+def conformance(session: nox.Session) -> None:
+    """Run every conformance check on every type."""
+    install(session, *TEST_TOOLS)
+    pytest(session, "-m", "hijax")
+
+
+@nox.session
+def manual(session: nox.Session) -> None:
+    """Run the examples of the manual and the READMEs."""
+    install(session, *TEST_TOOLS)
+    pytest(session, "-m", "manual", "tests/test_docs.py")
 
 
 def define_jax_session(minor: str, requirement: str, oldest_python: int) -> None:
@@ -168,10 +183,9 @@ def peers(session: nox.Session) -> None:
     """Check files and logits against llama.cpp, Transformers, PEFT and the other formats' makers."""
     install(session, *PEERS)
     install_llama_cpp(session)
-    # These models are large enough to need the optimized code that conftest.py turns off.
-    flags = "--xla_force_host_platform_device_count=1 --xla_backend_optimization_level=3"
-    options = ["-q", "-s", "-o", "python_files=peer_*.py", *session.posargs]
-    session.run("pytest", "tests/peers", *options, env={"XLA_FLAGS": flags})
+    # The root's conftest.py is left out: these models need optimized code, and promote freely.
+    options = ["-q", "-s", "-o", "python_files=peer_*.py", "--confcutdir", "tests/peers"]
+    session.run("pytest", "tests/peers", *options, *session.posargs)
 
 
 @nox.session

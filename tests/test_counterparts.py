@@ -150,6 +150,16 @@ COLLECTIVES = {
     "rows to columns": ({}, P("i"), lambda m, x: m.all_to_all(x, "i", 1, 0, tiled=True)),
     "columns to rows": ({}, P(None, "i"), lambda m, x: m.all_to_all(x, "i", 0, 1, tiled=True)),
     "swap": ({}, P(None, "i"), lambda m, x: m.pswapaxes(x[:4], "i", 0)),
+    "swap in groups": (
+        {},
+        P(None, "i"),
+        lambda m, x: m.pswapaxes(x[:2], "i", 0, axis_index_groups=GROUPS),
+    ),
+    "rows to columns in groups": (
+        {},
+        P("i"),
+        lambda m, x: m.all_to_all(x, "i", 1, 0, axis_index_groups=GROUPS, tiled=True),
+    ),
     "shift": (GROUPED, P("i"), lambda m, x: m.ppermute(x, "i", [(0, 1), (1, 2)])),
     "shuffle": ({}, P("i"), lambda m, x: m.pshuffle(x, "i", [2, 0, 3, 1])),
 }

@@ -21,6 +21,7 @@ def words(output):
     return re.sub(r"\S+\.py:\d+", "file:line", " ".join(output.split()))
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize(
     "page",
     sorted(page for page in PAGES if blocks(page, "python")),

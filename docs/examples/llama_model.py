@@ -80,7 +80,7 @@ class Llama:
                 past, seen = (keys, values), jnp.arange(keys.shape[1])
             # The heads that share keys are rows of one matrix, so XLA never transposes the scores.
             rows = queries.reshape(self.kv_heads, -1, self.head_size) / self.head_size**0.5
-            mask = jnp.where(seen[None] <= positions[:, None], 0, -jnp.inf)
+            mask = jnp.where(seen[None] <= positions[:, None], 0.0, -jnp.inf)
             scores = rows @ keys.mT + jnp.tile(mask, (len(queries) // self.kv_heads, 1))[None]
             mixed = (jax.nn.softmax(scores) @ values).reshape(queries.shape).swapaxes(0, 1)
             return linear(mixed.reshape(len(x), -1), f"{name}.o_proj"), past

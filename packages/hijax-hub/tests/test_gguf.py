@@ -85,9 +85,14 @@ def test_a_tied_embedding_is_looked_up_and_multiplied_under_strict_lift(rng, pat
     data = random_blocks(rng, name, (4, 256))
     w, dense = hijax.load(write(path, {"w": (data, name)}))["w"], gguf.dequantize(data, Type[name])
     model = lambda w, x: (w[np.array([2, 0])], x @ w.T)
-    rows, columns = hijax.jit(hijax.lift(model, strict=True))(w, np.eye(256, dtype="f4")[:3])
+    run = lambda: hijax.jit(hijax.lift(model, strict=True))(w, np.eye(256, dtype="f4")[:3])
+    with hijax.use_kernels(False):
+        rows, columns = run()
     assert_array_equal(rows, dense[[2, 0]])
     assert_array_equal(columns, dense.T[:3])
+    # A kernel takes an offset off before it scales, which rounds differently.
+    sizes = np.abs(dense[:, :32]).max(axis=1)
+    assert (np.abs(run()[1] - columns) <= 2 * np.finfo("f4").eps * sizes[None]).all()
 
 
 def test_a_block_with_no_scale_is_its_offset(path):

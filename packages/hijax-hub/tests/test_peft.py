@@ -164,3 +164,11 @@ def test_replacing_an_adapter_never_mixes_old_and_new(tmp_path, monkeypatch, fai
     save(2)
     assert files()["README.md"] == b"mine" and files() != before
     assert all(state in (before, files()) or "adapter_config.json" not in state for state in seen)
+
+
+def test_a_prefix_and_more_settings_are_written(tmp_path, normal):
+    tree = {"fc.weight": lora(normal(6, 8), normal(6, 2), normal(2, 8))}
+    save_adapters(tmp_path, tree, prefix="transformer.", config={"revision": "main"})
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["revision"] == "main"
+    names = safetensors.numpy.load_file(tmp_path / "adapter_model.safetensors")
+    assert "base_model.model.transformer.fc.lora_A.weight" in names

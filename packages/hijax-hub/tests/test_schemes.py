@@ -447,8 +447,9 @@ def test_what_is_saved_as_compressed_tensors_loads_unchanged(rng, folder, tmp_pa
     }
     source = folder({}, {"quant_method": "gptq"}, model_type="llama")
     (source / "tokenizer.json").write_text("{}")
-    save_compressed_tensors(out := tmp_path / "out", tree, source=source)
+    save_compressed_tensors(out := tmp_path / "out", tree, source=source, config={"seed": 3})
     config = hijax.read_contents(out).metadata
+    assert config["seed"] == 3
     assert config["model_type"] == "llama" and (out / "tokenizer.json").exists()
     assert config["quantization_config"]["ignore"] == ["plain", "lm_head"]
     found, expected = (

@@ -13,7 +13,7 @@ from jax import lax
 from hijax.operations import Dot
 from hijax_qarray import _activations, _indexing, _packing
 from hijax_qarray._axes import at_most, in_groups, ungrouped
-from hijax_qarray._coded import Coded, Coding, per_element
+from hijax_qarray._coded import Coded, Coding, common_dtype, per_element
 
 Decode = Callable[[Coded], jax.Array]
 Multiply = Callable[[jax.Array, Coded, Dot, int], jax.Array]
@@ -47,8 +47,7 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
     def whole(x: jax.Array, q: Coded) -> jax.Array:
         dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else dot.dtype
         # JAX does not promote 8-bit floats.
-        with jax.numpy_dtype_promotion("standard"):
-            dtype = jnp.promote_types(dtype, coding.dtype) if dtype.itemsize > 1 else coding.dtype
+        dtype = common_dtype(dtype, coding.dtype) if dtype.itemsize > 1 else coding.dtype
         wide = dataclasses.replace(dot, dtype=max(dot.dtype, dtype, key=_width))
         return _apply(
             wide, side, as_multiplied(x).astype(dtype), decode(q, False).astype(dtype)

@@ -71,6 +71,12 @@ def wide_dtype(dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 
+def common_dtype(*dtypes: DTypeLike) -> np.dtype:
+    """For the operands of a product, which may differ in dtype even under strict promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes)
+
+
 # One number for each block: a scale or a shift.
 Part: TypeAlias = "jax.Array | Coded"
 
@@ -163,7 +169,9 @@ class Coded:
         half_limit, half = float(jnp.finfo(coding.dtype).max) / 2, jnp.abs(scale) / 2
         extent: float | jax.Array = grid.reach
         if zero_point is not None:
-            extent = jnp.maximum(grid.high - zero_point, zero_point - grid.low) - grid.is_integer
+            extent = jnp.maximum(grid.high - zero_point, zero_point - grid.low) - int(
+                grid.is_integer
+            )
         is_fitted = extent * half <= _WIDEST_FIT * half_limit
         # Rounding adds at most a step, and under a quarter to a value that is its group's largest.
         size = jnp.abs(_steps(self.codes(), zero_point, coding))

@@ -14,7 +14,7 @@ from hijax.operations import Convolution
 from hijax_qarray import _indexing
 from hijax_qarray._axes import in_groups, replaced, ungrouped
 from hijax_qarray._blocked import SMALLEST
-from hijax_qarray._coded import Coded
+from hijax_qarray._coded import Coded, common_dtype
 from hijax_qarray._layout import Unfit
 from hijax_qarray._type import QArray, opened
 
@@ -59,7 +59,7 @@ def _in_pieces(x: jax.Array, q: Coded, conv: Convolution, to: Any) -> jax.Array:
     whole = _dense(x, q.dense(), conv, to)
     if step >= shape[axis]:
         return whole
-    wide = jnp.result_type(
+    wide = common_dtype(
         *(jnp.float64 if y.dtype == jnp.float64 else q.coding.wide for y in (x, whole))
     )
     given, result = x.astype(wide), jnp.zeros_like(whole, wide)

@@ -15,7 +15,7 @@ from hijax.typing import AxisData, Spec, Tree, Type, Value
 from hijax_qarray import _activations, _blocked
 from hijax_qarray._activations import exact
 from hijax_qarray._axes import at_most
-from hijax_qarray._coded import Coded
+from hijax_qarray._coded import Coded, common_dtype
 from hijax_qarray._formats import BASIC
 from hijax_qarray._rescale import with_plain_scales
 from hijax_qarray._type import QArray, QArrayTy, closed, coding_of, is_quantized, opened
@@ -135,7 +135,7 @@ def term(side: int, tangent: jax.Array, result: jax.Array, *operands: Value, dot
     left, right = (other, tangent) if side else (tangent, other)
     if is_quantized(other):
         return product(left, right, dot=dot)
-    dtype = jnp.promote_types(left.dtype, right.dtype)
+    dtype = common_dtype(left.dtype, right.dtype)
     return dot(left.astype(dtype), right.astype(dtype))
 
 
@@ -156,7 +156,7 @@ def transpose(cotangent: jax.Array, left: Any, right: Any, *, dot: Dot) -> None:
         (tuple(range(batch)), dot.batch[1 - own]),
         precision=dot.precision[0] if isinstance(dot.precision, tuple) else dot.precision,
         out_sharding=jax.NamedSharding(meshes[0], spec) if meshes else None,
-        dtype=jnp.promote_types(cotangent.dtype, q.dtype),
+        dtype=common_dtype(cotangent.dtype, q.dtype),
     )
     own_ct = product(cotangent, exact(q), dot=backward)
     if not jnp.issubdtype(total.aval.dtype, jnp.complexfloating):

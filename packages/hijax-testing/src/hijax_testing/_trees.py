@@ -68,10 +68,8 @@ def weighted_sum(tree: Tree) -> jax.Array:
     total = jnp.zeros((), jnp.float32)
     for index, leaf in enumerate(floats(tree)):
         weights = np.cos(np.arange(leaf.size) * 1.7 + index).reshape(leaf.shape)
-        total += jnp.sum(
-            leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)).real
-            * weights.astype(np.float32)
-        )
+        dtype = np.promote_types(total.dtype, "f8" if jnp.finfo(leaf.dtype).bits > 32 else "f4")
+        total = total.astype(dtype) + jnp.sum(leaf.real.astype(dtype) * weights.astype(dtype))
     return total
 
 

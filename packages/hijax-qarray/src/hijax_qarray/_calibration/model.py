@@ -92,7 +92,7 @@ class Model(Generic[T]):
         """The weights whose dense array `lift` would build, if they had these values."""
         call = lambda leaves, arrays: self._call(leaves, arrays, batch[0])
         with contextlib.redirect_stdout(io.StringIO()):
-            steps = hijax.explain(call, self._leaves_with(values), batch[1])
+            steps = hijax.explain(call, self._leaves_with(values), hijax.device_put(batch[1]))
         places = (re.fullmatch(r"leaves\[(\d+)\]", step.path) for step in steps if not step.fused)
         dense = {id(self._leaves[int(place[1])]) for place in places if place}
         return {weight for weight in self.weights if id(weight.plain) in dense}

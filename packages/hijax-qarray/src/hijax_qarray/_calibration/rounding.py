@@ -183,10 +183,12 @@ def _sweep(
 
         def row(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             trials, loss = state
-            target = targets[j] + product(within[j], trials.reshape(size, -1)).reshape(loss.shape)
+            pushed = product(within[j], trials.reshape(size, -1)).reshape(loss.shape)
+            target = targets[j][None] + pushed
             own = jax.tree.map(lambda x: x[n, j if own_rows > 1 else 0], affine)
             value = _nearest(target, own, grid)
-            return trials.at[j].set(w[n, j] - value), loss + diagonal[n, j] * (target - value) ** 2
+            loss += diagonal[n, j] * (target - value) ** 2
+            return trials.at[j].set(w[n, j][None] - value), loss
 
         start = jnp.zeros((size, tries, outputs), w.dtype), jnp.zeros((tries, outputs), w.dtype)
         trials, loss = lax.fori_loop(0, size, row, start)

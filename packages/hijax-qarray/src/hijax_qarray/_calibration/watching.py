@@ -20,6 +20,7 @@ from jax import lax
 
 import hijax
 from hijax import operations as ops
+from hijax_qarray._coded import common_dtype
 
 Axes: TypeAlias = tuple[int, ...]
 
@@ -212,8 +213,7 @@ def _dot(op: ops.Dot, *operands: Value) -> jax.Array | NotImplementedType:
     for n, w in enumerate(operands):
         if isinstance(w, Watched):
             _tell(w, sides[n], functools.partial(_by_batch, sides[1 - n]), arrays[1 - n])
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(*arrays)
+    dtype = common_dtype(*(x.dtype for x in arrays))
     result = op.result_type(*map(jax.typeof, arrays)).dtype
     return dataclasses.replace(op, dtype=result)(*(x.astype(dtype) for x in arrays))
 

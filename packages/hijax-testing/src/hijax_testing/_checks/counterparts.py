@@ -58,7 +58,7 @@ def stacked_jacobians(s: Subject, values: Values) -> None:
     s.close("A Jacobian", rows, (stack(expected),) * 2)
     directions = _trees.floats(hijax.to_arrays(dot))
     along = lambda block: sum(
-        (part * step).sum(range(part.ndim - step.ndim, part.ndim))
+        (part * jnp.broadcast_to(step, part.shape)).sum(range(part.ndim - step.ndim, part.ndim))
         for part, step in zip(_trees.floats(hijax.to_arrays(block)), directions)
     )
     found = [along(block) for block in hessian if block is not None]
