@@ -51,7 +51,7 @@ def test_a_jacobian_is_a_stack_of_gradients(jacobian):
     f = lambda scale, v: (scale * w @ dense(v), "aux")
     (by_scale, by_value), aux = jacobian(lambda *a: (f(*a)[0], a[1]), (0, -1), True)(2.0, Logs(x))
     assert by_value.shape == (2, 4, 3)
-    close((by_scale, by_value.x, aux.x), (w @ jnp.exp(x), 2 * w * jnp.exp(x), x))
+    close((by_scale, by_value.x, aux.x), (w @ jnp.exp(x), 2 * w * jnp.exp(x)[None, None], x))
 
 
 def test_the_hessian_of_a_lora_with_a_quantized_base():
@@ -66,7 +66,7 @@ def test_the_hessian_of_a_lora_with_a_quantized_base():
 def test_the_jacobian_of_a_sparse_matrix_keeps_its_pattern():
     matrix, x = jnp.array([[1.0, 0, 2], [0, 3, 0]]), normal(3)
     found = hijax.jacrev(hijax.lift(lambda a: a @ x))(sparse(matrix))
-    close(dense(found), jax.jacrev(lambda a: a @ x)(matrix) * (matrix != 0))
+    close(dense(found), jnp.where(matrix[None] != 0, jax.jacrev(lambda a: a @ x)(matrix), 0))
 
 
 def test_integer_components_of_a_result_have_no_jacobian():

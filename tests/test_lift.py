@@ -42,9 +42,10 @@ FUSED = {
         w.T, jnp.stack([x] * 3), (((1,), (2,)), ((2,), (0,)))
     ),
     "arithmetic": lambda x, w: x @ (-w[0] / 3 * x[0, 0]),
-    "slices": lambda x, w: x[:, :4] @ w[1, 4:, 1:6] + w[0][3][:5],
+    "slices": lambda x, w: x[:, :4] @ w[1, 4:, 1:6] + w[0][3][:5][None],
     "lookups": lambda x, w: (
-        w[0][jnp.array([[7, -1], [0, 3]])] + jnp.take(w[1], jnp.array([1, 99]), axis=0, mode="clip")
+        w[0][jnp.array([[7, -1], [0, 3]])]
+        + jnp.take(w[1], jnp.array([1, 99]), axis=0, mode="clip")[None]
     ),
     "lookup per example": lambda x, w: jax.vmap(lambda i: w[0][i])(jnp.array([3, 1])),
     "jit": lambda x, w: jax.jit(lambda w: x @ w[0])(w),

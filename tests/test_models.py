@@ -55,6 +55,7 @@ def test_linen(format):
     )
 
 
+@pytest.mark.promotes
 def test_linen_with_bfloat16_weights_and_float32_inputs():
     model, x = nn.Dense(4), jnp.linspace(-1, 1, 16).reshape(2, 8)
     kernel = (jnp.arange(32).reshape(8, 4).at[0].set(127) / 128).astype(jnp.bfloat16)

@@ -60,6 +60,7 @@ def dense(model):
         optax.MultiSteps(optax.adafactor(1e-2), 2),
     ],
 )
+@pytest.mark.promotes
 def test_updates_too_small_for_the_format_add_up(tx):
     model, twin = linear(), hijax.materialize(linear())
     optimizer = hijax.nnx.Optimizer(model, tx, wrt=nnx.Param)
@@ -92,6 +93,7 @@ def test_weights_that_are_loaded_later_are_not_overwritten():
     np.testing.assert_allclose(dense(model) + optimizer.residuals["kernel"][...], loaded, atol=1e-4)
 
 
+@pytest.mark.promotes
 def test_adapters_train_in_place_as_they_do_in_a_dict():
     (model, adapters), tx = adapted(), optax.adamw(1e-2, weight_decay=0.5)
     optimizer = hijax.nnx.Optimizer(model, tx, wrt=nnx.Param, frozen="base|bias")
@@ -113,6 +115,7 @@ def test_adapters_train_in_place_as_they_do_in_a_dict():
     "tx",
     [lambda: optax.adam(3e-2), lambda: QuantizedOptimizer(optax.adam(3e-2), key=jax.random.key(0))],
 )
+@pytest.mark.promotes
 def test_an_adapted_weight_and_its_base_train_together(tx):
     model, _ = adapted()
     before = hijax.lift(error)(model)
@@ -169,6 +172,7 @@ def test_an_update_inside_lift_is_refused_and_changes_nothing(make):
     assert optimizer.step[...] == 0
 
 
+@pytest.mark.promotes
 def test_the_example_resumes_in_four_bits(capsys):
     example = pathlib.Path(__file__).parents[1] / "docs/examples/finetune.py"
     runpy.run_path(str(example), run_name="__main__")

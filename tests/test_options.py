@@ -95,7 +95,8 @@ def test_holomorphic_derivatives_of_a_later_argument(name):
 
 def test_jacrev_allows_integers_when_asked():
     f = lambda n: 2.0 * n.astype("float32")
-    assert hijax.jacrev(f, allow_int=True)(jnp.int32(3)).dtype == jax.dtypes.float0
+    found, expected = (m.jacrev(f, allow_int=True)(jnp.int32(3)) for m in (hijax, jax))
+    assert found.dtype == expected.dtype
 
 
 def test_callbacks_keep_their_order_and_place(q):
@@ -113,7 +114,8 @@ def test_callbacks_keep_their_order_and_place(q):
         assert params_of("debug_", show, q)["partitioned"]
 
 
-def test_a_gather_that_is_the_same_on_every_device(q, hijax_mesh):
+def test_a_gather_that_is_the_same_on_every_device(hijax_mesh):
+    q = quantize(normal(8, 4))
     body = lambda q: hijax.all_gather(q, "i", tiled=True, to="invarying")
     found = hijax.shard_map(body, in_specs=P("i"), out_specs=P())(hijax.device_put(q, P("i")))
     assert_array_equal(dequantize(found), dequantize(q))
@@ -134,9 +136,12 @@ def test_only_the_named_axes_change_their_kind(name, q):
     assert_array_equal(dequantize(found), dequantize(q))
 
 
-def test_vmap_over_a_mesh_axis(q, hijax_auto_mesh):
-    f = lambda row: jax.lax.with_sharding_constraint(dequantize(row), P())
-    found = params_of("sharding_constraint", hijax.vmap(f, spmd_axis_name="i"), q)
+def test_vmap_over_a_mesh_axis(hijax_auto_mesh):
+    whole = jax.NamedSharding(hijax_auto_mesh, P())
+    f = hijax.vmap(
+        lambda row: jax.lax.with_sharding_constraint(dequantize(row), whole), spmd_axis_name="i"
+    )
+    found = params_of("sharding_constraint", f, quantize(normal(8, 4)))
     assert found["sharding"].spec[0] == "i"
 
 

@@ -198,6 +198,7 @@ LINEAR_ALGEBRA = {
 
 
 @pytest.mark.parametrize("name", LINEAR_ALGEBRA)
+@pytest.mark.promotes
 def test_rules_for_records_and_functions(name):
     agrees(LINEAR_ALGEBRA[name], positive(), normal(4))
 
@@ -287,7 +288,7 @@ def test_a_rule_reads_the_fields_of_a_type_with_dense_tangents():
     @hijax.hitype("... m n")
     class Codes:
         codes: jax.Array = hijax.component("... m n")
-        materialize = lambda self: self.codes / jnp.float32(4)
+        materialize = lambda self: self.codes.astype("float32") / 4
 
     hijax.overload(Codes, ops.MatMul)(lambda op, a, x: op(a.codes.astype(x.dtype), x) / 4)
     agrees(lambda a, x: jnp.sin(x @ a), Codes(rows(4, 3).codes), normal(2, 4))
@@ -310,7 +311,9 @@ def rounding_product(op, a, columns):
 def whole_maximum(op, a, *others):
     if op.name == "max" and others[0] == 0:
         return Whole(jnp.maximum(a.codes, 0))
-    return jnp.sum(a.materialize()) > a.codes if op.name == "lt" else NotImplemented
+    return (
+        jnp.sum(a.materialize()) > a.codes.astype("float32") if op.name == "lt" else NotImplemented
+    )
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["concrete", "traced"])
@@ -323,6 +326,7 @@ def test_a_rule_means_the_same_for_a_concrete_value_and_a_tracer(wrap):
         wrap(hijax.lift(lambda a: a < 1, strict=True))(a)
 
 
+@pytest.mark.promotes
 def test_a_narrower_array_meets_a_matmul_rule():
     agrees(jnp.matmul, positive(), normal(4).astype(jnp.bfloat16))
 
@@ -582,6 +586,7 @@ def test_errors_of_a_type_that_is_not_implicit_name_the_line():
         hijax.lift(lambda x: lax.scan(lambda c, _: (jnp.exp(c), None), x, length=2))(x)
 
 
+@pytest.mark.promotes
 def test_explain_names_the_argument_the_reason_and_the_users_line(capsys):
     def model(params, x):
         jnp.linalg.inv(x)
@@ -628,7 +633,7 @@ def test_what_a_primitive_does_inside_is_its_own_affair():
 
 def test_rows_of_a_table_are_legal_and_matrices_are_not():
     table, stack = rows(6, 5), Diagonal(normal(4, 3))
-    found = agrees(lambda t: jnp.sin(t[jnp.arange(12).reshape(3, 4) % 6]) + t[2], table)
+    found = agrees(lambda t: jnp.sin(t[jnp.arange(12).reshape(3, 4) % 6]) + t[2][None, None], table)
     assert not is_hi(found) and not is_hi(hijax.lift(lambda t: t[I], strict=True)(table))
     assert isinstance(hijax.lift(lambda s: s[I], strict=True)(stack), Diagonal)
     with pytest.raises(hijax.MaterializationError, match="`sin`"):

@@ -87,6 +87,7 @@ class Halves:
         return self.codes.astype(jnp.float32) / 2
 
 
+@pytest.mark.promotes
 def test_decode_late_serves_any_type_under_derived_rules():
     @hijax.primitive
     def product(x, w):

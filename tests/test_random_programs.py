@@ -210,6 +210,7 @@ def on_mesh(kind):
 @pytest.mark.parametrize(
     "seed", range(*map(int, os.environ.get("HIJAX_PROGRAMS", "0:30").split(":")))
 )
+@pytest.mark.promotes
 def test_a_random_program_agrees_with_its_dense_twin(seed):
     compare(Draw(seed))
 

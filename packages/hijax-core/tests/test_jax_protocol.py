@@ -199,7 +199,7 @@ def test_batch_dim_rule_maps_the_other_rules():
         batch_dim_rule=lambda self, _, dims: (1, dims[1]),
     )
     mapped = lambda rows: jax.vmap(op, (0, None), (0, None))(rows, X)
-    jax.tree.map(close, mapped(jnp.eye(3)[:2]), (jnp.eye(3)[:2] * X, X))
+    jax.tree.map(close, mapped(jnp.eye(3)[:2]), (jnp.eye(3)[:2] * X[None], X))
     close(jax.grad(lambda rows: mapped(rows)[0].sum())(jnp.eye(3)[:2]), jnp.full((2, 3), 7))
 
 

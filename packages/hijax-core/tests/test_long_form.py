@@ -248,7 +248,7 @@ def test_a_gradient_inside_shard_map_is_summed_over_the_shards(made_inside, hija
 
     def body(w, value):
         value = centre(value) if made_inside else value
-        return jax.grad(lambda w: (restore(value) * w).sum())(w)
+        return jax.grad(lambda w: (restore(value) * w[None]).sum())(w)
 
     f = hijax.shard_map(body, in_specs=(P(), P("i")), out_specs=P())
     found = f(jnp.ones(3), x if made_inside else centre(x))

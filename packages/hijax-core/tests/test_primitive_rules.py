@@ -157,7 +157,7 @@ def test_a_result_may_be_a_constant():
 def test_array_constants_in_expand_inside_shard_map(hijax_mesh):
     class Ramp(LikeFirst):
         def expand(self, x):
-            return x * np.arange(3, dtype=np.float32)
+            return x * np.arange(3, dtype=np.float32)[None]
 
     f = jax.shard_map(Ramp.of, out_specs=jax.P("i"))
     x = jax.device_put(jnp.ones((8, 3)), jax.P("i"))
@@ -250,7 +250,7 @@ def test_batch_rule_sees_dims_and_unbatched_calls():
             return Batched.of(*(hijax.move_batch_axis(axis_data, *x) for x in zip(args, dims))), 0
 
     x = jnp.arange(6.0).reshape(2, 3)
-    close(jax.vmap(Batched.of, (1, None))(x, x[:, 0]), x.T * x[:, 0])
+    close(jax.vmap(Batched.of, (1, None))(x, x[:, 0]), x.T * x[None, :, 0])
     close(jax.vmap(lambda _: Batched.of(2.0, 3.0))(x), [6, 6])
     assert seen == [(1, None), (None, None)]
 

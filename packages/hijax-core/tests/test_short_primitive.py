@@ -180,6 +180,7 @@ def test_mistakes():
         hijax.primitive(lambda x, *, sizes: x)(1.0, sizes=[1])
 
 
+@pytest.mark.promotes
 def test_an_integer_and_an_equal_float_are_different_params():
     def body(x, *, factors):
         return (x * factors[0][0]).astype(jnp.float32)

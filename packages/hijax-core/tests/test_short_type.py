@@ -93,6 +93,7 @@ def test_the_diagonal_type_takes_at_most_30_lines():
     assert sum(len(inspect.getsource(part).splitlines()) + 2 for part in parts) <= 30
 
 
+@pytest.mark.promotes
 def test_the_diagonal_type_under_jaxs_own_transformations(hijax_mesh):
     x, v = jnp.arange(16.0).reshape(2, 8), jnp.arange(8.0)
     # Before 0.12, JAX's own cannot return a hi cotangent.
@@ -257,6 +258,7 @@ class Offset:
         return self.data + jnp.int8(100) * self.factor
 
 
+@pytest.mark.promotes
 def test_an_integer_and_an_equal_float_are_different_static_fields():
     for factor in 2, 2.0:
         value = Offset(jnp.ones(2), factor)
@@ -269,6 +271,7 @@ def test_sum_match_does_not_sum_components():
         hijax.vmap(lambda x: x, out_axes=None, sum_match=True)(Offset(jnp.ones((3, 2))))
 
 
+@pytest.mark.promotes
 def test_branches_take_one_operand_by_keyword():
     value, same = Offset(jnp.ones(2)), hijax.materialize
     np.testing.assert_array_equal(hijax.cond(True, same, same, operand=value), [101, 101])
@@ -280,6 +283,7 @@ def test_materialize_as_a_method_of_a_tracer_names_the_function():
         jax.jit(lambda x: x.materialize())(Offset(jnp.ones(2)))
 
 
+@pytest.mark.promotes
 def test_like_is_enough_for_a_product_that_is_also_an_overload():
     @hijax.primitive(like=jnp.matmul)
     def product(x, w):

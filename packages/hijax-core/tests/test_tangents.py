@@ -342,7 +342,7 @@ class TestApplyTangent:
             (Metres(X), Metres(X, "s"), "unit='s'"),
             (CROSS, jnp.ones((2, 3)), "Its tangent is a Cross"),
             (X, X[:1], r"float32\[1\]"),
-            (X, X * 1j, "complex"),
+            (X, X.astype("complex64") * 1j, "complex"),
             (PLACES, X[:3], "Pass None"),
             ([X, X], X, "structure"),
         ],

@@ -60,8 +60,9 @@ struct FloatProduct : Product {
   void run(Kernel kernel, const Task& whole) const {
     Index rows = whole.row1 - whole.row0;
     if (whole.m <= kSmallBatch && whole.panel == 0 && (stages_codes(w) || stages_scales(w))) {
-      rows =
-          round_up(ceil_div(stages_codes(w) ? 1 << 14 : 1 << 16, whole.col1 - whole.col0), kStep);
+      // The cuts change the order of a sum, so they cannot follow a width that the threads decide.
+      const Index width = contract == 0 ? min(n, 4096) : whole.col1 - whole.col0;
+      rows = round_up(ceil_div(stages_codes(w) ? 1 << 14 : 1 << 16, width), kStep);
     }
     for (Index r = whole.row0; r < whole.row1; r += rows) {
       Task t = whole;

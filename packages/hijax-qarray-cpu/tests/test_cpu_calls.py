@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from hijax_qarray_cpu import _library, _matmul, instruction_set
-from hijax_qarray_cpu._matmul import matmul, supports
+from hijax_qarray_cpu._matmul import matmul, why_slower
 
 LAYOUT = dict(shape=(6, 4), format="int4", blocks=(4, 1), packed_axis=0, contract=0)
 OPERANDS = dict(
@@ -19,7 +19,7 @@ OPERANDS = dict(
     codes=np.full((3, 4), 0x21, np.uint8),
     scale=np.ones((2, 4), np.float32),
 )
-USUAL = LAYOUT | dict(shape=(512, 512), blocks=(32, 1), m=1, x_dtype="float32", symmetric=True)
+USUAL = dict(m=1, shape=(512, 512), format="int4", blocks=(32, 1))
 INT8_X = dict(x=np.ones((2, 6), np.int8), x_scale=np.ones((2, 1), np.float32), x_block=32)
 NESTED = _matmul.Quantized(np.ones(8, np.int8), np.ones(3, np.float32), "int8", 4)
 STACK = dict(stack=(2, 1), codes=np.ones((6, 4), np.uint8), scale=np.ones((4, 4), np.float32))
@@ -102,28 +102,6 @@ def test_an_instruction_set_that_cannot_run_is_reported(monkeypatch, name, probl
 
 
 @pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        (dict(), True),
-        (dict(x_dtype="bfloat16", symmetric=False, contract=1), True),
-        (dict(x_dtype="int8", x_block=32), True),
-        (dict(x_dtype="float16"), False),
-        (dict(x_dtype="float64"), False),
-        (dict(format="float8_e4m3fn"), False),
-        (dict(packed_axis=None), False),
-        (dict(shape=(6, 4, 2)), False),
-        (dict(x_dtype="int8"), False),
-        (dict(x_block=32), False),
-        (dict(x_dtype="int8", x_block=32, symmetric=False), False),
-        (dict(x_dtype="int8", x_block=32, format="nf4"), False),
-        (dict(x_dtype="int8", x_block=32, contract=1), False),
-    ],
-)
-def test_supports(change, expected):
-    assert supports(**(USUAL | change)) is expected
-
-
-@pytest.mark.parametrize(
     ("isa", "change", "expected"),
     [
         ("avx2", dict(m=4096, format="nf4"), True),
@@ -136,9 +114,9 @@ def test_supports(change, expected):
         ("portable", dict(format="nf4"), False),
     ],
 )
-def test_supports_declines_what_is_slow(monkeypatch, isa, change, expected):
+def test_what_xla_does_faster_is_declined(monkeypatch, isa, change, expected):
     monkeypatch.setattr(_matmul, "instruction_set", lambda: isa)
-    assert supports(**(USUAL | change)) is expected
+    assert (why_slower(**USUAL | change) is None) is expected
 
 
 def test_importing_loads_nothing_and_starts_no_backend():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hijax
-from hijax_qarray import matmul_q, quantize
+from hijax_qarray import from_codes, matmul_q, quantize
 from hijax_qarray_cpu import _matmul
 
 
@@ -23,6 +23,7 @@ def weight(*shape, format="int8", **options):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.promotes
 def test_products_and_their_gradients_do(dtype, axis):
     x, q = jnp.ones((2, 64), dtype), weight(64, 64, format="int4", axis=axis, group_size=32)
     assert uses_kernel(lambda x, w: x @ w.T, x, q)
@@ -51,6 +52,10 @@ def test_explain_says_what_they_decline_and_why(capsys):
     assert "interleaved" in why_missed(interleaved, x, weight(2, 8, 64))
     assert "small groups" in why_missed(matmul_q, x, weight(64, 64, axis=0, group_size=2))
     assert "int32" in why_missed(jnp.matmul, quantize(x), q)
+    heads = lambda x, w: jnp.einsum("bd,dhk->bhk", x[:, :32], w[:32])
+    assert not why_missed(heads, x, weight(64, 4, 16, axis=2))
+    small, layers = weight(64, 64, axis=0, group_size=2), lambda x, ws: [x @ w for w in ws]
+    assert len(hijax.explanation(layers, x, [q, small, q]).misses) == 1
     capsys.readouterr()
     with hijax.use_kernels(False):
         assert "use_kernels(False)" in why_missed(lambda x, w: x @ w @ w, x, q)
@@ -78,5 +83,15 @@ def test_per_shard_on_an_explicit_mesh_and_never_on_an_automatic_one(hijax_auto_
         jnp.matmul, x, hijax.device_put(q, jax.NamedSharding(hijax_auto_mesh, spec))
     )
     with jax.set_mesh(jax.make_mesh((2,), ("i",))):
+        assert not why_missed(matmul_q, x, hijax.device_put(q, spec))
         text = hijax.jit(matmul_q).lower(x, hijax.device_put(q, spec)).as_text()
     assert any("custom_call" in line and "64x128xi8" in line for line in text.splitlines())
+
+
+def test_a_matrix_gives_the_same_bits_on_one_thread_in_a_stack():
+    rng = np.random.default_rng(0)
+    codes, scales = rng.integers(-8, 8, (128, 2048)), np.float16(rng.random((3, 2048)))
+    one = from_codes(codes, scales, format="int4", blocks=(48, 1))
+    many = hijax.lift(jnp.stack, strict=True)([one] * 8)
+    x = np.float32(rng.normal(size=(2, 128)))
+    np.testing.assert_array_equal(matmul_q(x, one), matmul_q(np.stack([x] * 8), many)[0])

@@ -139,6 +139,22 @@ def test_weights_that_are_joined_before_the_product_stay_plain():
     )
 
 
+def test_weights_that_are_joined_both_ways_never_get_each_others_inputs():
+    f = lambda p, x: x @ jnp.block([[p["w1"], p["w3"]], [p["w4"], p["w2"]]])
+    tree = {f"w{n}": normal(K, N, seed=n) for n in range(1, 5)}
+    with pytest.warns(UserWarning, match="No input reached w1, w2, w3, w4.*both of its axes"):
+        found = calibrate(f, tree, [inputs(128, 2 * K)], **INT4)
+    assert_same(found, quantize_tree(tree, **INT4))
+
+
+def test_the_dense_weights_can_be_freed_afterwards():
+    tree = {"w": jnp.asarray(normal(K, N))}
+    dense, found = weakref.ref(tree["w"]), calibrate(linear, tree, [rows()], **INT4)
+    del tree
+    gc.collect()
+    assert dense() is None and found["w"].shape == (K, N)
+
+
 def test_a_product_inside_a_custom_derivative_is_seen():
     @jax.custom_jvp
     def product(x, w):

@@ -104,6 +104,7 @@ def test_einsum_with_three_axes(subscripts, x_shape, axis, format, either_path):
     "x_dtype", [jnp.bfloat16, jnp.float16, jnp.float32, jnp.int32, jnp.complex64]
 )
 @pytest.mark.parametrize("q_dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.promotes
 def test_dtypes_promote_as_in_jnp(x_dtype, q_dtype, either_path):
     x, q = (
         jnp.asarray(normal(2, 80) * 3).astype(x_dtype),
@@ -281,6 +282,7 @@ def test_qarrayp_refuses_scales_that_lack_the_axis(hijax_mesh):
 
 
 @pytest.mark.parametrize("auto", [False, True])
+@pytest.mark.promotes
 def test_products_at_the_ends_of_the_range(auto):
     mesh = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
     with jax.set_mesh(mesh) if auto else contextlib.nullcontext():

@@ -60,6 +60,7 @@ def near_the_limit():
     ]
 
 
+@pytest.mark.promotes
 def test_entries_that_it_rounded_past_their_range_stay_finite():
     stored = hijax.load(DATA / "0.1.0-limits.safetensors")
     for q, dense in zip(stored["quantized"], stored["dense"]):

@@ -140,6 +140,7 @@ AS_RELEASED = {
 
 @pytest.mark.parametrize("group_size", [None, 32])
 @pytest.mark.parametrize("name", AS_RELEASED)
+@pytest.mark.promotes
 def test_plain_lift_returns_what_it_did_in_the_first_release(name, group_size):
     is_quantized, f = AS_RELEASED[name]
     program = lambda w: hijax.lift(f)(quantize(w, "int4", axis=1, group_size=group_size))
@@ -147,6 +148,7 @@ def test_plain_lift_returns_what_it_did_in_the_first_release(name, group_size):
     assert isinstance(found, QArray.Type) == is_quantized
 
 
+@pytest.mark.promotes
 def test_operators_keep_their_arrays():
     q = coded((64, 24), "int4", (32, 1))
     for f in lambda w: w * jnp.arange(24.0), lambda w: w[jnp.array([3, 40])], lambda w: w[32]:
@@ -171,6 +173,7 @@ def temporaries(f, *args):
     return hijax.jit(f).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.promotes
 def test_gradients_pass_through_moves_and_scalings():
     def f(x, w, v):
         q, k, _ = jnp.split(w * v, 3, axis=1)

@@ -21,6 +21,7 @@ def train(step, carry):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("stochastic", [False, True])
+@pytest.mark.promotes
 def test_small_updates_add_up(stochastic, dtype):
     loss, params = problem(dtype)
     optimizer = QuantizedOptimizer(optax.adam(7e-4), key=jax.random.key(1) if stochastic else None)
@@ -32,6 +33,7 @@ def test_small_updates_add_up(stochastic, dtype):
 
 
 @pytest.mark.parametrize(("rate", "learns"), [(7e-4, False), (7e-3, True)])
+@pytest.mark.promotes
 def test_plain_requantizing_loses_them_but_keeps_large_ones(rate, learns):
     loss, params = problem()
     optimizer = optax.adam(rate)

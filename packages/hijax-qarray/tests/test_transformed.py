@@ -46,7 +46,8 @@ PROGRAMS = {
     "slices": (MATRIX, lambda w, x: x[:, 8:] @ jnp.split(w, 2, axis=1)[1][8:] * 2),
     "scalings": (MATRIX, lambda w, x: x @ (-w * x[0, :, None])),
     "lookup": (((6, 16), "oi", 1), lambda w, x: w[jnp.array([4, 0, 4, 1])] * x),
-    "lookup of inputs": (MATRIX, lambda w, x: w[jnp.array([9, 0])] * x[0, 0] + w[3]),
+    "lookup of inputs": (MATRIX, lambda w, x: w[jnp.array([9, 0])] * x[0, 0] + w[3][None]),
+    "lookup of columns": (((6, 16), "oi", 1), lambda w, x: w[:, jnp.array([9, 0])] * x[0, 0]),
     "scan": (STACK, lambda w, x: lax.scan(lambda _, w: (None, x @ w), None, w)[1]),
     "middle stack": (((16, 3, 6), "iso", 0), lambda w, x: jnp.einsum("li,ilo->lo", x[:3], w)),
     "experts": (STACK, lambda w, x: jnp.einsum("ti,tio->to", x, w[jnp.array([2, 1, 1, 0])])),
@@ -76,6 +77,19 @@ def test_a_cut_through_a_rotation_is_dense_and_right():
     assert_allclose(hijax.lift(lambda w: w[3:9])(w), dense[3:9], atol=1e-5)
     with pytest.raises(hijax.MaterializationError, match="transformed"):
         hijax.lift(lambda w: w[3:9], strict=True)(w)
+
+
+@pytest.mark.parametrize("name", ["scan", "experts"])
+def test_a_stack_can_be_read_in_place(name):
+    (w, _), f = make(*PROGRAMS[name][0]), PROGRAMS[name][1]
+    assert "matmul_q_taken" in str(jax.make_jaxpr(hijax.lift(f))(w, normal(4, 16)))
+
+
+def test_a_cast_to_float16_is_finite_where_the_entries_are():
+    base = quantize(jnp.full((16, 2), 7e4), axis=0)
+    w = Transformed(base, jnp.full(16, -64, "int8"), jnp.array(False), "io", -2, 8)
+    f = lambda w: jnp.full(16, 1 / 32, "float16") @ w.astype("float16")
+    assert_allclose(hijax.lift(f)(w), 7e4 / 16 / 2, rtol=2e-3)
 
 
 def test_16_bits_keep_their_dtype():

@@ -112,14 +112,13 @@ def test_gradients_are_finite_where_singular_values_repeat(values):
 
 
 N = 50_000
+MIXED = hijax.lift(lambda x, a: jax.lax.dot(x, a, preferred_element_type=jnp.float32))
 LOSSES = {
     "rank 1": lambda u, v, x: jnp.sum(matmul_r1(x, outer(u[:, 0], v[0])) ** 2),
     "operators": lambda u, v, x: jnp.sum(
         hijax.lift(jnp.matmul)(x, 2 * low_rank(u, v).T + outer(u[:, 1], v[0])) ** 2
     ),
-    "narrow operand": lambda u, v, x: jnp.sum(
-        hijax.lift(jnp.matmul)(x.astype(jnp.bfloat16), low_rank(u, v)) ** 2
-    ),
+    "narrow operand": lambda u, v, x: jnp.sum(MIXED(x.astype("bfloat16"), low_rank(u, v)) ** 2),
     "factored product": lambda u, v, x: jnp.sum(
         matmul_r1(x, low_rank(u, v) @ low_rank(v.T, u.T)) ** 2
     ),
@@ -194,6 +193,7 @@ def test_shardings_come_from_the_factors(hijax_mesh):
 @pytest.mark.parametrize(
     ("dtype", "entry", "weight"), [(jnp.float32, 1 + 2j, 1.0), (jnp.float16, 1e4, 1e-8)]
 )
+@pytest.mark.promotes
 def test_gradients_with_mixed_dtypes(dtype, entry, weight):
     w, x = outer(jnp.ones(2, dtype), jnp.ones(3, dtype)), jnp.array([[entry, entry]])
     loss = lambda w, product=jnp.matmul: jnp.abs(product(x, w)).sum() * weight

@@ -123,6 +123,7 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
+@pytest.mark.promotes
 def test_other_uses_of_an_adapted_weight(name):
     (axis, use), params = USES[name], {"w": normal(3, 8, 4)}
     adapters = trained(init_adapters(KEY, params, select="w", rank=2, axis=axis))

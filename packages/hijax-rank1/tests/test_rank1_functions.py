@@ -48,6 +48,7 @@ SHIFTS = {
     [(shift, name) for shift in ("none", "diagonal") for name in ON_ANY]
     + [("identity", name) for name in ON_SHIFTED],
 )
+@pytest.mark.promotes
 def test_values_and_gradients_need_no_dense_matrix(shift, name):
     def f(xp, k, v):
         return (ON_ANY | ON_SHIFTED)[name](xp, SHIFTS[shift](xp, k, v), v)
@@ -105,6 +106,7 @@ def test_this_packages_functions_work_inside_lift():
 @pytest.mark.parametrize(
     "f", [lambda a: a * jnp.arange(6.0), lambda a: a + 2 * jnp.eye(N), lambda a: jnp.split(a, 2)[0]]
 )
+@pytest.mark.promotes
 def test_new_results_are_arrays_unless_strict(f):
     a = lr.low_rank(normal(N, 2), normal(2, N))
     plain, kept = hijax.lift(f)(a), hijax.lift(f, strict=True)(a)

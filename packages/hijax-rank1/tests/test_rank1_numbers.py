@@ -234,7 +234,7 @@ def check_system(d, left, right, b, rtol):
     inverse, wanted = np.linalg.inv(m), np.linalg.slogdet(m)
     gradient = inverse.T - np.outer(inverse.T @ wide(b), inverse @ wide(b))
     close(x, inverse @ wide(b), rtol)
-    assert sign == wanted.sign
+    assert float(sign) == float(wanted.sign)
     np.testing.assert_allclose(wide(size), wanted.logabsdet, rtol=rtol, atol=rtol)
     close(by_a, gradient, 10 * rtol)
     np.testing.assert_allclose(

@@ -144,6 +144,7 @@ def test_a_row_out_of_range_is_filled_as_for_an_array():
     )
 
 
+@pytest.mark.promotes
 def test_narrow_floats_are_summed_in_float32():
     a = sparse(jnp.ones((1, 1000), jnp.bfloat16))
     assert (a @ jnp.ones(1000, jnp.bfloat16)).tolist() == [1000]
@@ -157,6 +158,7 @@ def test_a_sharded_dense_operand(hijax_mesh):
     assert_array_equal(y, dense @ x)
 
 
+@pytest.mark.promotes
 def test_a_stack_sharded_along_its_batch_axis(hijax_mesh):
     dense = np.triu(np.arange(72.0).reshape(8, 3, 3) % 5)
     f = lambda a, x: ((a + a.mT) * x + jnp.eye(3)).sum(-1)

@@ -28,6 +28,7 @@ def test_len_indexing_and_unpacking(wrap):
             wrap(lambda tup, index=index: tup[index])(make_tup(1.0, 2.0, 3.0))
 
 
+@pytest.mark.promotes
 def test_the_gradient_is_a_tuple_of_gradients():
     gradient = jax.grad(lambda t: t[0] * t[0] * t[1] + t[2][1])(
         make_tup(3.0, 2, make_tup(1.0, 1.0))

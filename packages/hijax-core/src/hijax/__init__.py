@@ -29,7 +29,7 @@ from hijax._components.pack_unpack import pack, unpack
 from hijax._components.stand_ins import unlift
 from hijax._errors import MaterializationError, PluginConflictError, PluginWarning
 from hijax._jit.jitted import jit
-from hijax._lift.explain import explain
+from hijax._lift.explain import explain, explanation
 from hijax._lift.lift import lift
 from hijax._plugins import manager as _manager
 from hijax._plugins.hooks import hookimpl
@@ -141,6 +141,7 @@ __all__ = [
     "device_get",
     "device_put",
     "explain",
+    "explanation",
     "explicit_axes",
     "fori_loop",
     "format_table",

@@ -6,11 +6,28 @@
 #include "bytes/rounding.h"
 #include "bytes/scales.h"
 #if !defined(HIJAX_NO_DOT)
+#include "bytes/few_rows.h"
 #include "bytes/many_rows.h"
 #endif
 
 namespace hijax::HIJAX_ISA::bytes {
 namespace {
+
+bool all_finite(const float* values, Index rows, Index cols, Index stride) {
+  constexpr std::int32_t kExponent = 0x7F800000;
+  Ints most{};
+  for (Index r = 0; r < rows; ++r, values += stride) {
+    Index c = 0;
+    for (; c + kLanes <= cols; c += kLanes) {
+      const Ints exponents = load<Ints>(values + c) & kExponent;
+      most = exponents > most ? exponents : most;
+    }
+    for (; c < cols; ++c) {
+      if ((load<std::int32_t>(values + c) & kExponent) == kExponent) return false;
+    }
+  }
+  return largest(most)[0] != kExponent;
+}
 
 #if defined(HIJAX_NO_DOT)
 

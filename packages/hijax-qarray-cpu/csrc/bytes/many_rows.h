@@ -1,8 +1,8 @@
 // Integer products with many rows of x, one panel of W at a time.
 #pragma once
 
-#include "bytes/few_rows.h"
 #include "bytes/panel.h"
+#include "lookahead.h"
 #if defined(HIJAX_AMX)
 #include "bytes/tiles.h"
 #endif

@@ -189,20 +189,4 @@ inline ScaleTile read_affine(const Stored& w, const Region& units, Index unit_ro
   return tile;
 }
 
-inline bool all_finite(const float* values, Index rows, Index cols, Index stride) {
-  constexpr std::int32_t kExponent = 0x7F800000;
-  Ints most{};
-  for (Index r = 0; r < rows; ++r, values += stride) {
-    Index c = 0;
-    for (; c + kLanes <= cols; c += kLanes) {
-      const Ints exponents = load<Ints>(values + c) & kExponent;
-      most = exponents > most ? exponents : most;
-    }
-    for (; c < cols; ++c) {
-      if ((load<std::int32_t>(values + c) & kExponent) == kExponent) return false;
-    }
-  }
-  return largest(most)[0] != kExponent;
-}
-
 }  // namespace hijax::HIJAX_ISA::bytes

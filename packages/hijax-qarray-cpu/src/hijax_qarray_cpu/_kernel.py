@@ -14,7 +14,7 @@ import hijax
 from hijax.operations import Dot, RaggedDot
 from hijax.typing import Type, Value
 from hijax_qarray import QArray, QArrayTy
-from hijax_qarray_cpu import _matmul, _weights
+from hijax_qarray_cpu import _library, _matmul, _weights
 from hijax_qarray_cpu._weights import Declined, Matrices
 
 Kernel = Callable[..., jax.Array]
@@ -87,11 +87,9 @@ def for_product(dot: Dot, types: Sequence[Type], result: hijax.ShapedArray) -> K
     if isinstance(x, QArrayTy):
         if _are_exact_integers(dot, types):
             raise Declined("two such int8 operands must accumulate in int32")
-        options = {name: value for name, value in layout._asdict().items() if name != "stack"}
         block = None if stacked else _activation_block(x, dot.contracting[1 - side])
-        if block and _matmul.supports(
-            m=m, x_dtype=jnp.int8, x_block=block, symmetric=q.symmetric, **options
-        ):
+        is_grouped = layout.blocks[layout.contract] >= min(layout.shape[layout.contract], 2)
+        if block and q.symmetric and is_grouped and _library.is_whole(layout.format):
             plan = dataclasses.replace(plan, x_block=block)
         elif x.size > _MOST_DECODED:
             raise Declined("the other operand is too large to decode, and is not plain int8")
@@ -172,7 +170,8 @@ def _is_distributed(ty: Type) -> bool:
 
 
 def _are_exact_integers(dot: Dot, types: Sequence[Type]) -> bool:
-    return all(
+    terms = math.prod(types[0].shape[axis] for axis in dot.contracting[0])
+    return terms < 2**17 and all(
         ty.format_name == "int8" and ty.symmetric and all(ty.blocks[axis] is None for axis in axes)
         for ty, axes in zip(types, dot.contracting)
     )

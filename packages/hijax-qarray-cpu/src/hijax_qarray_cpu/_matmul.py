@@ -20,7 +20,6 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from hijax_qarray_cpu import _library
 from hijax_qarray_cpu._library import INSTRUCTION_SETS, instruction_set, matmul_target
@@ -127,37 +126,6 @@ def _storage(name: str, part: Part | None) -> dict[str, str | np.int64 | np.ndar
         f"{name}_block": np.int64(block),
         f"{name}_table": _levels(table),
     }
-
-
-def supports(
-    *,
-    m: int,
-    x_dtype: DTypeLike,
-    shape: Sequence[int],
-    format: str,
-    blocks: Sequence[int],
-    packed_axis: int | None,
-    contract: int,
-    symmetric: bool,
-    x_block: int | None = None,
-) -> bool:
-    """Returns whether `matmul` computes this product, with `m` rows of `x`, faster than XLA."""
-    if len(shape) != 2 or len(blocks) != 2 or min(blocks) < 1 or contract not in (0, 1):
-        return False
-    if not _library.knows(format) or ("8" not in format and packed_axis not in (0, 1)):
-        return False
-    if x_block is None:
-        if np.dtype(x_dtype) not in (jnp.float32, jnp.bfloat16):
-            return False
-    elif not (
-        np.dtype(x_dtype) == jnp.int8
-        and x_block >= 1
-        and _library.is_whole(format)
-        and symmetric
-        and blocks[contract] >= min(shape[contract], 2)
-    ):
-        return False
-    return why_slower(m, shape, format, blocks) is None
 
 
 def multiplies_integers(

@@ -162,12 +162,8 @@ def _follow(
     dot: Dot, side: int, x_ndim: int, ndim: int, axis: int
 ) -> tuple[int | None, int | None]:
     """Which axis of `x`, and which of the result, an axis of the weight is. One may be None."""
-    if axis in dot.contracting[side]:
-        return dot.contracting[1 - side][dot.contracting[side].index(axis)], None
-    if axis in dot.batch[side]:
-        return dot.batch[1 - side][dot.batch[side].index(axis)], dot.batch[side].index(axis)
-    before = len(dot.batch[side]) + side * len(dot.free(1 - side, x_ndim))
-    return None, before + dot.free(side, ndim).index(axis)
+    in_x, in_result = dot.places(side, ndim, x_ndim)
+    return in_x.get(axis), in_result.get(axis)
 
 
 def _by_lanes(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> jax.Array:

@@ -17,21 +17,20 @@ from hijax import operations as ops
 from hijax_qarray import _convolution, _dot, _layout, _moves, _ragged, _rescale, _taken, _writes
 from hijax_qarray._type import QArray, QArrayTy, is_quantized, recipe_of
 
-Value: TypeAlias = QArray | jax.Array
-Answer: TypeAlias = Value | list[QArray] | NotImplementedType
-Product: TypeAlias = jax.Array | NotImplementedType
+Operand: TypeAlias = QArray | jax.Array
+Answer: TypeAlias = Operand | list[QArray] | NotImplementedType
 R = TypeVar("R")
 
 
-def _is_array(x: Value) -> bool:
+def _is_array(x: Operand) -> bool:
     return isinstance(jax.typeof(x), hijax.ShapedArray)
 
 
-def _is_sharded(*xs: Value) -> bool:
+def _is_sharded(*xs: Operand) -> bool:
     return any(any(jax.typeof(x).sharding.spec.partitions) for x in xs)
 
 
-def _is_fixed(*xs: Value) -> bool:
+def _is_fixed(*xs: Operand) -> bool:
     """Whether these lie whole on each device, and have no symbolic size."""
     return not _is_sharded(*xs) and all(isinstance(n, int) for x in xs for n in x.shape)
 
@@ -41,7 +40,7 @@ def _is_real(*dtypes: jax.typing.DTypeLike | None) -> bool:
 
 
 def _if_fit(
-    primitive: Callable[..., R], *operands: Value, **params: object
+    primitive: Callable[..., R], *operands: Operand, **params: object
 ) -> R | NotImplementedType:
     try:
         return primitive(*operands, **params)
@@ -53,7 +52,7 @@ def _if_fit(
 
 
 @hijax.overload(QArray, ops.Dot)
-def dot(op: ops.Dot, left: Value, right: Value) -> Answer:
+def dot(op: ops.Dot, left: Operand, right: Operand) -> Answer:
     is_known = all(is_quantized(x) or _is_array(x) for x in (left, right))
     if not is_known or not (op.dtype is None or jnp.issubdtype(op.dtype, jnp.inexact)):
         return NotImplemented
@@ -61,7 +60,9 @@ def dot(op: ops.Dot, left: Value, right: Value) -> Answer:
 
 
 @hijax.overload(QArray, ops.TakenDot)
-def taken_dot(op: ops.TakenDot, left: Value, right: Value, stack: QArray, at: jax.Array) -> Answer:
+def taken_dot(
+    op: ops.TakenDot, left: Operand, right: Operand, stack: QArray, at: jax.Array
+) -> Answer:
     q, x = (right, left) if op.side else (left, right)
     if not (is_quantized(q) and _is_array(x) and _is_real(x.dtype, op.dot.dtype)):
         return NotImplemented
@@ -71,7 +72,9 @@ def taken_dot(op: ops.TakenDot, left: Value, right: Value, stack: QArray, at: ja
 
 
 @hijax.overload(QArray, ops.RaggedDot)
-def ragged_dot(op: ops.RaggedDot, x: Value, q: Value, sizes: jax.Array) -> Product:
+def ragged_dot(
+    op: ops.RaggedDot, x: Operand, q: Operand, sizes: jax.Array
+) -> jax.Array | NotImplementedType:
     batch = len(op.batch[0])
     free = [axis for axis in range(x.ndim) if axis not in (*op.contracting[0], *op.batch[0])]
     if not is_quantized(q) or op.group is None or free != [op.ragged] or 0 in (x.size, q.size):
@@ -94,7 +97,7 @@ def ragged_dot(op: ops.RaggedDot, x: Value, q: Value, sizes: jax.Array) -> Produ
 
 
 @hijax.overload(QArray, ops.Convolution)
-def convolution(op: ops.Convolution, x: Value, q: Value) -> Product:
+def convolution(op: ops.Convolution, x: Operand, q: Operand) -> jax.Array | NotImplementedType:
     if not is_quantized(q) or not _is_fixed(q) or not _is_real(x.dtype, op.dtype) or not q.size:
         return NotImplemented
     spec = jax.typeof(x).sharding.spec.partitions
@@ -118,12 +121,12 @@ def find_cast(op: ops.Operation, ty: object) -> Callable[[QArray], QArray] | Non
 
 
 @hijax.overload(QArray, ops.Scale)
-def scale(op: ops.Scale, q: Value, factor: jax.Array) -> Answer:
+def scale(op: ops.Scale, q: Operand, factor: jax.Array) -> Answer:
     return _rescale.scale(q, factor) if is_quantized(q) else NotImplemented
 
 
 @hijax.overload(QArray, ops.ScaleAxis)
-def scale_axis(op: ops.ScaleAxis, q: Value, vector: jax.Array) -> Answer:
+def scale_axis(op: ops.ScaleAxis, q: Operand, vector: jax.Array) -> Answer:
     if not is_quantized(q) or jax.typeof(q).blocks[op.axis] != 1:
         return NotImplemented
     # A matrix can only meet a dot, onto whose other operand or result core moves the vector. That
@@ -149,7 +152,7 @@ def slice_(op: ops.Slice, q: QArray) -> Answer:
 
 
 @hijax.overload(QArray, ops.Take)
-def take(op: ops.Take, q: Value, indices: jax.Array) -> Answer:
+def take(op: ops.Take, q: Operand, indices: jax.Array) -> Answer:
     if not is_quantized(q) or _is_sharded(q):
         return NotImplemented
     is_rows = sum(size != 1 for axis, size in enumerate(q.shape) if axis != op.axis) <= 1
@@ -167,7 +170,7 @@ def rearrange(op: ops.Operation, q: QArray) -> Answer:
 
 
 @hijax.overload(QArray, ops.Concatenate)
-def concatenate(op: ops.Concatenate, *pieces: Value) -> Answer:
+def concatenate(op: ops.Concatenate, *pieces: Operand) -> Answer:
     types = list(map(jax.typeof, pieces))
     if not all(isinstance(ty, QArrayTy | hijax.ShapedArray) for ty in types):
         return NotImplemented
@@ -183,7 +186,7 @@ def concatenate(op: ops.Concatenate, *pieces: Value) -> Answer:
 
 
 @hijax.overload(QArray, ops.Pad)
-def pad(op: ops.Pad, q: Value, fill: jax.Array) -> Answer:
+def pad(op: ops.Pad, q: Operand, fill: jax.Array) -> Answer:
     """Makes room in a cache. Every format holds zeros exactly."""
     if not is_quantized(q) or isinstance(fill, jax.core.Tracer) or float(fill) or any(op.interior):
         return NotImplemented
@@ -202,7 +205,7 @@ def pad(op: ops.Pad, q: Value, fill: jax.Array) -> Answer:
 
 
 @hijax.overload(QArray, ops.UpdateSlice)
-def update_slice(op: ops.UpdateSlice, q: Value, update: Value, *starts: jax.Array) -> Answer:
+def update_slice(op: ops.UpdateSlice, q: Operand, update: Operand, *starts: jax.Array) -> Answer:
     if not is_quantized(q):
         return NotImplemented
     ty, recipe, corner = jax.typeof(q), recipe_of(q), []
@@ -234,7 +237,7 @@ def _covers_groups(ty: QArrayTy, axis: int, start: jax.Array, size: int) -> bool
 
 
 @hijax.overload(QArray, ops.Scatter)
-def scatter(op: ops.Scatter, q: Value, updates: Value, *indices: jax.Array) -> Answer:
+def scatter(op: ops.Scatter, q: Operand, updates: Operand, *indices: jax.Array) -> Answer:
     ty = jax.typeof(q)
     if not is_quantized(q) or op.combine != "set" or not all(map(ty.is_batch_axis, op.axes)):
         return NotImplemented

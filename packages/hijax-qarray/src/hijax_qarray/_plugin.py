@@ -43,14 +43,11 @@ def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[.
     return _overloads.find_cast(operation, operand_types[0])
 
 
-@hijax.hookimpl
+@hijax.hookimpl(trylast=True)
 def hijax_why_no_kernel(primitive: Any, platform: str) -> str | None:
     is_product = any(isinstance(primitive, cast(Any, product)) for product in _PRODUCTS)
-    has_kernels = any(
-        plugin.name == "qarray-cpu" and not plugin.error for plugin in hijax.plugins()
-    )
-    is_missed = is_product and platform == "cpu" and not has_kernels
-    return "hijax-qarray-cpu is not installed, or is disabled" if is_missed else None
+    is_missed = is_product and platform == "cpu"
+    return "no plugin with kernels is loaded, such as hijax-qarray-cpu" if is_missed else None
 
 
 @hijax.hookimpl

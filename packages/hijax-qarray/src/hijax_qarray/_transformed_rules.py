@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import NotImplementedType
 from typing import TypeAlias
 
@@ -13,22 +13,23 @@ import numpy as np
 import hijax
 from hijax import operations as ops
 from hijax.typing import Value
-from hijax_qarray import _dot, _layout, _overloads
+from hijax_qarray import _layout, _overloads
 from hijax_qarray._axes import replaced
 from hijax_qarray._coded import wide_dtype
 from hijax_qarray._transformed import (
     OTHER,
-    STACK,
     Basis,
     Frame,
     Transformed,
+    base_of,
+    hadamard,
     is_transformed,
     put_together,
     taken_apart,
 )
 from hijax_qarray._type import QArray, is_quantized
 
-Answer: TypeAlias = jax.Array | NotImplementedType
+Answer: TypeAlias = Transformed | jax.Array | NotImplementedType
 
 
 def _fits(w: Value, x: Value, op: ops.Dot | ops.RaggedDot | ops.Convolution) -> bool:
@@ -71,20 +72,29 @@ def _rebuilt(base: QArray | jax.Array, basis: Basis) -> Value:
 
 @hijax.overload(Transformed, ops.Dot)
 def dot(op: ops.Dot, *operands: Value) -> Answer:
+    return _product(op, operands, _overloads.dot)
+
+
+@hijax.overload(Transformed, ops.TakenDot)
+def taken_dot(op: ops.TakenDot, left: Value, right: Value, stack: Value, at: jax.Array) -> Answer:
+    def of_base(dot: ops.Dot, left: Value, right: Value) -> Value:
+        found = _overloads.taken_dot(ops.TakenDot(dot, op.side), left, right, base_of(stack), at)
+        return _overloads.dot(dot, left, right) if found is NotImplemented else found
+
+    return _product(op.dot, (left, right), of_base) if is_transformed(stack) else NotImplemented
+
+
+def _product(op: ops.Dot, operands: Sequence[Value], of_base: Callable[..., Value]) -> Answer:
+    """`x (F R B) = (x F R) B`, or `(F R B) x = F R (B x)`."""
     side = int(is_transformed(operands[1]))
     w, x = operands[side], operands[1 - side]
     if not _fits(w, x, op) or jax.typeof(w)._frame.axis in op.batch[side]:
         return NotImplemented
-    paired = lambda n: (*op.contracting[n], *op.batch[n])
-    in_x, dtype = dict(zip(paired(side), paired(1 - side))), _result_dtype(op, *operands)
-    first = len(op.batch[0]) + (len(op.free(0, x.ndim)) if side else 0)
-    in_result = {axis: n for n, axis in enumerate(op.batch[side])}
-    in_result |= {axis: first + n for n, axis in enumerate(op.free(side, w.ndim))}
+    (in_x, in_result), dtype = op.places(side, w.ndim, x.ndim), _result_dtype(op, *operands)
     base, basis = taken_apart(w)
 
     def times(x: jax.Array, dtype: np.dtype) -> jax.Array:
-        pair = (x, base) if side else (base, x)
-        return _dot.product(*pair, dot=dataclasses.replace(op, dtype=dtype))
+        return of_base(dataclasses.replace(op, dtype=dtype), *((x, base) if side else (base, x)))
 
     if _varies_only_along(w, in_x):
         return times(basis.of_inputs(x, in_x), dtype)
@@ -131,6 +141,8 @@ def convolution(op: ops.Convolution, x: Value, w: Value) -> Answer:
 def cast(op: ops.Cast, w: Transformed) -> Answer:
     if (rule := _overloads.find_cast(op, jax.typeof(w).components[0])) is None:
         return NotImplemented
+    if jnp.finfo(op.dtype).maxexp < jnp.finfo(w.dtype).maxexp:
+        return NotImplemented  # The base's entries can be far larger than the matrix's.
     base, basis = taken_apart(w)
     return put_together(rule(base), basis)
 
@@ -171,10 +183,15 @@ def take(op: ops.Take, w: Value, indices: jax.Array) -> Answer:
         return _rebuilt(hijax.lift(op)(base, indices), _taken(basis, op.axis, indices))
     if w.ndim != 2:
         return NotImplemented
-    # Each of these rows is spread over a block of the base's, so it is a product that finds them.
-    chosen = jax.nn.one_hot(indices, w.shape[op.axis], dtype=w.dtype)
-    rows = dot(ops.Dot(((1,), (op.axis,)), precision="highest"), chosen, w)
-    return rows.T if op.axis else rows
+    # Each of these rows is spread over a block of the base's.
+    block, within = basis.frame.block, indices % basis.frame.block
+    around = (indices - within)[:, None] + jnp.arange(block, dtype=indices.dtype)[None]
+    blocks = hijax.materialize(hijax.lift(op)(base, around.ravel())).astype(wide_dtype(w.dtype))
+    blocks = jnp.moveaxis(blocks, op.axis, 0).reshape(len(indices), block, w.shape[1 - op.axis])
+    turn = jnp.where(basis.rotated, hadamard(block), np.eye(block)).astype(blocks.dtype)
+    rows = jnp.moveaxis((turn[within][:, :, None] * blocks).sum(1), 0, op.axis)
+    taken = _taken(basis, op.axis, indices)
+    return taken._replace(frame=taken.frame._replace(block=1)).out_of(rows).astype(w.dtype)
 
 
 @hijax.overload(Transformed, ops.Reshape)
@@ -205,6 +222,4 @@ def _reshaped(frame: Frame, old: tuple[int, ...], new: tuple[int, ...]) -> Frame
                 return None
             rotated = len(roles) + last
         roles += [role] * len(sizes)
-    # Axes of size 1 that come before any other belong to no run.
-    ones = STACK * (len(new) - len(roles))
-    return Frame(ones + "".join(roles), len(ones) + rotated, frame.block)
+    return Frame("".join(roles), rotated, frame.block)

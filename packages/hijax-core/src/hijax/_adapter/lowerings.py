@@ -12,7 +12,7 @@ from jax._src.lib.mlir.dialects import sdy
 
 from hijax._adapter import tracing
 from hijax._adapter.tracing import FlatFunction, Program
-from hijax._adapter.values import Tree, Type, Value, fill
+from hijax._adapter.values import Type, Value, fill
 
 _BACKWARD = 2  # Shardy's number for this direction of propagation.
 
@@ -61,7 +61,7 @@ def _types(*avals: Type, usual: Any, **_: object) -> tuple[list[Type], Any]:
 
 
 def _lower(
-    context: Any, *args: Tree, usual: Any, other: FlatFunction, when: Any, consts: int
+    context: Any, *args: ir.Value, usual: Any, other: FlatFunction, when: Any, consts: int
 ) -> Any:
     module, avals = context.module_context, context.avals_in[consts:]
     is_spread = getattr(module.axis_context, "num_devices", 1) > 1
@@ -114,7 +114,7 @@ def sharded_by_its_uses(array: Value) -> Value:
     return barrier_p.bind(array)
 
 
-def _lower_barrier(context: Any, x: Value) -> list[Any]:
+def _lower_barrier(context: Any, x: ir.Value) -> list[Any]:
     if not config.use_shardy_partitioner.value:
         return [x]
     direction = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), _BACKWARD)

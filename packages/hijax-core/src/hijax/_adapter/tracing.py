@@ -130,7 +130,7 @@ class Program(NamedTuple):
     def __call__(self, *args: Tree) -> list[Any]:
         return core.eval_jaxpr(self.opened(), (), *self.consts, *args)
 
-    def opened(self) -> Tree:
+    def opened(self) -> core.Jaxpr:
         """The jaxpr with its constants as leading arguments."""
         return pe.convert_constvars_jaxpr(self.jaxpr) if self.jaxpr.constvars else self.jaxpr
 

@@ -130,7 +130,7 @@ class Join(Builtin):
     def __init__(self, ty: Type, components: list[Any], carriers: list[Any]) -> None:
         super().__init__((components, carriers), lowering.retype(ty, components))
 
-    def expand(self, components: Value, carriers: Value) -> Tree:
+    def expand(self, components: Values, carriers: Values) -> Tree:
         return self.out_aval.raise_val(*components)
 
     def jvp(self, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:

@@ -8,7 +8,7 @@ import jax
 from hijax._adapter.values import Tree, Type
 from hijax._jit.boundary import Results, parts_of
 from hijax._protocol import lowering
-from hijax._protocol.lowering import is_hi
+from hijax._protocol.lowering import value_classes
 
 
 def abstract_value(leaf: Tree) -> Tree:
@@ -26,7 +26,7 @@ def abstract_value(leaf: Tree) -> Tree:
 def signature_of(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, list[Any]]:
     """What a compiled stage needs of every call, and the groups of this one."""
     leaves, tree = jax.tree.flatten((args, kwargs))
-    parts = [parts_of(leaf) if is_hi(leaf) else (None, leaf) for leaf in leaves]
+    parts = [parts_of(leaf) if type(leaf) in value_classes else (None, leaf) for leaf in leaves]
     return (tree, [builder for builder, _ in parts]), [group for _, group in parts]
 
 

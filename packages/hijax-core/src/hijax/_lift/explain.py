@@ -60,6 +60,12 @@ def explain(f: Callable[..., object], *args: object, **kwargs: object) -> Explan
     It also lists the products that miss their kernel, and why. Nothing is computed, and a
     model's state does not change.
     """
+    print(found := explanation(f, *args, **kwargs))
+    return found
+
+
+def explanation(f: Callable[..., object], *args: object, **kwargs: object) -> Explanation:
+    """What `explain` returns, with nothing printed."""
     model, function = (f.__self__, f.__func__) if inspect.ismethod(f) else (f, None)
     steps = Explanation()
     steps._was_given_hi_value = any(map(is_hi, _graphs.leaves((model, args, kwargs))))
@@ -71,5 +77,4 @@ def explain(f: Callable[..., object], *args: object, **kwargs: object) -> Explan
         return []
 
     steps.misses = misses.find(tracing.trace(run, ()))
-    print(steps)
     return steps

@@ -45,7 +45,9 @@ def select(site: Site, op: ops.Operation, x: Value, *indices: Value, is_rows: bo
     return jax.tree.map(finish, result, is_leaf=lazy.is_lazy)
 
 
-def _selected(op: ops.Operation, factor: Value, shape: Sequence[int], indices: Value) -> Value:
+def _selected(
+    op: ops.Operation, factor: Value, shape: Sequence[int], indices: Sequence[Value]
+) -> Value:
     """What becomes of a waiting factor, or None if it would have to grow."""
     match op:
         case ops.Take(axis):

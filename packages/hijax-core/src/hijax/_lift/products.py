@@ -86,12 +86,7 @@ def _with_scalings(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Value:
     for side, x in enumerate(operands):
         if not isinstance(x, Lazy) or not x.factors:
             continue
-        # Where each axis of this operand is in the other one, and in the result.
-        paired = (*op.contracting[side], *op.batch[side])
-        in_other = dict(zip(paired, (*op.contracting[1 - side], *op.batch[1 - side])))
-        before = len(op.free(0, types[0].ndim)) if side else 0
-        kept = (*op.batch[side], *[None] * before, *op.free(side, types[side].ndim))
-        in_result = {axis: n for n, axis in enumerate(kept) if axis is not None}
+        in_other, in_result = op.places(side, types[side].ndim, types[1 - side].ndim)
         for factor in x.factors:
             varying = {axis for axis, size in enumerate(factor.shape) if size != 1}
             other = operands[1 - side]

@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 
-from hijax._adapter.values import Tree
+from hijax._adapter.values import Tree, TreeDef
 
 
 def _is_leaf(x: object) -> bool:
     return x is None or jax.tree_util.all_leaves([x])
 
 
-def spread(prefix: Tree, tree: Tree, covers: Callable[[object], bool] = _is_leaf) -> list[Any]:
+def spread(prefix: Tree, tree: TreeDef, covers: Callable[[object], bool] = _is_leaf) -> list[Any]:
     """One entry of `prefix` for each leaf of the structure `tree`, or a `ValueError`.
 
     An entry that `covers` accepts stands for all the leaves below it. As in JAX's own hi

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, ClassVar, Self, cast
 
 import jax
@@ -184,7 +184,7 @@ class DerivedType(HiType):
     def __repr__(self) -> str:
         return self.str_short()
 
-    def _with(self, components: Type) -> Self:
+    def _with(self, components: Iterable[Type]) -> Self:
         return _instance(cast(Any, type(self)), tuple(components), *self._key[1:])
 
     def _marked(self, is_gradient: bool) -> Self:
@@ -443,7 +443,7 @@ def _instance(
 
 def _unpickle(
     value_class: Any, parts: list[Any], static: dict[str, Any], is_gradient: bool = False
-) -> Value:
+) -> DerivedType:
     avals = [values.ShapedArray(*p[:2], sharding=p[2]) if type(p) is tuple else p for p in parts]
     return value_class.Type.of(*avals, **static)._marked(is_gradient)
 

@@ -54,6 +54,15 @@ class Dot(Operation):
         used = (*self.contracting[side], *self.batch[side])
         return tuple(axis for axis in range(ndim) if axis not in used)
 
+    def places(
+        self, side: int, ndim: int, other_ndim: int
+    ) -> tuple[dict[int, int], dict[int, int]]:
+        """Where the axes of operand `side` are in the other operand, and where in the result."""
+        own, theirs = ((*self.contracting[n], *self.batch[n]) for n in (side, 1 - side))
+        first = len(self.batch[side]) + side * len(self.free(0, other_ndim))
+        kept = *enumerate(self.batch[side]), *enumerate(self.free(side, ndim), first)
+        return dict(zip(own, theirs)), {axis: place for place, axis in kept}
+
     def result_type(self, left: Type, right: Type) -> Type:  # type: ignore[override]
         """The array type of the result, for operand types that are arrays' or stand for them."""
         return result_type(self, (left, right))

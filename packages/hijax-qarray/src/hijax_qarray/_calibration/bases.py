@@ -49,8 +49,8 @@ def _piece(weight: Weight, axis: int) -> int:
     return weight.values.sharding.shard_shape(weight.shape)[axis]
 
 
-class Choice(NamedTuple):
-    """A basis for one matrix `[inputs, outputs]`, whose inputs have the shape `sizes`.
+class HostBasis(NamedTuple):
+    """A `Basis` in NumPy, for one matrix `[inputs, outputs]`, whose inputs have the shape `sizes`.
 
     Attributes:
         exponents: They have the rank of `sizes`, and broadcast.
@@ -88,14 +88,14 @@ class Choice(NamedTuple):
         return self._applied(np.ascontiguousarray(self._applied(moments, 1).T), 1)
 
 
-def identity(shape: tuple[int, ...], use: Use, frame: Frame | None) -> Choice:
+def identity(shape: tuple[int, ...], use: Use, frame: Frame | None) -> HostBasis:
     scaled = [bool(frame and frame.roles[axis] == SCALED) for axis in use.inputs]
     sizes = tuple(shape[axis] for axis in use.inputs)
     exponents = np.zeros([size if own else 1 for size, own in zip(sizes, scaled)], np.int8)
-    return Choice(sizes, exponents, use.inputs.index(frame.axis) if frame else 0, 1)
+    return HostBasis(sizes, exponents, use.inputs.index(frame.axis) if frame else 0, 1)
 
 
-def choices(plain: Choice, block: int, w: np.ndarray, moments: np.ndarray) -> list[Choice]:
+def choices(plain: HostBasis, block: int, w: np.ndarray, moments: np.ndarray) -> list[HostBasis]:
     """The bases that are worth a look. Inputs that share one exponent get 0."""
     shared = tuple(axis for axis, size in enumerate(plain.exponents.shape) if size == 1)
 
@@ -106,7 +106,7 @@ def choices(plain: Choice, block: int, w: np.ndarray, moments: np.ndarray) -> li
 
     inputs, weights = logarithm(moments.diagonal()), logarithm(np.square(w, dtype=float).mean(1))
 
-    def scaled(a: float, b: float) -> Choice:
+    def scaled(a: float, b: float) -> HostBasis:
         exponents = np.clip(np.round(STEPS * (b * weights - a * inputs)), -127, 127)
         return plain._replace(exponents=exponents.astype(np.int8))
 

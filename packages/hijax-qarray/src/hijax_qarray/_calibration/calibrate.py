@@ -1,6 +1,7 @@
 """`calibrate`."""
 
 import collections
+import contextlib
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sized
 from typing import Any, TypeVar
@@ -83,9 +84,10 @@ def calibrate(
         hidden = None if progress is None else not progress
         return tqdm(items, title, total, leave=False, unit=unit, disable=hidden)
 
-    with repeatable(batches) as again:
+    with contextlib.ExitStack() as stack:
+        again = stack.enter_context(repeatable(batches))
         model = Model(f, tree, select, plainly)
-        collector = Collector(model.weights, max_bytes)
+        collector = stack.enter_context(contextlib.closing(Collector(model.weights, max_bytes)))
         matrices = (weight for weight in model.weights if len(weight.shape) > 1)
         watched = {w: watching.watched(w.values, w.first, collector) for w in matrices}
 
@@ -186,6 +188,6 @@ def _warn_of_unreached(results: Iterable[Assembly]) -> None:
             f"No input reached {', '.join(names)} in a product or a convolution, so plain rounding "
             "was used there. Add batches that reach each, or leave it out of `select`. A product is "
             "not seen if the weight first goes through something other than a move, a cast, a "
-            "scaling or a sum.",
+            "scaling or a sum, or is joined to others along both of its axes.",
             stacklevel=3,
         )

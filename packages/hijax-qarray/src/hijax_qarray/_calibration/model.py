@@ -1,7 +1,5 @@
 """The caller's function and tree, with other values in place of the selected weights."""
 
-import contextlib
-import io
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -91,8 +89,7 @@ class Model(Generic[T]):
     def made_dense(self, values: Mapping[Weight, object], batch: Batch) -> set[Weight]:
         """The weights whose dense array `lift` would build, if they had these values."""
         call = lambda leaves, arrays: self._call(leaves, arrays, batch[0])
-        with contextlib.redirect_stdout(io.StringIO()):
-            steps = hijax.explain(call, self._leaves_with(values), hijax.device_put(batch[1]))
+        steps = hijax.explanation(call, self._leaves_with(values), hijax.device_put(batch[1]))
         places = (re.fullmatch(r"leaves\[(\d+)\]", step.path) for step in steps if not step.fused)
         dense = {id(self._leaves[int(place[1])]) for place in places if place}
         return {weight for weight in self.weights if id(weight.plain) in dense}

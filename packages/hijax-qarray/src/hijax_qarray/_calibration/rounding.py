@@ -20,7 +20,9 @@ import numpy as np
 from jax import lax
 
 from hijax_qarray import _encode, _formats
+from hijax_qarray._axes import replaced
 from hijax_qarray._calibration.watching import Axes
+from hijax_qarray._calibration.weights import Use
 from hijax_qarray._coded import Coded, Coding, per_element, per_group, values_of
 from hijax_qarray._encode import Recipe
 
@@ -219,44 +221,56 @@ def _in_tiles(
     return values[..., :outputs], choices[..., :outputs]
 
 
+def _in_runs(x: jax.Array, use: Use, plan: Feedback) -> jax.Array:
+    return use.as_matrix(x).at[plan.runs].get(mode="fill", fill_value=0)
+
+
+def _trying_scales(
+    w: jax.Array, candidates: _encode.Parts, plan: Feedback, coding: Coding, use: Use, size: int
+) -> tuple[jax.Array, _encode.Parts]:
+    """Feedback in which each run is a group of this size, and tries every candidate."""
+    axis = use.inputs[-1]
+    length = w.shape[axis]
+    per_line = -(-length // size)
+    groups = plan.runs[:, 0] // length * per_line + plan.runs[:, 0] % length // size
+    shape = replaced(w.shape, axis, per_line)
+
+    def by_run(parts: _encode.Parts) -> _Affine:
+        return jax.tree.map(
+            lambda x: use.as_matrix(x.reshape(shape))[groups], _affine(parts, coding)
+        )
+
+    affine = jax.tree.map(lambda x: x[:, None], jax.vmap(by_run, out_axes=1)(candidates))
+    values, choices = _in_tiles(_in_runs(w, use, plan), affine, plan, coding.grid)
+    choices = use.as_stored(choices[jnp.argsort(groups)], shape)
+    return values, _chosen(candidates, choices.reshape(coding.scale_shape))
+
+
+def _with_scales(
+    w: jax.Array, parts: _encode.Parts, plan: Feedback, coding: Coding, use: Use
+) -> jax.Array:
+    """Feedback with scales that are already chosen."""
+    spread = lambda x: _in_runs(jnp.broadcast_to(per_element(x, coding), w.shape), use, plan)
+    affine = jax.tree.map(lambda x: spread(x)[:, :, None], _affine(parts, coding))
+    return _in_tiles(_in_runs(w, use, plan), affine, plan, coding.grid)[0]
+
+
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def rounded(
-    w: jax.Array, importance: jax.Array, plan: Feedback | None, recipe: Recipe, inputs: Axes
+    w: jax.Array, importance: jax.Array, plan: Feedback | None, recipe: Recipe, use: Use
 ) -> tuple[Coded, jax.Array]:
     """`w` quantized, and the values that this stands for. `importance` is D, or H's diagonal."""
     coding, w = recipe.coding, w.astype(recipe.coding.wide)
-    order = (*inputs, *(axis for axis in range(w.ndim) if axis not in inputs))
-    count, candidates = len(importance), _candidates(w, recipe)
-
-    def as_matrix(x: jax.Array) -> jax.Array:
-        x = x.transpose(order)
-        return x.reshape(math.prod(x.shape[: len(inputs)]), -1)
-
-    def as_stored(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
-
-    if plan is None or not tried_size(coding, inputs):
-        sizes = tuple(size if axis in inputs else 1 for axis, size in enumerate(w.shape))
-        parts = _searched(w, as_stored(importance.astype(w.dtype), sizes), candidates, coding)
+    candidates = _candidates(w, recipe)
+    if plan is not None and (size := tried_size(coding, use.inputs)):
+        values, parts = _trying_scales(w, candidates, plan, coding, use, size)
+    else:
+        shape = tuple(size if axis in use.inputs else 1 for axis, size in enumerate(w.shape))
+        parts = _searched(w, use.as_stored(importance.astype(w.dtype), shape), candidates, coding)
+        values = w if plan is None else _with_scales(w, parts, plan, coding, use)
     if plan is not None:
-        in_runs = lambda x: as_matrix(x).at[plan.runs].get(mode="fill", fill_value=0)
-        if size := tried_size(coding, inputs):
-            length = w.shape[inputs[-1]]
-            per_line = -(-length // size)
-            groups = plan.runs[:, 0] // length * per_line + plan.runs[:, 0] % length // size
-            sizes = tuple(per_line if n == inputs[-1] else m for n, m in enumerate(w.shape))
-            each = lambda parts: jax.tree.map(
-                lambda x: as_matrix(x.reshape(sizes))[groups], _affine(parts, coding)
-            )
-            affine = jax.tree.map(lambda x: x[:, None], jax.vmap(each, out_axes=1)(candidates))
-            values, choices = _in_tiles(in_runs(w), affine, plan, coding.grid)
-            choices = as_stored(choices[jnp.argsort(groups)], sizes)
-            parts = _chosen(candidates, choices.reshape(coding.scale_shape))
-        else:
-            each = lambda x: in_runs(jnp.broadcast_to(per_element(x, coding), w.shape))[:, :, None]
-            affine = jax.tree.map(each, _affine(parts, coding))
-            values, _ = _in_tiles(in_runs(w), affine, plan, coding.grid)
-        w = as_stored(lax.collapse(values, 0, 2)[jnp.argsort(plan.runs.ravel())[:count]], w.shape)
+        order = jnp.argsort(plan.runs.ravel())[: len(importance)]
+        values = use.as_stored(lax.collapse(values, 0, 2)[order], w.shape)
     numbers = _encode._numbers(parts, coding)
-    codes = _encode._codes(w, *numbers, coding, None)
+    codes = _encode._codes(values, *numbers, coding, None)
     return _encode._assembled(codes, parts, coding), values_of(codes, *numbers, coding)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from hijax_qarray._calibration import bases, rounding
-from hijax_qarray._calibration.bases import Choice
+from hijax_qarray._calibration.bases import HostBasis
 from hijax_qarray._calibration.statistics import Moments
 from hijax_qarray._calibration.weights import Matrix
 from hijax_qarray._coded import Coded
@@ -24,7 +24,7 @@ class Solution(NamedTuple):
     """A matrix's codes, or None if plain rounding is as good; its basis; and the squared errors."""
 
     coded: Coded | None
-    basis: Choice
+    basis: HostBasis
     plain_error: float
     error: float
 
@@ -62,13 +62,11 @@ def solve(
 ) -> Solution:
     """`plain` is the matrix as plain rounding leaves it."""
     weight, use, coding = matrix.weight, matrix.use, plain.coding
-    order = use.order(len(coding.shape))
-    as_matrix = lambda x: np.asarray(x, coding.wide).transpose(order).reshape(matrix.inputs, -1)
-    as_stored = lambda x: x.reshape([coding.shape[n] for n in order]).transpose(np.argsort(order))
-    w = as_matrix(np.asarray(weight.values)[matrix.slices(range(len(order)))])
+    as_matrix = lambda x: use.as_matrix(np.asarray(x, coding.wide))
+    w = as_matrix(np.asarray(weight.values)[matrix.slices(range(len(coding.shape)))])
     likely, identity = expected(moments, is_also_read), bases.identity(coding.shape, use, frame)
 
-    def planned(basis: Choice) -> tuple[float, Choice, np.ndarray, rounding.Feedback | None]:
+    def planned(basis: HostBasis) -> tuple[float, HostBasis, np.ndarray, rounding.Feedback | None]:
         own = basis.moments(likely)
         plan = rounding.feedback(own, coding, use.inputs) if "gptq" in steps else None
         importance = own.diagonal().copy() if plan is None else plan.importance
@@ -86,7 +84,8 @@ def solve(
     for axis in use.stack:
         recipe = recipe.resized(axis, 1)
     importance = (importance / importance.mean()).astype(np.float32)
-    coded, values = rounding.rounded(as_stored(basis.into(w)), importance, plan, recipe, use.inputs)
+    stored = use.as_stored(basis.into(w), coding.shape)
+    coded, values = rounding.rounded(stored, importance, plan, recipe, use)
 
     unit = float(np.abs(w).max()) or 1.0
     gram = moments.gram / max(moments.gram.diagonal().max(), np.finfo(np.float32).tiny)

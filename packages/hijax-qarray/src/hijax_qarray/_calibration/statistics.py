@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hijax_qarray._calibration.watching import Product
+from hijax_qarray._calibration.watching import Sighting
 from hijax_qarray._calibration.weights import Directory, Matrix, Use, Weight
 
 _TOO_LARGE = "an infinity, or numbers whose squares overflow float32"
@@ -60,13 +60,19 @@ class Collector:
         self._known: dict[int, _Samples] = {}
         self._fault: str | None = None
 
+    def close(self) -> None:
+        """Let go of the weights. Caches of types keep a listener alive long after its use."""
+        self.seen, self.met, self.read = collections.Counter(), {}, set()
+        self._directory = Directory(())
+        self.start(None)
+
     def __len__(self) -> int:
         return len(self._moments)
 
     def looked_up(self, matrix: int) -> None:
         self.read.add(self._directory.owner(matrix))
 
-    def multiplied(self, product: Product) -> None:
+    def multiplied(self, product: Sighting) -> None:
         if np.iscomplexobj(product.inputs):
             inputs = np.concatenate([product.inputs.real, product.inputs.imag])
             product = product._replace(inputs=inputs)

@@ -25,7 +25,7 @@ from hijax_qarray._coded import common_dtype
 Axes: TypeAlias = tuple[int, ...]
 
 
-class Product(NamedTuple):
+class Sighting(NamedTuple):
     """`inputs[samples, k]` times a matrix `[k, n]`.
 
     Attributes:
@@ -43,7 +43,7 @@ class Product(NamedTuple):
 class Listener(Protocol):
     """It is called on the host while the function runs, perhaps from several threads."""
 
-    def multiplied(self, product: Product) -> None: ...
+    def multiplied(self, product: Sighting) -> None: ...
 
     def looked_up(self, matrix: int) -> None: ...
 
@@ -77,7 +77,7 @@ class Rearranged:
 
 
 Watched: TypeAlias = Whole | Rearranged
-Value: TypeAlias = Watched | jax.Array
+Operand: TypeAlias = Watched | jax.Array
 
 
 def watched(weight: jax.Array, first: int, listener: Listener) -> Whole:
@@ -101,7 +101,7 @@ def _rule(*targets: type) -> Callable[[Callable[..., object]], Callable[..., obj
     return lambda f: hijax.overload(Whole, targets)(hijax.overload(Rearranged, targets)(f))
 
 
-def _arrays(operands: Sequence[Value]) -> list[jax.Array] | None:
+def _arrays(operands: Sequence[Operand]) -> list[jax.Array] | None:
     """The operands with nothing watched, or None if one is of some other type."""
     found = [x.values if isinstance(x, Watched) else x for x in operands]
     return None if any(isinstance(jax.typeof(x), hijax.HiType) for x in found) else found
@@ -117,7 +117,7 @@ def _cast(op: ops.Cast, w: Watched) -> Watched | NotImplementedType:
 
 
 @_rule(ops.Add)
-def _add(op: ops.Add, left: Value, right: Value) -> Watched | NotImplementedType:
+def _add(op: ops.Add, left: Operand, right: Operand) -> Watched | NotImplementedType:
     """An error in the weight is the same error in the sum."""
     w, other = (left, right) if isinstance(left, Watched) else (right, left)
     if not isinstance(w, Watched) or not isinstance(jax.typeof(other), hijax.ShapedArray):
@@ -126,7 +126,7 @@ def _add(op: ops.Add, left: Value, right: Value) -> Watched | NotImplementedType
 
 
 @_rule(ops.Transpose, ops.Reshape, ops.Broadcast, ops.Reverse, ops.Slice, ops.Take, ops.Gather)
-def _move(op: ops.Operation, w: Value, *indices: jax.Array) -> Rearranged | NotImplementedType:
+def _move(op: ops.Operation, w: Operand, *indices: jax.Array) -> Rearranged | NotImplementedType:
     if not isinstance(w, Watched):
         return NotImplemented
     if isinstance(op, ops.Take | ops.Gather) and w.values.ndim == 2:
@@ -139,7 +139,7 @@ def _move(op: ops.Operation, w: Value, *indices: jax.Array) -> Rearranged | NotI
 
 
 @_rule(ops.Concatenate)
-def _concatenate(op: ops.Concatenate, *pieces: Value) -> Rearranged | NotImplementedType:
+def _concatenate(op: ops.Concatenate, *pieces: Operand) -> Rearranged | NotImplementedType:
     found = [x for x in pieces if isinstance(x, Watched)]
     if len(found) < len(pieces):
         return NotImplemented
@@ -172,11 +172,11 @@ class _Side(NamedTuple):
         return x.transpose(*order, *range(ndim, x.ndim)).reshape(*sizes, *x.shape[ndim:])
 
 
-Samples: TypeAlias = Callable[..., Iterator[np.ndarray]]
+Sampler: TypeAlias = Callable[..., Iterator[np.ndarray]]
 
 
 def _tell(
-    w: Watched, side: _Side, samples: Samples, *operands: jax.Array, window: int | None = None
+    w: Watched, side: _Side, samples: Sampler, *operands: jax.Array, window: int | None = None
 ) -> None:
     """Report a product. `samples(*operands)` yields the inputs of each matrix along its batch."""
     listener, shape = w.listener, w.values.shape
@@ -190,15 +190,23 @@ def _tell(
         flat = side.flattened(stacked, len(shape))
         return flat.reshape(len(flat), -1, 3)
 
-    def receive(least: Sequence[Sequence[jax.Array]], *operands: jax.Array) -> None:
+    def receive(
+        is_sum: jax.Array, least: Sequence[Sequence[jax.Array]], *operands: jax.Array
+    ) -> None:
+        if not is_sum:
+            return
         alike: dict[bytes, tuple[np.ndarray, np.ndarray, list[np.ndarray]]] = {}
         for rows, columns, x in zip(*map(spread, least, over), samples(*map(np.asarray, operands))):
             alike.setdefault(rows.tobytes() + columns.tobytes(), (rows, columns, []))[2].append(x)
         for rows, columns, inputs in alike.values():
-            listener.multiplied(Product(np.concatenate(inputs), rows, columns, window))
+            listener.multiplied(Sighting(np.concatenate(inputs), rows, columns, window))
 
     least = [[part.min(axes, keepdims=True) for part in _addresses(w)] for axes in over]
-    jax.debug.callback(receive, least, *operands)
+    # The least addresses tell the rest only if each is a term for its row plus one for its column.
+    is_sum = jnp.array(True)
+    for part, row, column in zip(_addresses(w), *least) if isinstance(w, Rearranged) else ():
+        is_sum &= jnp.all(part == row + column - row.min(over[1], keepdims=True))
+    jax.debug.callback(receive, is_sum, least, *operands)
 
 
 def _by_batch(side: _Side, x: np.ndarray) -> Iterator[np.ndarray]:
@@ -206,7 +214,7 @@ def _by_batch(side: _Side, x: np.ndarray) -> Iterator[np.ndarray]:
 
 
 @_rule(ops.Dot)
-def _dot(op: ops.Dot, *operands: Value) -> jax.Array | NotImplementedType:
+def _dot(op: ops.Dot, *operands: Operand) -> jax.Array | NotImplementedType:
     if (arrays := _arrays(operands)) is None:
         return NotImplemented
     sides = list(map(_Side, op.batch, op.contracting))
@@ -219,7 +227,9 @@ def _dot(op: ops.Dot, *operands: Value) -> jax.Array | NotImplementedType:
 
 
 @_rule(ops.RaggedDot)
-def _ragged_dot(op: ops.RaggedDot, x: Value, w: Value, sizes: Value) -> jax.Array:
+def _ragged_dot(
+    op: ops.RaggedDot, x: Operand, w: Operand, sizes: Operand
+) -> jax.Array | NotImplementedType:
     if (arrays := _arrays([x, w, sizes])) is None:
         return NotImplemented
 
@@ -237,7 +247,7 @@ def _ragged_dot(op: ops.RaggedDot, x: Value, w: Value, sizes: Value) -> jax.Arra
 
 
 @_rule(ops.Convolution)
-def _convolution(op: ops.Convolution, x: Value, w: Value) -> jax.Array:
+def _convolution(op: ops.Convolution, x: Operand, w: Operand) -> jax.Array | NotImplementedType:
     if (arrays := _arrays([x, w])) is None:
         return NotImplemented
     if isinstance(w, Watched):

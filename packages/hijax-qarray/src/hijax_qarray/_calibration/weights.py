@@ -3,13 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from hijax_qarray._calibration.watching import Axes, Product
+from hijax_qarray._calibration.watching import Axes, Sighting
 from hijax_qarray._type import QArray
+
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,6 +59,16 @@ class Use(NamedTuple):
         """The axes, with the inputs first."""
         return (*self.inputs, *(axis for axis in range(ndim) if axis not in self.inputs))
 
+    def as_matrix(self, x: Array) -> Array:
+        """`[inputs, outputs]`, from an array with the weight's axes."""
+        count = math.prod(x.shape[axis] for axis in self.inputs)
+        return x.transpose(self.order(x.ndim)).reshape(count, -1)
+
+    def as_stored(self, x: Array, shape: Sequence[int]) -> Array:
+        """The inverse."""
+        order = self.order(len(shape))
+        return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
+
 
 class Matrix(NamedTuple):
     """One matrix of a weight, at `place` along the axes of its stack."""
@@ -83,7 +95,7 @@ class Matrix(NamedTuple):
         return f"{self.weight.path}[{place}]"
 
 
-class Part(NamedTuple):
+class Share(NamedTuple):
     """The share of a product that one matrix took: its inputs `own` met the operand's `theirs`."""
 
     matrix: Matrix
@@ -104,7 +116,7 @@ class Directory:
         owners = np.searchsorted(self._ends, addresses[:, 0], "right")
         return [np.flatnonzero(owners == owner) for owner in np.unique(owners)]
 
-    def parts(self, product: Product) -> Iterator[Part]:
+    def parts(self, product: Sighting) -> Iterator[Share]:
         """There are several if weights were joined before they were multiplied."""
         # An address is the sum of a term for its row and a term for its column.
         steps = product.rows - product.rows.min(axis=0)
@@ -120,7 +132,7 @@ class Directory:
                     sizes = [weight.shape[axis] for axis in use.inputs]
                     own = np.ravel_multi_index(tuple(down[:, use.inputs].T), sizes)
                     index = tuple(down[0, list(use.stack)].tolist())
-                    yield Part(Matrix(weight, use, index), own, theirs)
+                    yield Share(Matrix(weight, use, index), own, theirs)
 
 
 def _varying(coordinates: np.ndarray) -> list[int]:

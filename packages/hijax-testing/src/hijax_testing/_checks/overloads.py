@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -52,8 +51,8 @@ def _has_rule(operation: Operation, operands: Sequence[Any]) -> bool:
     is_implicit = all(getattr(ty, "is_implicit", True) for ty in types)
     # A type that is not implicit refuses what it cannot do, and its rules may too.
     refusals = () if is_implicit else (TypeError, ValueError)
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(*refusals):
-        rules = {step.rule for step in hijax.explain(operation, *operands)}
+    with contextlib.suppress(*refusals):
+        rules = {step.rule for step in hijax.explanation(operation, *operands)}
         if isinstance(operation, _LAYOUT):
             return rules != {""}
         return bool(rules - {"", "core"})
