@@ -31,7 +31,7 @@ def diagonal(entries):
 
 @hijax.primitive
 def matmul(x, d):
-    return x * d.entries
+    return x * jnp.broadcast_to(d.entries, x.shape)
 
 
 @hijax.hitype("... m n")

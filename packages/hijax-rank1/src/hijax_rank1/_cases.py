@@ -30,7 +30,7 @@ def _rank1(key: jax.Array) -> jax.Array:
 def _rank2(key: jax.Array) -> jax.Array:
     left, right = _arrays(jax.random.fold_in(key, 1), (N, 2), (2, N))
     # Two clearly different singular values keep the derivatives of truncation well conditioned.
-    return low_rank(jnp.linalg.qr(left)[0] * jnp.array([2.0, 0.7]), jnp.linalg.qr(right.T)[0].T)
+    return low_rank(jnp.linalg.qr(left)[0] * jnp.array([[2.0, 0.7]]), jnp.linalg.qr(right.T)[0].T)
 
 
 def _dense(key: jax.Array, *shape: int) -> jax.Array:
@@ -48,12 +48,12 @@ def _several(make: Callable[[jax.Array], Any], key: jax.Array) -> Any:
 
 def _graded(key: jax.Array) -> jax.Array:
     left, right = (jnp.linalg.qr(x)[0] for x in _arrays(key, (N, 4), (4, 4)))
-    return (left * jnp.array([4.0, 3.0, 1.0, 0.5])) @ right
+    return (left * jnp.array([[4.0, 3.0, 1.0, 0.5]])) @ right
 
 
 def _truncated(x: jax.Array, rank: int) -> jax.Array:
     u, s, vt = jnp.linalg.svd(x, full_matrices=False)
-    return (u[:, :rank] * s[:rank]) @ vt[:rank]
+    return (u[:, :rank] * s[None, :rank]) @ vt[:rank]
 
 
 def _top_component(x: jax.Array) -> jax.Array:

@@ -65,9 +65,9 @@ CASES = [
     ),
     Case(
         "nested_with_integers",
-        lambda tup: (jnp.sin(tup[0][0]) * tup[-1] + tup[0][1], tup[1] + 1),
+        lambda tup: (jnp.sin(tup[0][0]) * tup[-1][None] + tup[0][1], tup[1] + 1),
         lambda key: (_nested(key),),
-        lambda tup: (jnp.sin(tup[0][0]) * tup[-1] + tup[0][1], tup[1] + 1),
+        lambda tup: (jnp.sin(tup[0][0]) * tup[-1][None] + tup[0][1], tup[1] + 1),
         view=view,
     ),
 ]
