@@ -112,7 +112,7 @@ def report(title: str, entries: Mapping[str, Entry], results: Mapping[str, Resul
         share = entries[name].file.stat().st_size * own.decode / bandwidth
         speeds = [f"{own.decode:.1f}", f"{first.decode / own.decode:.2f}", f"{share:.0%}"]
         speeds += [f"{own.prompt:.0f}", f"{first.prompt / own.prompt:.2f}"]
-        rows.append([name, *speeds, f"{own.first_token:.1f}", f"{own.divergence:.4f}"])
+        rows.append([name, *speeds, f"{own.first_token:.1f}", f"{max(own.divergence, 0):.4f}"])
     header = ["Decoding", "First row over this", f"Of {bandwidth / 1e9:.0f} GB/s"]
     header += ["Prompt", "First row over this", "First token, s", "KL"]
     return table([title, *header], rows)
