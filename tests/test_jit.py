@@ -150,7 +150,9 @@ def test_it_compiles_to_the_operations_of_a_pytree_twin():
     product = hijax.primitive(lambda x, w: (x @ w.codes) * w.scale[None])
     x, parts = jnp.ones((4, 8)), (jnp.ones((8, 8)), jnp.ones(8))
     hi = hijax.jit(lambda x, w: product(jnp.tanh(product(x, w)), w)).lower(x, Scaled(*parts))
-    twin = jax.jit(lambda x, w: (jnp.tanh((x @ w[0]) * w[1][None]) @ w[0]) * w[1][None]).lower(x, parts)
+    twin = jax.jit(lambda x, w: (jnp.tanh((x @ w[0]) * w[1][None]) @ w[0]) * w[1][None]).lower(
+        x, parts
+    )
     assert operations(hi.compile()) == operations(twin.compile())
 
 

@@ -73,14 +73,9 @@ def test_device_put_copies_or_donates_when_asked():
 def test_jit_hands_options_to_the_compiler(q):
     with pytest.raises(Exception, match="no_such_option"):
         hijax.jit(dequantize, compiler_options={"no_such_option": True})(q)
-    assert all(
-        "jit" not in str(e.primitive) for e in equations(hijax.jit(dequantize, inline=True), q)
-    )
-    assert any("jit" in str(e.primitive) for e in equations(hijax.jit(dequantize), q))
-
-
-def equations(f, *args):
-    return jax.make_jaxpr(lambda *args: f(*args))(*args).eqns[:1]
+    staged = lambda jit, inline: str(jax.make_jaxpr(lambda x: jit(jnp.sin, inline=inline)(x))(1.0))
+    for inline in False, True:
+        assert ("jit" in staged(hijax.jit, inline)) == ("jit" in staged(jax.jit, inline))
 
 
 @pytest.mark.parametrize("name", ["jacfwd", "jacrev", "hessian"])

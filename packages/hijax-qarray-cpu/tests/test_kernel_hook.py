@@ -84,6 +84,9 @@ def test_per_shard_on_an_explicit_mesh_and_never_on_an_automatic_one(hijax_auto_
     )
     with jax.set_mesh(jax.make_mesh((2,), ("i",))):
         assert not why_missed(matmul_q, x, hijax.device_put(q, spec))
+        small = weight(64, 256, axis=0, group_size=2)
+        on_shards = hijax.shard_map(jnp.matmul, in_specs=(jax.P(), spec), out_specs=spec)
+        assert "small groups" in why_missed(on_shards, x, hijax.device_put(small, spec))
         text = hijax.jit(matmul_q).lower(x, hijax.device_put(q, spec)).as_text()
     assert any("custom_call" in line and "64x128xi8" in line for line in text.splitlines())
 

@@ -95,10 +95,6 @@ class Equation:
         result = primitive.bind(*args, **primitive.get_bind_params({**self.raw.params, **changes}))
         return list(result) if primitive.multiple_results else [result]
 
-    def has_the_origin_of(self, other: "Equation") -> bool:
-        """Whether one call made both. What an equation lowers to has its origin."""
-        return self.raw.source_info.traceback is other.raw.source_info.traceback
-
     def bodies(self) -> Iterator[Any]:
         """The jaxprs among its parameters."""
         if (inner := self.raw.params.get("_prim")) is None:

@@ -4,11 +4,12 @@ import dataclasses
 
 import jax
 
-from hijax._adapter import equations
+from hijax._adapter import equations, tracing
 from hijax._adapter.tracing import Program
-from hijax._adapter.values import Type
+from hijax._adapter.values import Type, Value
 from hijax._primitives import kernels
 from hijax._primitives.dispatch import Application
+from hijax._protocol import lowering
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,22 +34,24 @@ def find(program: Program) -> list[Miss]:
     platform = jax.devices()[0].platform
     if platform == "gpu":
         platform = "rocm" if "rocm" in jax.devices()[0].client.platform_version else "cuda"
-    declined = [
-        (equation, reason)
+    return [
+        Miss(equation.name, tuple(equation.in_types), equation.source, reason)
         for equation in equations.walk(program)
         if isinstance(equation.rules, Application)
         and (reason := kernels.why_none(equation.rules.primitive, platform))
-    ]
-    # A primitive without a kernel may expand into one that has it, as a sharded product does.
-    lowered = equations.walk(program.lowered()) if declined else ()
-    served = [equation for equation in lowered if _has_kernel(equation)]
-    return [
-        Miss(equation.name, tuple(equation.in_types), equation.source, reason)
-        for equation, reason in declined
-        if not any(map(equation.has_the_origin_of, served))
+        and not _expands_into_a_kernel(equation.rules)
     ]
 
 
-def _has_kernel(equation: equations.Equation) -> bool:
-    inside = (e for body in equation.bodies() for e in equations.walk(Program(body, ())))
-    return any(e.params.get("when") is kernels.is_unfit for e in (equation, *inside))
+def _expands_into_a_kernel(application: Application) -> bool:
+    """As a sharded product does, which runs one on each shard."""
+    avals = [aval for ty in application.in_types for aval in lowering.lo_types(ty)]
+    if any(aval.sharding.mesh.manual_axes for aval in avals):
+        return False  # It cannot be traced outside its `shard_map`.
+
+    def expand(*arrays: Value) -> list[Value]:
+        outputs = application.expand(lowering.raise_all(application.in_types, arrays))
+        return lowering.lower_all(application.out_types, outputs)
+
+    found = equations.walk(tracing.trace(expand, avals, lower=True))
+    return any(equation.params.get("when") is kernels.is_unfit for equation in found)
