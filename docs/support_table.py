@@ -11,7 +11,7 @@ import hijax
 from hijax_testing._checks import CHECKS
 
 COLUMNS = {
-    "qarray": "`QArray`",
+    "qarray": "`QArray`, `Transformed`",
     "rank1": "`Rank1`, `LowRank`, `LoRA`",
     "sparse": "`SparseMatrix`",
     "tuple": "`HiTup`",
