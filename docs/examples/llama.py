@@ -94,7 +94,7 @@ def run(options):
         raise ValueError(f"{options.model} is quantized already. Leave out --format.")
     if is_plain and options.format != "none":
         weights = quantized(weights, options.format or "int8")
-    if options.activations == "int8" and options.format != "none":
+    if options.activations == "int8" and not (is_plain and options.format == "none"):
         weights = with_activations(weights, "int8")
     if options.adapters:
         weights = load_adapters(options.adapters, weights)
