@@ -24,6 +24,7 @@ import jax.numpy as jnp
 import llama_cpp
 import numpy as np
 import tokenizers
+from model_files import quantize_in_llama_cpp
 from timing import table
 
 import hijax
@@ -167,14 +168,15 @@ class Smol:
         """llama.cpp's own mix of types of this name, made with the importance matrix."""
         entry, floats = llama_cpp.llama_model_imatrix_data, ctypes.POINTER(ctypes.c_float)
         entries = [entry(k, x.ctypes.data_as(floats), x.size) for k, x in self.importance.items()]
-        llama_cpp.set_verbose(False)
-        params = llama_cpp.llama_model_quantize_default_params()
-        params.imatrix = (entry * (len(entries) + 1))(*entries)
-        params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")
-        params.token_embedding_type = params.output_tensor_type = llama_cpp.GGML_TYPE_F32
-        source, target = self._float_file, self._float_file.with_stem(name)
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params)):
-            raise RuntimeError(f"llama.cpp could not quantize to {name}.")
+        target = self._float_file.with_stem(name)
+        quantize_in_llama_cpp(
+            self._float_file,
+            target,
+            name,
+            imatrix=(entry * (len(entries) + 1))(*entries),
+            token_embedding_type=llama_cpp.GGML_TYPE_F32,
+            output_tensor_type=llama_cpp.GGML_TYPE_F32,
+        )
         return target
 
     def theirs(self, name: str) -> Weights:

@@ -26,6 +26,21 @@ TEXT = pathlib.Path(__file__).parents[1] / "docs" / "examples" / "text.txt"
 GROUPS = {"int4": 32, "iq4_nl": 32, "int8": None}
 
 
+def quantize_in_llama_cpp(
+    source: pathlib.Path, target: pathlib.Path, kind: str, **settings: object
+) -> None:
+    """`settings` are fields of llama.cpp's `llama_model_quantize_params`."""
+    import llama_cpp
+
+    llama_cpp.set_verbose(False)
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    for name, value in settings.items():
+        setattr(params, name, value)
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params)):
+        raise RuntimeError(f"llama.cpp could not quantize {source} to {kind}.")
+
+
 class Files:
     """Those of SmolLM2 in one size, kept in `folder`."""
 
@@ -88,14 +103,7 @@ class Files:
             save_gguf(path, weights, source=self.source)
 
         def write(path: pathlib.Path) -> None:
-            import llama_cpp
-
-            llama_cpp.set_verbose(False)
-            params = llama_cpp.llama_model_quantize_default_params()
-            params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-            floats = self._once("F32.gguf", write_floats)
-            if llama_cpp.llama_model_quantize(bytes(floats), bytes(path), ctypes.byref(params)):
-                raise RuntimeError(f"llama.cpp could not quantize {floats} to {kind}.")
+            quantize_in_llama_cpp(self._once("F32.gguf", write_floats), path, kind)
 
         return self._once(f"{kind}.gguf", write)
 

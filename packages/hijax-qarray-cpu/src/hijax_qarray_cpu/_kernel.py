@@ -39,18 +39,12 @@ class _Plan:
     x_block: int | None = None
 
     @property
-    def partners(self) -> dict[int, int]:
-        """The other operand's axis for each of the weight's that has one."""
-        own, theirs = ((*self.dot.batch[n], *self.dot.contracting[n]) for n in self.sides)
-        return dict(zip(own, theirs))
-
-    @property
     def sides(self) -> tuple[int, int]:
         return self.side, 1 - self.side
 
     def rows(self, x: jax.Array) -> jax.Array:
         """`x` as a matrix, with a run of rows for each matrix of the weight."""
-        partners = self.partners
+        partners, _ = self.dot.places(self.side, len(self.shape), x.ndim)
         leading = [partners[axis] for axis in self.stacked if axis in partners]
         inner = [partners[axis] for axis in sorted(partners) if axis not in self.stacked]
         x = x.transpose(*leading, *self.dot.free(1 - self.side, x.ndim), *inner)
