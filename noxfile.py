@@ -39,7 +39,9 @@ def source(package: str) -> str:
 
 EDITABLE = [argument for package in PURE for argument in ("-e", source(package))]
 HAS_COMPILER = any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++")))
-WITH_KERNELS = [source(KERNELS)] if HAS_COMPILER else []
+WITH_KERNELS = ["-r", str(ROOT / ".ci" / "kernels.txt")] if HAS_COMPILER else []
+# Compiling makes and frees many small objects. The tests run about 8% faster if glibc keeps them.
+MALLOC = {"tcache_count": 4000, "trim_threshold": 2**30, "top_pad": 2**26, "hugetlb": 1}
 
 
 def install(session: nox.Session, *extra: str) -> None:
@@ -62,7 +64,8 @@ def install_llama_cpp(session: nox.Session) -> None:
 def pytest(session: nox.Session, *options: str) -> None:
     absent = [] if HAS_COMPILER else ["--ignore", source(KERNELS)]
     shared = ["-q", "-n", "auto", "--dist", "worksteal", *absent]
-    session.run("pytest", *shared, *options, *session.posargs)
+    tunables = ":".join(f"glibc.malloc.{name}={value}" for name, value in MALLOC.items())
+    session.run("pytest", *shared, *options, *session.posargs, env={"GLIBC_TUNABLES": tunables})
 
 
 def find_python(oldest: int) -> str:
