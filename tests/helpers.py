@@ -1,5 +1,7 @@
 """Inputs and comparisons that the tests of every package share."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,3 +41,16 @@ def alike(actual, expected, rtol):
 
 def fused(f):
     return hijax.jit(hijax.lift(f, strict=True))
+
+
+@contextlib.contextmanager
+def turned_on(*flags):
+    """Those of the flags that this JAX has."""
+    before = {name: jax.config.values[name] for name in flags if name in jax.config.values}
+    try:
+        for name in before:
+            jax.config.update(name, True)
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hijax
-from helpers import normal
+from helpers import normal, turned_on
 from hijax import equinox as heqx
 from hijax_qarray import dequantize, matmul_q, quantize
 from hijax_rank1 import init_adapters, matmul_r1, outer
@@ -57,6 +57,28 @@ def test_checkpoint(option, q):
     gradient = jax.grad(lambda q: hijax.checkpoint(g, **option)(q, 2))
     assert_allclose(gradient(q), 2 * jnp.cos(dequantize(q)), atol=1e-6)
     assert ("barrier" in jax.jit(gradient).lower(q).as_text()) == ("prevent_cse" not in option)
+
+
+def test_checkpoint_takes_static_names(q):
+    repeat = lambda q, times: [q] * times
+    with turned_on("jax_remat3"):  # Otherwise JAX ignores the option.
+        assert len(hijax.checkpoint(repeat, static_argnames="times")(q, times=2)) == 2
+
+
+@pytest.mark.filterwarnings("ignore:backend and device argument")
+def test_jit_runs_where_it_is_told_to(q):
+    last = jax.devices()[-1]
+    assert hijax.jit(dequantize, device=last)(q).devices() == {last}
+    with pytest.raises(RuntimeError, match="Unknown backend abacus"):
+        hijax.jit(dequantize, backend="abacus")(q)
+
+
+def test_printing_with_an_argument_that_the_format_leaves_out(capsys):
+    with pytest.raises(ValueError, match="Unused"):
+        hijax.debug.print("{}", 1, 2)
+    hijax.debug.print("{}", 1, 2, skip_format_check=True)
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "1\n"
 
 
 def test_device_put_copies_or_donates_when_asked():

@@ -13,7 +13,7 @@ from jax.scipy.sparse import linalg as iterative
 
 import helpers
 import hijax
-from helpers import normal
+from helpers import normal, turned_on
 from hijax import operations as ops
 from hijax_qarray import matmul_q, quantize
 from hijax_testing import Case, ConformanceError, check
@@ -442,13 +442,8 @@ NEXT_DEFAULTS = ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"]
 
 @pytest.fixture(params=[False, True], ids=["today", "hi primitives"])
 def defaults(request):
-    names = [name for name in NEXT_DEFAULTS if name in jax.config.values]
-    before = {name: jax.config.values[name] for name in names}
-    for name in names:
-        jax.config.update(name, request.param or before[name])
-    yield
-    for name, value in before.items():
-        jax.config.update(name, value)
+    with turned_on(*NEXT_DEFAULTS * request.param):
+        yield
 
 
 @pytest.mark.parametrize("which", range(3), ids=["jvp", "vjp", "hi result"])

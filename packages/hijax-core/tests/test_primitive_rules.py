@@ -11,6 +11,7 @@ from jax.experimental import checkify
 from jax.interpreters import partial_eval as pe
 
 import hijax
+from helpers import turned_on
 from hijax import GradAccum, HiPrim, NullAccum, Zero, instantiate_zeros
 
 close = functools.partial(np.testing.assert_allclose, rtol=1e-5)
@@ -287,12 +288,9 @@ def test_remat_rule_is_used(saves):
             used.append(policy)
             return (self(x), (), lambda _, x: self(x)) if saves else (self(x), self)
 
-    jax.config.update("jax_remat3", True)
-    try:
+    with turned_on("jax_remat3"):
         policy = jax.checkpoint_policies.save_only_these_names("kept")
         close(jax.grad(jax.checkpoint(lambda x: Saving.of(x) * x, policy=policy))(2.0), 32)
-    finally:
-        jax.config.update("jax_remat3", False)
     assert used and used[0] is policy
 
 

@@ -63,6 +63,29 @@ def test_ids_fixtures_and_the_summary(tmp_path):
     assert "hijax conformance: 1 passed, 0 failed, 1 skipped" in done.stdout
 
 
+NOXFILE = """
+from hijax_testing import nox_sessions
+
+nox_sessions(install=["./absent"], pytest_args=["-q", "-p", "no:cacheprovider", "chosen.py"])
+"""
+
+
+def test_the_nox_sessions_take_their_arguments(tmp_path):
+    (tmp_path / "noxfile.py").write_text(NOXFILE)
+    (tmp_path / "chosen.py").write_text(
+        "import os\ndef test_it(): assert os.environ['HIJAX_PLATFORM'] == 'cpu'"
+    )
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+
+    def nox(*options):
+        command, env = [sys.executable, "-m", "nox", *options], os.environ | {"PATH": path}
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    done = nox("--no-venv", "-s", "cpu")
+    assert done.returncode == 0 and "1 passed" in done.stdout, done.stderr
+    assert "install jax ./absent" in nox("-db", "venv", "-s", "cpu").stderr
+
+
 def test_the_wrong_platform_never_passes(monkeypatch):
     monkeypatch.setenv("HIJAX_PLATFORM", "tpu" if jax.default_backend() != "tpu" else "cpu")
     with pytest.raises(RuntimeError, match="HIJAX_PLATFORM asks for .pu, but JAX is running on"):
