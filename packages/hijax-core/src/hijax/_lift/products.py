@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,9 @@ from hijax._lift.lazy import Lazy
 from hijax._lift.site import Site
 from hijax._protocol import lowering
 
+# Where the axes of one operand of a product are in the other, and where in the result.
+Places = tuple[dict[int, int], dict[int, int]]
+
 
 class Product(Marker):
     """Marks the result of a rule as a product, for checkpoint policies."""
@@ -32,29 +35,16 @@ def _marked(op: ops.Operation, result: Any) -> Value:
 
 def other_product(site: Site, op: ops.Operation, operands: Sequence[Any]) -> Value:
     stored = [x.but(wider=None) if isinstance(x, Lazy) else x for x in operands]
-    (x, weight), late, (out,) = stored[:2], [], site.equation.out_types
-    if isinstance(weight, Lazy) and weight.factors and not isinstance(x, Lazy):
-        x, (in_x, in_result) = deferred.whole(x), _places(op, len(weight.shape), out.ndim)
-        for factor in weight.factors:
-            varying = {axis for axis, size in enumerate(factor.shape) if size != 1}
-            if varying <= set(in_result) and lowering.is_inexact(out):
-                late.append(_moved(factor, in_result, out.ndim).astype(out.dtype))
-            elif varying <= set(in_x) and x.dtype == factor.dtype:
-                factor = _moved(factor, in_x, x.ndim)
-                # Each group of a convolution's features meets the same input axis of the kernel.
-                times = [1 if own == 1 else size // own for own, size in zip(factor.shape, x.shape)]
-                x = lax.mul(x, jnp.tile(factor, times))
-            else:
-                return None
-        stored[:2] = x, weight.but(factors=())
-    result = site.attempt(op, *stored)
-    for factor in late if result is not None else ():
-        result = lax.mul(site.force(result), factor)
-    return _marked(op, result)
+    product = lambda operands: site.attempt(op, *operands)
+    if isinstance(stored[0], Lazy):
+        return _marked(op, product(stored))
+    stored[0], (out,) = deferred.whole(stored[0]), site.equation.out_types
+    places = lambda side: _places(op, len(stored[side].shape), out.ndim)
+    return _marked(op, _with_scalings(site, stored, places, product))
 
 
-def _places(op: ops.Operation, ndim: int, out_ndim: int) -> tuple[dict[int, int], dict[int, int]]:
-    """Where axes of the second operand are in the first, and in the result."""
+def _places(op: ops.Operation, ndim: int, out_ndim: int) -> Places:
+    """Those of the second operand."""
     if isinstance(op, ops.Convolution):
         return {op.kernel_axes[1]: op.input_axes[1]}, {op.kernel_axes[0]: op.output_axes[1]}
     assert isinstance(op, ops.RaggedDot)
@@ -64,7 +54,7 @@ def _places(op: ops.Operation, ndim: int, out_ndim: int) -> tuple[dict[int, int]
 
 def dot(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
     operands = list(map(deferred.whole, operands))
-    result = _with_scalings(site, op, operands)
+    result = _scaled_dot(site, op, operands)
     if result is not None or not all(isinstance(x, Lazy) for x in operands):
         return _marked(op, result)
     # No rule knows both types. Materialize one side, the smaller if the other can then be kept.
@@ -75,18 +65,28 @@ def dot(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
         types = [dense_types[n] if n == side else kept.type for n in (0, 1)]
         if _matrix_side(folded, types) is not None or overloads.accepts(folded, types):
             operands[side] = site.force(operands[side])
-            return _marked(op, _with_scalings(site, op, operands))
+            return _marked(op, _scaled_dot(site, op, operands))
     return None
 
 
-def _with_scalings(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Value:
-    """Move each waiting factor onto the other operand, or onto the result."""
-    operands, late = list(operands), []
-    types, (out,) = site.equation.in_types, site.equation.out_types
-    for side, x in enumerate(operands):
+def _scaled_dot(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Value:
+    ranks = [ty.ndim for ty in site.equation.in_types]
+    places = lambda side: op.places(side, ranks[side], ranks[1 - side])
+    return _with_scalings(site, operands, places, lambda xs: _through_transpositions(site, op, xs))
+
+
+def _with_scalings(
+    site: Site,
+    operands: Sequence[Any],
+    places: Callable[[int], Places],
+    product: Callable[[Sequence[Any]], Value],
+) -> Value:
+    """`product`, with each waiting factor moved onto the other operand, or onto the result."""
+    operands, late, (out,) = list(operands), [], site.equation.out_types
+    for side, x in enumerate(operands[:2]):
         if not isinstance(x, Lazy) or not x.factors:
             continue
-        in_other, in_result = op.places(side, types[side].ndim, types[1 - side].ndim)
+        in_other, in_result = places(side)
         for factor in x.factors:
             varying = {axis for axis, size in enumerate(factor.shape) if size != 1}
             other = operands[1 - side]
@@ -95,17 +95,25 @@ def _with_scalings(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Value:
             elif (
                 varying <= set(in_other)
                 and not isinstance(other, Lazy)
-                and types[1 - side].dtype == factor.dtype
+                and site.equation.in_types[1 - side].dtype == factor.dtype
             ):
-                operands[1 - side] = lax.mul(other, _moved(factor, in_other, types[1 - side].ndim))
+                shape = site.equation.in_types[1 - side].shape
+                operands[1 - side] = lax.mul(other, _spread(factor, in_other, shape))
             else:
                 return None
         operands[side] = x.but(factors=())
-    result = _through_transpositions(site, op, operands)
+    result = product(operands)
     for factor in late if result is not None else ():
         scaled = entrywise.multiply(site, result, factor) if isinstance(result, Lazy) else None
         result = lax.mul(site.force(result), factor) if scaled is None else scaled
     return result
+
+
+def _spread(factor: Value, places: dict[int, int], shape: Sequence[int]) -> Value:
+    """Each group of a convolution's features meets the same input axis of the kernel."""
+    factor = _moved(factor, places, len(shape))
+    times = [1 if own in (1, size) else size // own for own, size in zip(factor.shape, shape)]
+    return jnp.tile(factor, times) if math.prod(times) > 1 else factor
 
 
 def _moved(factor: Value, places: dict[int, int], ndim: int) -> Value:
