@@ -14,6 +14,7 @@ from hijax_sparse._type import (
     SparseMatrix,
     by_xla,
     coordinates,
+    distinct,
     each_matrix,
     is_array,
     is_sparse,
@@ -51,6 +52,7 @@ def _joined(a: SparseMatrix, b: SparseMatrix) -> SparseMatrix:
 
 def _union(matrices: Sequence[SparseMatrix]) -> tuple[SparseMatrix, list[Array]]:
     """A pattern with the places of them all, and the values of each at those places."""
+    matrices = list(map(distinct, matrices))
     pattern, found = matrices[0], [matrices[0].values]
     for b in matrices[1:]:
         room, slots = pattern.capacity, slots_of(pattern, b.rows, b.cols)
@@ -140,7 +142,7 @@ def add(op: ops.Add, left: Operand, right: Operand) -> SparseMatrix | None:
 @hijax.overload(SparseMatrix, ops.AddDiagonal)
 def add_diagonal(op: ops.AddDiagonal, a: SparseMatrix, diagonal: Array) -> SparseMatrix:
     """The stored part of the diagonal changes in place, and the rest is appended."""
-    diagonal = jnp.expand_dims(diagonal, range(a.ndim - 1))
+    a, diagonal = distinct(a), jnp.expand_dims(diagonal, range(a.ndim - 1))
     is_hit = (a.rows == a.cols) & (a.rows < a.m)
     values = a.values + masked(is_hit, _sampled(diagonal, a))
     changed = SparseMatrix(values, a.rows, a.cols, a.m, a.n)

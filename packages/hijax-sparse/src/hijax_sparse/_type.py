@@ -38,6 +38,14 @@ class SparseMatrixTy(hijax.DerivedType):
             )
         return dataclasses.replace(super().describe(), dtype=values.dtype)
 
+    def align_tangent(self, value: "SparseMatrix", tangent: "SparseMatrix") -> "SparseMatrix":
+        """The tangent's entries at the places of the value, in whatever order it stores them."""
+        moved = tangent.values
+        is_twin = tangent.rows is value.rows and tangent.cols is value.cols
+        if not is_twin and self.capacity and jnp.issubdtype(self.dtype, jnp.inexact):
+            moved = _reordered(moved, tangent.rows, tangent.cols, value.rows, value.cols)
+        return SparseMatrix(moved, value.rows, value.cols, value.m, value.n)
+
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
         dtype = "" if self.dtype == jnp.float32 else f"{self.dtype},"
         notes = f"{{{dtype}capacity={self.capacity}}}"
@@ -81,7 +89,7 @@ class SparseMatrix(hijax.HiArray):
 
     def to_coo(self) -> tuple[np.ndarray, ...]:
         """NumPy vectors of the entries' indices, one for each axis, and then of their values."""
-        values, rows, cols = map(np.asarray, hijax.unpack(self))
+        values, rows, cols = map(np.asarray, hijax.unpack(distinct(self)))
         stored = np.nonzero(rows < self.m)
         return *stored[:-1], rows[stored], cols[stored], values[stored]
 
@@ -157,6 +165,30 @@ def keeping(keep: Array, values: Array, rows: Array, cols: Array, m: int, n: int
     return SparseMatrix(masked(keep, values), rows, cols, m, n)
 
 
+def _is_blank(rows: Array, cols: Array) -> Array:
+    """For each matrix, whether it has only the place (0, 0), as a derivative has before it is aligned."""
+    return jnp.all((rows[..., :2] | cols[..., :2]) == 0, axis=-1, keepdims=True)
+
+
+def distinct(a: SparseMatrix) -> SparseMatrix:
+    """A gradient that nothing added to is blank, and so repeats its place. Make all of it padding."""
+    if a.capacity < 2:
+        return a
+    return keeping(~_is_blank(a.rows, a.cols), a.values, a.rows, a.cols, a.m, a.n)
+
+
+@jax.jit
+def _reordered(values: Array, rows: Array, cols: Array, to_rows: Array, to_cols: Array) -> Array:
+    stays = _is_blank(rows, cols) | ((rows == to_rows) & (cols == to_cols))
+
+    def looked_up() -> Array:
+        find = each_matrix(_search.find, rows)
+        slots = by_xla(find, jax.typeof(to_rows), rows, cols, to_rows, to_cols)
+        return jnp.where(stays, values, _values_at(values, slots))
+
+    return lax.cond(stays.all(), lambda: values, looked_up)
+
+
 def slots_of(a: SparseMatrix, rows: Array, cols: Array) -> Array:
     """Where `a` stores each of these places, or its capacity where it does not."""
     slots = by_xla(each_matrix(_search.find, rows), jax.typeof(rows), a.rows, a.cols, rows, cols)
@@ -166,8 +198,12 @@ def slots_of(a: SparseMatrix, rows: Array, cols: Array) -> Array:
 def values_in(a: SparseMatrix, slots: Array) -> Array:
     if not a.capacity:
         return jnp.zeros_like(slots, a.dtype)
+    return _values_at(a.values, slots)
+
+
+def _values_at(values: Array, slots: Array) -> Array:
     read = lambda values, slots: values.at[slots].get(mode="fill", fill_value=0)
-    return each_matrix(read, slots)(a.values, slots)
+    return each_matrix(read, slots)(values, slots)
 
 
 def entries_at(a: SparseMatrix, rows: Array, cols: Array) -> Array:
