@@ -11,6 +11,7 @@ from jax import lax
 import hijax
 from hijax.operations import Dot
 from hijax_testing import Case, ConformanceError, check, check_names
+from hijax_testing._subject import Mismatch, require_identical
 
 P = jax.P
 LEAKED = []
@@ -359,3 +360,48 @@ def test_export_skips_a_rule_that_needs_the_batch_size_and_says_so():
 
     [outcome] = check(product_case(batch=row_by_row), ["export"])
     assert outcome.status == "skipped" and "only for a batch of one size" in outcome.detail
+
+
+@pytest.mark.parametrize("name", ["jvp", "vjp", "finite_differences"])
+def test_a_rule_that_is_right_only_for_real_tangents(name):
+    def case(tangent):
+        twice = hijax.primitive(name="twice")(lambda z: 2 * z)
+        twice.defjvps(lambda dot, *_: 2 * tangent(dot))
+        inputs = lambda key: (jax.random.normal(key, (3,), jnp.complex64),)
+        return Case("twice", twice, inputs, lambda z: z + z)
+
+    assert check(case(lambda dot: dot), [name])[0].status == "passed"
+    with pytest.raises(ConformanceError, match="is wrong in"):
+        check(case(jnp.conj), [name])
+
+
+def test_a_type_that_has_passed_is_checked_again_on_other_values():
+    @hijax.hitype("... n")
+    class Box:
+        x: jax.Array = hijax.component("... n")
+
+        def materialize(self):
+            return self.x
+
+        def apply_tangent(self, tangent, step):
+            return Box(jnp.abs(self.x + step * tangent))
+
+    def case(sign):
+        inputs = lambda key: (Box(sign * (5 + jax.random.uniform(key, (2,)))),)
+        return Case("box", hijax.materialize, inputs, lambda x: x)
+
+    assert check(case(1), ["type_apply_tangent"])[0].status == "passed"
+    with pytest.raises(ConformanceError, match="A step of zero is wrong"):
+        check(case(-1), ["type_apply_tangent"])
+
+
+@pytest.mark.parametrize("other", [jnp.zeros((2, 1)), jnp.zeros(2, jnp.int32)], ids=str)
+def test_the_same_bits_in_another_shape_or_dtype_are_not_identical(other):
+    with pytest.raises(Mismatch):
+        require_identical("x", jnp.zeros(2), other)
+
+
+def test_a_key_among_the_arguments_is_no_fault():
+    noisy = lambda key, x: x * jax.random.normal(key, (2,))
+    case = Case("noisy", noisy, lambda key: (key, jnp.ones(2)), noisy)
+    assert [outcome.status for outcome in check(case, ["vmap", "scan"])] == ["passed"] * 2

@@ -11,7 +11,7 @@ import jax
 from packaging.utils import canonicalize_name
 
 import hijax
-from hijax_testing import _blame, _platform
+from hijax_testing import _blame, _platform, _trees
 from hijax_testing._case import Case
 from hijax_testing._checks import CHECKS, Check
 from hijax_testing._platform import NotApplicable
@@ -123,11 +123,11 @@ class _Failure(NamedTuple):
 
 
 def _run_on_types(check: Check, subject: Subject) -> _Failure | None:
-    types = [jax.typeof(value) for value in subject.hi_values(0)]
     ran, reason = False, "the case has no hi values"
-    for index, ty in enumerate(types):
-        # Cases share types, and a check that one has passed need not run again.
-        key = check.name, ty, subject.case.view, subject.rtol, subject.case.atol
+    for index, value in enumerate(subject.hi_values(0)):
+        # Cases share values, and a check that one has passed need not run again.
+        ty, case = jax.typeof(value), subject.case
+        key = check.name, ty, *_trees.contents(value), case.view, subject.rtol, case.atol
         try:
             if key not in _types_passed:
                 check.function(subject, lambda seed, n=index: subject.hi_values(seed)[n])

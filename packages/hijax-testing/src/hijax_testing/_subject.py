@@ -57,8 +57,8 @@ def require_identical(what: str, actual: Tree, expected: Tree) -> None:
     require_equal(f"The type of {what}", jax.tree.structure(left), jax.tree.structure(right))
     for got, want in zip(jax.tree.leaves(left), jax.tree.leaves(right)):
         require(not isinstance(got, jax.core.Tracer), f"{what} holds a leaked tracer: {got}")
-        same = np.asarray(got).tobytes() == np.asarray(want).tobytes()
-        require(same, f"A component of {what} changed.\n  expected: {want}\n  actual:   {got}")
+        same = _trees.contents(got) == _trees.contents(want)
+        require(same, f"A component of {what} changed.\n  expected: {want!r}\n  actual:   {got!r}")
 
 
 def _rounding(dtype: DTypeLike) -> float:

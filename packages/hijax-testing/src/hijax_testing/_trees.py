@@ -24,6 +24,10 @@ def is_float(aval: Type) -> bool:
     return aval.dtype != jax.dtypes.float0 and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
+def _is_key(x: Value) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+
+
 def components(value: Value) -> list[Any]:
     return list(jax.typeof(value).lower_val(value))
 
@@ -33,14 +37,16 @@ def is_differentiable(tree: Tree) -> bool:
     return any(is_float(aval) for ty in types for aval in ty.lo_ty())
 
 
-def random_like(types: Any, seed: int) -> Tree:
+def random_like(types: Any, seed: int, integer_size: int = 4) -> Tree:
     """Values of a tree of tangent types. They depend on the seed and the shapes alone."""
     rng = np.random.default_rng(seed)
 
     def array(aval: Type) -> Any:
         if aval.dtype == jax.dtypes.float0:
             return np.zeros(aval.shape, aval.dtype)
-        sample = rng.standard_normal(aval.shape) * (1 if is_float(aval) else 4)
+        sample = rng.standard_normal(aval.shape) * (1 if is_float(aval) else integer_size)
+        if jnp.issubdtype(aval.dtype, jnp.complexfloating):
+            sample = sample + 1j * rng.standard_normal(aval.shape)
         placed = aval.sharding.spec if any(aval.sharding.spec) else None
         return jax.device_put(np.asarray(sample).astype(aval.dtype), placed)
 
@@ -48,15 +54,27 @@ def random_like(types: Any, seed: int) -> Tree:
 
 
 def tangents(tree: Tree, seed: int = 1) -> Tree:
-    return random_like(jax.tree.map(lambda x: jax.typeof(x).to_tangent_aval(), tree), seed)
+    """Their integers are zeros, which is what a tangent holds until it meets its value."""
+    return random_like(jax.tree.map(lambda x: jax.typeof(x).to_tangent_aval(), tree), seed, 0)
 
 
 def stack(trees: Sequence[Any], axis: int = 0) -> Tree:
     """Stack like trees, component by component."""
-    join = lambda *arrays: np.stack(arrays, axis)
-    put = lambda x: x if x.dtype == jax.dtypes.float0 else jnp.asarray(x)
-    stacked = jax.tree.map(join, *map(hijax.to_arrays, trees))
-    return hijax.from_arrays(jax.tree.map(put, stacked))
+
+    def join(*arrays: Any) -> Any:
+        if _is_key(arrays[0]):
+            return jnp.stack(arrays, axis)
+        stacked = np.stack(arrays, axis)
+        return stacked if stacked.dtype == jax.dtypes.float0 else jnp.asarray(stacked)
+
+    return hijax.from_arrays(jax.tree.map(join, *map(hijax.to_arrays, trees)))
+
+
+def contents(tree: Tree) -> list[tuple[tuple[int, ...], str, bytes]]:
+    """The shape, dtype and bits of each array in a tree, components included."""
+    bits = lambda x: np.asarray(jax.random.key_data(x) if _is_key(x) else x).tobytes()
+    arrays = jax.tree.leaves(hijax.to_arrays(tree))
+    return [(np.shape(x), str(jax.typeof(x).dtype), bits(x)) for x in arrays]
 
 
 def floats(tree: Tree) -> list[Any]:
@@ -66,10 +84,11 @@ def floats(tree: Tree) -> list[Any]:
 def weighted_sum(tree: Tree) -> jax.Array:
     """A fixed linear function of every float in a tree of arrays, with unequal weights."""
     total = jnp.zeros((), jnp.float32)
-    for index, leaf in enumerate(floats(tree)):
+    parts = [x for z in floats(tree) for x in ((z.real, z.imag) if jnp.iscomplexobj(z) else (z,))]
+    for index, leaf in enumerate(parts):
         weights = np.cos(np.arange(leaf.size) * 1.7 + index).reshape(leaf.shape)
         dtype = np.promote_types(total.dtype, "f8" if jnp.finfo(leaf.dtype).bits > 32 else "f4")
-        total = total.astype(dtype) + jnp.sum(leaf.real.astype(dtype) * weights.astype(dtype))
+        total = total.astype(dtype) + jnp.sum(leaf.astype(dtype) * weights.astype(dtype))
     return total
 
 

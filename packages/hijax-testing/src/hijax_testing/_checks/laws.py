@@ -33,9 +33,8 @@ def equality(s: Subject, values: Values) -> None:
     first, second = (jax.typeof(value) for value in several(values, 2))
     require_equal("The type of a second sample", second, first)
     require_equal("The hash of an equal type", hash(second), hash(first))
-    require(
-        first != first.lo_ty()[:1] and first != jax.typeof(0.0), f"{first} equals a scalar's type."
-    )
+    arrays = [*first.lo_ty(), jax.typeof(0.0)]
+    require(all(first != aval for aval in arrays), f"{first} equals an array's type.")
     stacked = jax.typeof(_trees.stack(several(values, 2)))
     require(not first.lo_ty() or stacked != first, f"{first} equals the type of a stack of them.")
 
