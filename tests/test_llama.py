@@ -50,12 +50,12 @@ SHAPES = {
 }
 
 
-def tokenizer(by_character):
+def tokenizer(by_character, adds_space=True):
     merges = [["t", "h"], ["th", "e"], ["h", "e"]]
     if by_character:
         tokens = ["<unk>", *(f"<0x{n:02X}>" for n in range(256)), "▁", *"the"]
         replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-        steps = [{"type": "Prepend", "prepend": "▁"}, replace]
+        steps = [{"type": "Prepend", "prepend": "▁"}] * adds_space + [replace]
         stages = {"normalizer": {"type": "Sequence", "normalizers": steps}}
     else:
         printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -102,9 +102,11 @@ def test_a_model_is_the_same_after_gguf(example, folder):
     assert_array_equal(gguf.dequantize(keys.data, keys.tensor_type), ours[rows])
 
 
-@pytest.mark.parametrize("by_character", [False, True])
-def test_a_tokenizer_is_the_same_after_gguf(folder, by_character):
-    (folder / "tokenizer.json").write_text(original := tokenizer(by_character))
+@pytest.mark.parametrize(
+    "kind", [[False], [True], [True, False]], ids=["bytes", "space", "no space"]
+)
+def test_a_tokenizer_is_the_same_after_gguf(folder, kind):
+    (folder / "tokenizer.json").write_text(original := tokenizer(*kind))
     save_gguf(folder / "model.gguf", hijax.load(folder), source=folder)
     texts = original, load_model(folder / "model.gguf").tokenizer
     before, after = (tokenizers.Tokenizer.from_str(text).compile() for text in texts)
@@ -139,6 +141,7 @@ def test_the_command_reports_bytes_and_speed(example, folder, monkeypatch, capsy
         ({"num_key_value_heads": 4}, {}, r"k_proj.weight' has the shape \[16, 32\]"),
         ({"tie_word_embeddings": False}, {}, "lacks 'lm_head.weight'"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, {}, "'dynamic' rope scaling"),
+        ({"rope_scaling": {"rope_type": "linear"}}, {}, "must give factor as float"),
         ({}, {"extra": np.ones(2)}, "no place for 'extra'"),
     ],
 )

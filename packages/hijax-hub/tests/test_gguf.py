@@ -315,3 +315,8 @@ def test_mistaken_arguments(path):
         save_gguf(path, {}, metadata={**LLAMA, "nested": {"a": 1}})
     with pytest.raises(ValueError, match="up to 63 bytes"):
         save_gguf(path, {"w" * 64: jnp.ones(2)}, metadata=LLAMA)
+
+
+def test_a_big_endian_array_keeps_its_values(path):
+    save_gguf(path, {"w": np.array([1, 2], ">f4")}, metadata={"general.architecture": "llama"})
+    assert_array_equal(gguf.GGUFReader(path).tensors[0].data, [1, 2])

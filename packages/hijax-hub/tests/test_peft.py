@@ -172,3 +172,37 @@ def test_a_prefix_and_more_settings_are_written(tmp_path, normal):
     assert json.loads((tmp_path / "adapter_config.json").read_text())["revision"] == "main"
     names = safetensors.numpy.load_file(tmp_path / "adapter_model.safetensors")
     assert "base_model.model.transformer.fc.lora_A.weight" in names
+
+
+@pytest.mark.parametrize(
+    ("choice", "names"),
+    [("none", []), ("lora_only", ["q.base_layer"]), ("all", ["k", "q.base_layer"])],
+)
+def test_biases_are_written_under_pefts_names(tmp_path, normal, choice, names):
+    base = {"m.q.weight": normal(6, 8), "m.q.bias": normal(6), "m.k.bias": normal(6)}
+    tree = {name: x + 1 for name, x in base.items()}
+    tree["m.q.weight"] = lora(base["m.q.weight"], normal(6, 2), normal(2, 8))
+    save_adapters(tmp_path, tree, config={"bias": choice})
+    stored = safetensors.numpy.load_file(tmp_path / "adapter_model.safetensors")
+    assert sorted(k for k in stored if "bias" in k) == [
+        f"base_model.model.m.{n}.bias" for n in names
+    ]
+    assert_array_equal(load_adapters(tmp_path, base)["m.q.bias"], base["m.q.bias"] + bool(names))
+
+
+def test_only_a_head_or_an_embedding_may_change_its_size(adapter, normal):
+    tree = {"m.q.weight": normal(6, 8), "m.norm.weight": normal(8), "score.weight": normal(2, 8)}
+    factors = pair("m.q", normal(4, 8), normal(6, 4))
+    found = load_adapters(adapter(factors | {"score.weight": normal(5, 8)}), tree)
+    assert found["score.weight"].shape == (5, 8)
+    for name, value in ("m.norm.weight", normal(1)), ("score.weight", normal(2, 7)):
+        with pytest.raises(ValueError, match=f"'{name}' is .* but the model's is"):
+            load_adapters(adapter(factors | {name: value}), tree)
+
+
+def test_learned_positions_are_an_embedding(tmp_path, normal):
+    save_adapters(
+        tmp_path, {"m.embed_positions.weight": lora(normal(6, 8), normal(6, 2), normal(2, 8))}
+    )
+    stored = safetensors.numpy.load_file(tmp_path / "adapter_model.safetensors")
+    assert stored["base_model.model.m.embed_positions.lora_embedding_A"].shape == (2, 6)

@@ -490,3 +490,23 @@ def test_a_save_never_overwrites_its_source_or_mixes_with_shards(sharded):
         save_compressed_tensors(source, {}, source=source)
     with pytest.raises(ValueError, match="would be read too"):
         save_compressed_tensors(source, {})
+
+
+def test_a_models_own_folder_is_not_written_over(tmp_path):
+    (tmp_path / "config.json").write_text(config := '{"model_type": "llama"}')
+    with pytest.raises(ValueError, match="holds a model, whose config and weights would be lost"):
+        save_compressed_tensors(tmp_path, {"m.weight": np.ones((2, 2), "f4")})
+    assert [file.read_text() for file in tmp_path.iterdir()] == [config]
+
+
+def test_the_settings_of_a_models_text_part(tmp_path):
+    text = {"dtype": "float16", "quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": text}))
+    tensors = {"m.weight": np.ones((2, 2), jnp.float8_e4m3fn), "m.weight_scale": np.ones(1, "f4")}
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    dense = hijax.materialize(hijax.load(tmp_path))
+    assert dense["m.weight"].dtype == jnp.float16
+    save_compressed_tensors(tmp_path / "out", dense, source=tmp_path)
+    assert json.loads((tmp_path / "out/config.json").read_text()) == {
+        "text_config": {"dtype": "float16"}
+    }

@@ -147,9 +147,17 @@ def _replace(tree: dict[str, Any], stored: Mapping[str, jax.Array]) -> None:
         if "lora_" in key:
             raise ValueError(f"the tensor {key!r} is not one of a pair of LoRA factors. {_MERGE}")
         name = key.replace(".base_layer.", ".")
-        tree[short if (short := name.partition(".")[2]) in tree and name not in tree else name] = (
-            value
-        )
+        if name not in tree and (short := name.partition(".")[2]) in tree:
+            name = short
+        own = tree.get(name, value).shape
+        # A head or an embedding may have gained rows, for new tokens or labels.
+        free = int(value.ndim == 2 or name.endswith("bias"))
+        if (len(own), own[free:]) != (value.ndim, value.shape[free:]):
+            raise ValueError(
+                f"its tensor {key!r} is {list(value.shape)}, but the model's is {list(own)}. Check "
+                "that the adapter is for this model."
+            )
+        tree[name] = value
 
 
 def save_adapters(
@@ -171,7 +179,9 @@ def save_adapters(
         modules_to_save: Modules, such as "lm_head", whose tensors are to be written whole.
         fan_in_fan_out: Whether the model's weights are `[in, out]`, as GPT-2's are.
         prefix: What Transformers puts before the tree's names, such as "transformer." for GPT-2.
-        config: More entries for adapter_config.json, such as `base_model_name_or_path`.
+        config: More entries for adapter_config.json, such as `base_model_name_or_path`. With
+            `"bias": "all"` the model's biases are written too, and with "lora_only" those of the
+            adapted layers.
     """
     _files.check_arguments("save_adapters", path, tree)
     with _files.naming("save", path):
@@ -192,6 +202,13 @@ def save_adapters(
                 raise ValueError(f"the tree has no module {module!r}. Correct modules_to_save.")
             for name in names:
                 _exact.check_is_array(name, tree[name], "Leave such a module in floats")
+                tensors[_PREFIX + full(name)] = np.asarray(tree[name])
+        biases = Settings(dict(config or {})).choice("bias", ("none", "lora_only", "all"), "none")
+        for name in (name for name in tree if name.endswith(".bias") and biases != "none"):
+            module = full(name).removesuffix(".bias")
+            if module in layers:
+                tensors[f"{_PREFIX}{module}.base_layer.bias"] = np.asarray(tree[name])
+            elif biases == "all":
                 tensors[_PREFIX + full(name)] = np.asarray(tree[name])
         [((rank, alpha), _)] = collections.Counter(layers.values()).most_common(1)
         # PEFT matches a pattern at the end of a name, unless it is anchored.

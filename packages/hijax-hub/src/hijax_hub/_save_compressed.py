@@ -66,8 +66,8 @@ def save_compressed_tensors(
                 raise ValueError(f"two tensors would be named {taken[0]!r}. Leave one out.")
             tensors |= {name + suffix: part for suffix, part in parts.items()}
         settings |= config or {}
-        for stale in ("quantization", "quantization_config", "compression_config"):
-            settings.pop(stale, None)
+        settings = _unquantized(settings)
+        _check_config(pathlib.Path(path, "config.json"), settings)
         if groups:
             settings["quantization_config"] = _config(groups, tree)
         for name, value in tree.items():
@@ -93,6 +93,24 @@ def _check_folder(folder: pathlib.Path, source: PathLike | None) -> None:
         )
     if others := [file.name for file in folder.glob("*.safetensors*") if file.name != WEIGHTS]:
         raise ValueError(f"it holds {others[0]}, which would be read too. Name another folder.")
+
+
+def _unquantized(settings: Json) -> Json:
+    stale = "quantization", "quantization_config", "compression_config"
+    return {
+        key: _unquantized(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key not in stale
+    }
+
+
+def _check_config(file: pathlib.Path, settings: Json) -> None:
+    earlier = _unquantized(_files.read_json(file)) if file.is_file() else {}
+    if "model_type" in earlier and "model_type" not in settings:
+        raise ValueError(
+            "it holds a model, whose config and weights would be lost. Name another folder, and "
+            "give this one as `source`."
+        )
 
 
 def _config(groups: dict[str, list[str]], tree: Mapping[str, Any]) -> Json:

@@ -67,18 +67,18 @@ def to_metadata(config: Json) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "rope.dimension_count": width,
         "rope.freq_base": base,
     }
-    tensors = {}
+    tensors, number = {}, Settings(rope).number
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "llama3":
         # Waves that turn often within the original context keep their speed, those that turn
         # seldom slow down by the factor, and the speeds between are blended.
         frequencies = base ** -(np.arange(0, width, 2) / width)
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-        bounds = rope["low_freq_factor"], rope["high_freq_factor"]
-        speeds = np.interp(turns, bounds, (1 / rope["factor"], 1))
+        turns = number("original_max_position_embeddings") * frequencies / (2 * np.pi)
+        bounds = number("low_freq_factor"), number("high_freq_factor")
+        speeds = np.interp(turns, bounds, (1 / number("factor"), 1))
         tensors[ROPE_FACTORS] = (1 / speeds).astype(np.float32)
     elif kind == "linear":
-        values |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
+        values |= {"rope.scaling.type": kind, "rope.scaling.factor": number("factor")}
     elif kind != "default":
         raise ValueError(
             f"its config has {kind!r} rope scaling, and only linear and llama3 can be converted. "

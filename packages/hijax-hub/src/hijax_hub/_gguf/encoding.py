@@ -31,13 +31,11 @@ def choose(name: str, value: Any) -> Encoding:
     if isinstance(value, QArray):
         return _quantized(name, value)
     _exact.check_is_array(name, value, _ADVICE)
-    for kind, dtype in PLAIN.items():
-        if value.dtype.name == dtype:
-            return Encoding(
-                kind,
-                value.shape,
-                lambda: np.atleast_1d(np.asarray(value, order="C")).view(np.uint8),
-            )
+    # The name leaves out the byte order, so an array of the other order is converted.
+    dtype = value.dtype.name
+    encode = lambda: np.atleast_1d(np.asarray(value, dtype, order="C")).view(np.uint8)
+    for kind in (kind for kind, plain in PLAIN.items() if plain == dtype):
+        return Encoding(kind, value.shape, encode)
     raise ValueError(
         f"{name!r} is {value.dtype}, which GGUF lacks. Convert it to float32 or int32."
     )

@@ -22,6 +22,10 @@ class Tensor(NamedTuple):
     nbytes: int
 
 
+class _Refused(ValueError):
+    """A fault that is already explained, unlike those that the package raises."""
+
+
 class _Reader(gguf.GGUFReader):
     """The package's reader believes the sizes in a file, and would loop or allocate on a false one."""
 
@@ -29,9 +33,9 @@ class _Reader(gguf.GGUFReader):
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if self.byte_order != "I":
-            raise ValueError("it is big-endian. Convert it with the gguf-convert-endian command.")
+            raise _Refused("it is big-endian. Convert it with the gguf-convert-endian command.")
         if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
-            raise ValueError(f"it ends before its header does, {_AGAIN}")
+            raise _Refused(f"it ends before its header does, {_AGAIN}")
         return np.frombuffer(self.data, dtype, int(count), offset)
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
@@ -47,13 +51,13 @@ class _Reader(gguf.GGUFReader):
             for _ in range(count):
                 start = at + 8
                 if (at := start + int.from_bytes(data[at:start], "little")) > len(data):
-                    raise ValueError(f"it ends before its header does, {_AGAIN}")
+                    raise _Refused(f"it ends before its header does, {_AGAIN}")
                 items.append(metadata.text(data[start:at]))
         elif kind in self.gguf_scalar_to_np:
             items = self._get(at, self.gguf_scalar_to_np[kind], count)
             at += items.nbytes
         else:
-            raise ValueError("its metadata has an array of arrays, which llama.cpp does not write.")
+            raise _Refused("its metadata has an array of arrays, which llama.cpp does not write.")
         return at - orig_offs, [_Items(items, at - orig_offs)], [0], [gguf.GGUFValueType.ARRAY]
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
@@ -61,9 +65,9 @@ class _Reader(gguf.GGUFReader):
         end = 0
         for tensor in sorted(self.found, key=lambda tensor: (tensor.start, tensor.nbytes)):
             if tensor.start < end:
-                raise ValueError(f"the tensor {tensor.name!r} overlaps another, {_AGAIN}")
+                raise _Refused(f"the tensor {tensor.name!r} overlaps another, {_AGAIN}")
             if (end := tensor.start + tensor.nbytes) > len(self.data):
-                raise ValueError(
+                raise _Refused(
                     f"the tensor {tensor.name!r} ends at byte {end:,} of {len(self.data):,}, {_AGAIN}"
                 )
 
@@ -78,14 +82,14 @@ def _tensor(field: gguf.ReaderField, data_start: int) -> Tensor:
     names = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
     kind, shape = names.get(code[0], f"number {code[0]}"), tuple(reversed(sizes))
     if kind not in TYPES and kind not in PLAIN:
-        raise ValueError(
+        raise _Refused(
             f"the tensor {field.name!r} has the type {kind}, and hijax-hub reads floats and "
             f"{', '.join(TYPES)}. Use another quantization of the model, such as Q4_K_M."
         )
     block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     fits = len(shape) <= _MAX_AXES and max(shape, default=0) < 2**40
     if not fits or (shape or [1])[-1] % block or (kind in TYPES and 0 in shape):
-        raise ValueError(f"the {kind} tensor {field.name!r} has the shape {list(shape)}, {_AGAIN}")
+        raise _Refused(f"the {kind} tensor {field.name!r} has the shape {list(shape)}, {_AGAIN}")
     return Tensor(field.name, kind, shape, data_start + offset[0], math.prod(shape) // block * size)
 
 
@@ -95,9 +99,9 @@ def read(path: pathlib.Path) -> tuple[dict[str, Any], list[Tensor]]:
         raise ValueError(f"it ends before its header does, {_AGAIN}")
     try:
         reader = _Reader(path)
+    except _Refused:
+        raise
     except (KeyError, ValueError) as error:
-        if str(error).startswith(("it ", "its ", "the ")):
-            raise
         raise ValueError(f"the gguf package cannot read it ({error}), {_AGAIN}") from None
     values = {}
     for key, field in reader.fields.items():

@@ -69,12 +69,22 @@ def to_metadata(folder: pathlib.Path, size: int, given: Mapping[str, Any]) -> di
         merged = [x.replace(" ", "") if isinstance(x, str) else "".join(x) for x in model["merges"]]
         ranks = {token: rank for rank, token in enumerate(dict.fromkeys(merged))}
         values |= {"model": "llama", "scores": [-float(ranks.get(x, size)) for x in tokens]}
+        values["add_space_prefix"] = _adds_a_space(tokenizer)
     else:
         values |= {"model": "gpt2", "pre": given.get("tokenizer.ggml.pre") or _pre(tokenizer)}
     special = gguf.GGUFWriter(None, "llama")
     gguf.SpecialVocab(folder, load_merges=not by_character, n_vocab=size).add_to_gguf(special, True)
     rest = {key: x.value for key, x in special.kv_data[0].items() if key.startswith("tokenizer.")}
     return {f"tokenizer.ggml.{key}": value for key, value in values.items()} | rest
+
+
+def _adds_a_space(tokenizer: Json) -> bool:
+    first, second = (tokenizer.get(stage) or {} for stage in ("normalizer", "pre_tokenizer"))
+    for step in *first.get("normalizers", [first]), *second.get("pretokenizers", [second]):
+        scheme = step.get("prepend_scheme", "always" if step.get("add_prefix_space") else "never")
+        if step.get("type") == "Prepend" or (step.get("type") == "Metaspace" and scheme != "never"):
+            return True
+    return False
 
 
 def _pre(tokenizer: Json) -> str:

@@ -52,6 +52,9 @@ class Settings:
             raise ValueError(f"its config has {key}={value}, which must be positive. Correct it.")
         return value
 
+    def number(self, key: str) -> float:
+        return float(self.get(key, int if type(self.values.get(key)) is int else float))
+
     def sizes(self, key: str, count: int) -> tuple[int, ...]:
         found = self.get(key, list)
         if len(found) != count or not all(type(n) is int and n > 0 for n in found):
@@ -117,13 +120,14 @@ class Layer:
     @property
     def dtype(self) -> np.dtype:
         """The model's own dtype, for schemes whose scales do not tell it."""
-        name = self.config.get("dtype") or self.config.get("torch_dtype")
+        settings = Settings(self.config).updated(self.config.get("text_config")).values
+        name = settings.get("dtype") or settings.get("torch_dtype")
         return jnp.dtype(name if name in FLOATS else "bfloat16")
 
 
 def is_embedding(name: str) -> bool:
     """A file does not record its layers' classes, so Transformers' usual names must tell."""
-    pattern = r"\b(embed_tokens|embed_in|wte|wpe|shared|\w*embeddings?)(\.weight)?$"
+    pattern = r"\b(embed_tokens|embed_in|embed_positions|wte|wpe|shared|\w*embeddings?)(\.weight)?$"
     return re.search(pattern, name) is not None
 
 
