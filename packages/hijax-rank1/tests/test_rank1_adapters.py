@@ -235,3 +235,20 @@ def test_an_adapter_for_each_use_of_a_shared_weight(tied):
     for seed, layer in enumerate([attached.a, attached.b, attached.c]):
         np.testing.assert_array_equal(layer.kernel.get_value().left, pair(seed)["left"])
     assert attached.norm.mean is tied.norm.mean
+
+
+@pytest.mark.parametrize("is_pytree", [False, True], ids=["no pytree", "a cycle"])
+def test_merging_reaches_what_attaching_does(nnx, is_pytree):
+    class Model(nnx.Module, pytree=is_pytree):
+        def __init__(self):
+            self.layer = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+            self.layer.parent = nnx.data(self)
+
+    model = Model()
+    adapters = trained(init_adapters(jax.random.key(0), model, select="kernel", rank=np.int64(2)))
+    [factors] = adapters.values()
+    found = merge_adapters(attach_adapters(model, adapters)).layer.kernel.get_value()
+    assert not isinstance(found, LoRA)
+    close(
+        found, wide(model.layer.kernel.get_value()) + wide(factors["left"]) @ wide(factors["right"])
+    )

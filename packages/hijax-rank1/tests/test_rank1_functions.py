@@ -165,3 +165,10 @@ def test_a_likelihood_of_50_000_points():
     close(value, -0.5 * (y @ x + np.log(eigenvalues).sum()), 1e-5)
     close(by_u, np.outer(x, x @ u) - solve(u), 1e-3)
     close(by_noise, (x @ x - (1 / eigenvalues).sum()) / 2)
+
+
+@pytest.mark.promotes
+def test_complex_systems_are_refused():
+    a = lr.low_rank(normal(3, 1), normal(1, 3))
+    with pytest.raises(TypeError, match="solve takes real numbers, but got complex64"):
+        lr.solve(1.0, a, jnp.ones(3, jnp.complex64))

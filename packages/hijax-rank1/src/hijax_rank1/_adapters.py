@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 import hijax
@@ -42,7 +43,7 @@ def init_adapters(
             them are outputs. For Flax, that is 0 for attention's query, key and value, (0, 1) for
             its output, and (0, 1, 2) for a two-dimensional convolution.
     """
-    if not isinstance(rank, int) or rank < 1:
+    if not isinstance(rank, int | np.integer) or rank < 1:
         raise ValueError(f"The rank must be a positive integer, not {rank!r}.")
     adapters: Adapters = {}
 
@@ -122,8 +123,9 @@ def _paths(tree: Tree) -> set[str]:
         found.add(path)
         return True
 
-    hijax.map_selected(lambda _, leaf: leaf, tree, note)
-    return found
+    # The second array spares a tree without any the error for choosing nothing.
+    hijax.map_selected(lambda _, leaf: leaf, (tree, np.zeros(())), note)
+    return {path[2:] for path in found - {"1"}}
 
 
 def _text(keys: jax.tree_util.KeyPath) -> str:
@@ -155,5 +157,4 @@ def merge_adapters(tree: Tree, *, convert: Callable[[jax.Array, Any], Any] | Non
         dense, base = merged(leaf)
         return dense if convert is None else convert(dense, base)
 
-    has_arrays = any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(tree))
-    return hijax.map_selected(merge, tree, lambda *_: True) if has_arrays else tree
+    return hijax.map_selected(merge, tree, lambda *_: True) if _paths(tree) else tree

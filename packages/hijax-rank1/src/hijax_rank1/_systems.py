@@ -85,6 +85,11 @@ def _system(
     dtype = jnp.result_type(
         a.dtype, diagonal if jnp.isscalar(diagonal) else jnp.asarray(diagonal), *others
     )
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(
+            f"{function} takes real numbers, but got {dtype}. Use jnp.linalg on hijax.materialize "
+            "of the matrix or, for a complex b, solve for its two parts."
+        )
     diagonal = _broadcast(function, "diagonal", jnp.asarray(diagonal, dtype), a.shape[:-1], a)
     return diagonal, a if a.dtype == dtype else a.astype(dtype)
 
