@@ -98,3 +98,10 @@ def test_serialising_a_module(tmp_path):
     like = eqx.filter_eval_shape(eqx.nn.MLP, 8, 4, 16, 1, key=jax.random.key(1))
     found = hijax.load(tmp_path / "mlp.safetensors", like=like)
     assert eqx.tree_equal(hijax.to_arrays(found), hijax.to_arrays(mlp(0)))
+
+
+def test_a_jitted_module_shows_its_weights():
+    jitted, model = heqx.filter_jit(mlp()), hijax.materialize(mlp())
+    weights = lambda tree: jax.tree.leaves(eqx.filter(hijax.materialize(tree), eqx.is_array))
+    close(weights(jitted), weights(eqx.filter_jit(model)))
+    close(jitted(X), model(X))

@@ -168,6 +168,13 @@ def test_an_export_records_its_disabled_checks(q):
     assert_array_equal(exported.call(q), dequantize(q))
 
 
+@pytest.mark.parametrize("jit", [jax.jit, hijax.jit])
+def test_an_export_keeps_static_arguments(jit, q):
+    f = lambda rows, q, *, how: getattr(dequantize(q).reshape(rows, -1), how)(0)
+    exported = hijax.export.export(jit(f, static_argnums=0, static_argnames="how"))(2, q, how="max")
+    assert_array_equal(exported.call(q), f(2, q, how="max"))
+
+
 def test_a_batch_axis_moves_to_where_it_is_asked_for():
     @hijax.primitive
     def same(x):

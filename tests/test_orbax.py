@@ -140,3 +140,9 @@ def test_a_tied_nnx_model(checkpointer, tmp_path):
     np.testing.assert_array_equal(hijax.lift(found)(W), hijax.lift(model)(W))
     with pytest.raises(ValueError, match="'layers/1/kernel/value'"):
         checkpointer.restore(tmp_path / "a", jax.tree.map(lambda x: x, model))
+
+
+@pytest.mark.filterwarnings("error:.*records no types")
+def test_a_missing_checkpoint_is_not_taken_for_an_untyped_one(tmp_path):
+    with Checkpointer() as checkpointer, pytest.raises(FileNotFoundError):
+        checkpointer.restore(tmp_path / "absent", {"w": weight()})

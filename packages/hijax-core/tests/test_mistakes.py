@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import hijax
@@ -200,3 +201,16 @@ def test_a_result_that_hides_its_varying_axes_cannot_be_differentiated(hijax_mes
 def test_an_unsupported_jax_names_the_range(unsupported):
     with pytest.raises(ImportError, match=f"supports JAX 0.10.2 to 0.12.x, but JAX {unsupported}"):
         version.parse(unsupported)
+
+
+def test_a_size_that_is_no_integer():
+    @hijax.hitype("n")
+    class Padded:
+        data: jax.Array = hijax.component("k")
+        n: int
+
+    assert jax.typeof(Padded(jnp.ones(2), np.int64(3))).shape == (3,)
+    with pytest.raises(
+        TypeError, match="Padded.n is an axis's size, so it must be an int, not 3.0"
+    ):
+        Padded(jnp.ones(2), 3.0)

@@ -1,6 +1,7 @@
 """`load(path, like=...)`, and checkpoints in other libraries."""
 
 import collections
+import functools
 
 import equinox as eqx
 import jax
@@ -201,3 +202,29 @@ def test_orbax_through_to_arrays(tmp_path):
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "step", hijax.to_arrays(build(W + 1)))
     assert_same(hijax.from_arrays(restored), build(W))
+
+
+class Scales:
+    def __init__(self, by):
+        self.by = by
+
+    def __call__(self, x):
+        return self.by(x) if callable(self.by) else self.by * x
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        Scales,
+        lambda w: Scales(Scales(w)),
+        lambda w: Scales(w).__call__,
+        lambda w: functools.partial(Scales(w)),
+    ],
+    ids=["an object", "nested", "a method", "a partial"],
+)
+def test_arrays_inside_a_callable_are_never_dropped(path, hide):
+    layer = collections.namedtuple("Layer", "f")
+    hijax.save(path, layer(hide(2.0)))
+    assert hijax.load(path, like=layer(hide(2.0))).f(3.0) == 6
+    with pytest.raises(TypeError, match="register its class as a pytree"):
+        hijax.save(path, layer(hide(jnp.ones(2))))

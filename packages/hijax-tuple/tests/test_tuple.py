@@ -128,3 +128,8 @@ def test_a_step_moves_each_element_and_keeps_its_integers():
     picked, (moved, count) = jax.jit(hijax.apply_tangent)(tup, gradient, -0.5)
     assert (picked.weight, picked.index, count) == (-1, 2, 7)
     assert (moved == x - 1).all()
+
+
+def test_a_tuple_without_a_shape_says_why():
+    with pytest.raises(AttributeError, match="share no leading axis"):
+        _ = jax.typeof(make_tup(jnp.ones(2), jnp.ones(3))).shape

@@ -94,20 +94,23 @@ def filter_jit(fun: Callable[..., Any] | None = None, *, donate: _Donate = "none
         raise ValueError(f"`donate` must be one of {list(_DONATED)}, not {donate!r}.")
     if fun is None:
         return functools.partial(filter_jit, donate=donate)
+    run = functools.partial(_run_jitted, inspect.signature(fun), donate)
+    if any(map(is_array, jax.tree.leaves(fun))):
+        return eqx.Partial(run, fun)  # A model may hold it, and filters must find its weights.
+    return functools.wraps(fun, updated=())(lambda *args, **kwargs: run(fun, *args, **kwargs))
+
+
+def _run_jitted(
+    signature: inspect.Signature, donate: _Donate, fun: Tree, /, *args: Tree, **kwargs: Tree
+) -> Tree:
     compiled = _compiler(getattr(fun, "__name__", type(fun).__name__), _DONATED[donate])
-    signature = inspect.signature(fun)
-
-    @functools.wraps(fun, updated=())
-    def jitted(*args: Tree, **kwargs: Tree) -> Tree:
-        bound = signature.bind(*args, **kwargs)
-        parts = map(_Filtered.of, (fun, bound.args[:1], (bound.args[1:], bound.kwargs)))
-        if not donate.startswith("all"):
-            return compiled(*parts).whole()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            return compiled(*parts).whole()
-
-    return jitted
+    bound = signature.bind(*args, **kwargs)
+    parts = map(_Filtered.of, (fun, bound.args[:1], (bound.args[1:], bound.kwargs)))
+    if not donate.startswith("all"):
+        return compiled(*parts).whole()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        return compiled(*parts).whole()
 
 
 def _differentiating(

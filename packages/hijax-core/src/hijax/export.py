@@ -9,7 +9,8 @@ import jax
 
 from hijax._adapter import values
 from hijax._adapter.values import Tree, Type
-from hijax._jit.jitted import jit
+from hijax._jit.arguments import Arguments
+from hijax._jit.jitted import choices_of, jit
 from hijax._jit.stages import abstract_value
 from hijax._protocol import lowering
 from hijax._storage import contents, encoding
@@ -52,18 +53,29 @@ def export(
     platforms: Sequence[str] | None = None,
     disabled_checks: Sequence[jax.export.DisabledSafetyCheck] = (),
 ) -> Callable[..., Exported]:
-    """`jax.export.export`. The function need not be jitted, and a hi argument may be its type."""
+    """`jax.export.export`. The function need not be jitted, and a hi argument may be its type.
 
-    def of_arrays(*args: Tree, **kwargs: Tree) -> Tree:
-        args, kwargs = from_arrays((args, kwargs))
-        return to_arrays(jit(fun_jit)(*args, **kwargs))
-
-    of_arrays.__name__ = getattr(fun_jit, "__name__", "function")
-    jitted = jax.jit(of_arrays)
-    exporter = jax.export.export(jitted, platforms=platforms, disabled_checks=disabled_checks)
+    As there, the exported function does not take the static arguments again.
+    """
+    choices = choices_of(fun_jit)
 
     def for_arguments(*args: Tree, **kwargs: Tree) -> Exported:
-        args, kwargs = to_arrays(jax.tree.map(abstract_value, (args, kwargs)))
+        static, args, kwargs = choices.take_static(args, kwargs)
+        call = Arguments(jax.tree.structure((args, kwargs)), static)
+
+        @jit
+        def on_leaves(*leaves: Tree) -> Tree:
+            args, kwargs = call.filled(leaves)
+            return fun_jit(*args, **kwargs)
+
+        def of_arrays(*args: Tree, **kwargs: Tree) -> Tree:
+            return to_arrays(on_leaves(*jax.tree.leaves(from_arrays((args, kwargs)))))
+
+        of_arrays.__name__ = getattr(fun_jit, "__name__", "function")
+        exporter = jax.export.export(
+            jax.jit(of_arrays), platforms=platforms, disabled_checks=disabled_checks
+        )
+        args, kwargs = to_arrays(jax.tree.map(abstract_value, (call.without_static(args), kwargs)))
         return Exported(exporter(*args, **kwargs))
 
     return for_arguments
@@ -106,7 +118,7 @@ def _write_kind(kind: _Kind) -> bytes:
 
 
 def _read_kind(data: bytes) -> _Kind:
-    return _Kind(NamedTypes()._type(contents.read_type(json.loads(data)), "an exported value"))
+    return _Kind(NamedTypes().rebuild(contents.read_type(json.loads(data)), "an exported value"))
 
 
 jax.export.register_pytree_node_serialization(

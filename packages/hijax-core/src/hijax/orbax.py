@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 
 from hijax import _graphs
 from hijax._adapter import values
-from hijax._adapter.values import Tree, Type
+from hijax._adapter.values import Tree
 from hijax._protocol import lowering
 from hijax._protocol.lowering import is_hi
 from hijax._storage import contents, dtypes, encoding, paths, template
@@ -92,9 +92,17 @@ class Checkpointer(ocp.StandardCheckpointer):
             return _joined(super().restore(directory, strict=strict), saved or {})
         plain = _without_objects(like)
         target = jax.tree.map(_as_target, plain)
-        _check_types(saved, _named_leaves(target), directory)
+        wanted = _named_leaves(target)
+        if saved is not None:
+            _check_types(saved, wanted, directory)
         restored = super().restore(directory, target, strict=strict)
-        join = lambda leaf, found: found if _hi_type(leaf) is None else from_arrays(found)
+        if saved is None and any(isinstance(leaf, Arrays) for leaf in wanted.values()):
+            warnings.warn(
+                f"{directory} records no types, so those of the template are taken on trust. Save "
+                "it again with hijax.orbax.Checkpointer to have them checked.",
+                stacklevel=2,
+            )
+        join = lambda leaf, found: found if template.hi_type(leaf) is None else from_arrays(found)
         result = jax.tree.map(join, plain, restored)
         return result if plain is like else _with_objects(like, result)
 
@@ -124,10 +132,6 @@ def _read_record(record: object, types: NamedTypes) -> tuple[_Name, Any]:
     raise ValueError("its record of types is damaged.")
 
 
-def _hi_type(leaf: object) -> Type:
-    return values.typeof(leaf) if is_hi(leaf) else leaf if lowering.is_hi_type(leaf) else None
-
-
 def _as_arrays(leaf: object) -> object:
     if not is_hi(leaf):
         return leaf
@@ -136,7 +140,7 @@ def _as_arrays(leaf: object) -> object:
 
 
 def _as_target(leaf: object) -> object:
-    if (ty := _hi_type(leaf)) is None or is_hi(leaf):
+    if (ty := template.hi_type(leaf)) is None or is_hi(leaf):
         return _as_arrays(leaf)
     pairs = zip(ty.lo_ty(), template.component_shardings(ty, leaf))
     parts = (jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=where) for aval, where in pairs)
@@ -153,16 +157,8 @@ def _named_leaves(tree: object) -> dict[_Name, Any]:
 
 
 def _check_types(
-    saved: Mapping[_Name, Any] | None, wanted: Mapping[_Name, Any], directory: object
+    saved: Mapping[_Name, Any], wanted: Mapping[_Name, Any], directory: object
 ) -> None:
-    if saved is None:
-        if any(isinstance(leaf, Arrays) for leaf in wanted.values()):
-            warnings.warn(
-                f"{directory} records no types, so those of the template are taken on trust. Save "
-                "it again with hijax.orbax.Checkpointer to have them checked.",
-                stacklevel=3,
-            )
-        return
     for name, leaf in wanted.items():
         found, expected = saved.get(name), leaf.type if isinstance(leaf, Arrays) else None
         if found != expected:

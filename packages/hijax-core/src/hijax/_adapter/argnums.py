@@ -47,3 +47,9 @@ def arity(function: Callable[..., object]) -> int | None:
     if any(p.kind is p.VAR_POSITIONAL for p in parameters):
         return None
     return sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
+
+
+def static_options(function: Callable[..., object]) -> tuple[Numbers, Names]:
+    """`static_argnums` and `static_argnames`, if this is a result of `jax.jit`."""
+    info = getattr(function, "_jit_info", None)
+    return (info.static_argnums, info.static_argnames) if info else ((), ())

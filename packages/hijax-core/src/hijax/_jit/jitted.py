@@ -12,7 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVa
 
 import jax
 
-from hijax._adapter import tracing, values
+from hijax._adapter import argnums, tracing, values
 from hijax._adapter.values import Tree
 from hijax._components.opened import open_tree
 from hijax._jit.arguments import Arguments, Choices, Static
@@ -225,3 +225,13 @@ class Jitted(Generic[P, R]):
         """Forget everything that was traced and compiled."""
         self._compiled.clear()
         self._plain.clear_cache()  # type: ignore[attr-defined]
+
+
+def choices_of(fun: Callable[..., object]) -> Choices:
+    """The static parameters of a function from `hijax.jit` or `jax.jit`. Any other has none."""
+    if isinstance(fun, Jitted):
+        return fun._choices
+    numbers, names = argnums.static_options(fun)
+    return Choices(
+        fun, static_argnums=numbers, static_argnames=names, donate_argnums=(), donate_argnames=()
+    )

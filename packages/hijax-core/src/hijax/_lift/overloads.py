@@ -106,7 +106,7 @@ def _from_hooks(
     if isinstance(operation, operations.Function):
         return
     for plugin, hook in hooks:
-        if not operation._is_original and _takes_anything(hook, types):
+        if not operation._is_basic and _takes_anything(hook, types):
             continue
         if (function := hook(operation=operation, operand_types=types)) is not None:
             yield f"plugin {plugin}", function

@@ -65,8 +65,8 @@ class Site:
         )
         result = jax.tree.map(lambda x: Lazy(x, origin) if lowering.is_hi(x) else x, answer.result)
         stacks.trace_back(operation, settled, result)
-        is_as_released = answer.rule == overloads.BY_CORE and operation._is_original
-        return result if is_as_released else made_by(operation, result)
+        only_moved = answer.rule == overloads.BY_CORE and operation._is_basic
+        return result if only_moved else made_by(operation, result)
 
     @contextlib.contextmanager
     def _watching(self, lazies: Sequence[Lazy]) -> Iterator[None]:

@@ -27,7 +27,7 @@ class NamedTypes:
 
     def build(self, stored: StoredType, components: Sequence[Any], where: str) -> Type:
         """Rebuild a type, and check that it lowers to the dtypes and shapes of `components`."""
-        ty = self._type(stored, where)
+        ty = self.rebuild(stored, where)
         expected = [(dtypes.name_of(aval.dtype), tuple(aval.shape)) for aval in ty.lo_ty()]
         found = [(part.dtype, part.shape) for part in components]
         if expected != found:
@@ -37,14 +37,15 @@ class NamedTypes:
             )
         return ty
 
-    def _type(self, stored: StoredType, where: str) -> Type:
+    def rebuild(self, stored: StoredType, where: str) -> Type:
+        """The type from its name and parameters."""
         if stored.name not in self.classes:
             raise ValueError(f"{where} has the type {stored.name[:200]!r}, {_lack(stored.name)}")
 
         def visit(_: paths.Path, leaf: object) -> object:
             if isinstance(leaf, StoredArrayType):
                 return values.ShapedArray(leaf.shape, _held_by_jax(leaf.dtype, where))
-            return self._type(leaf, where) if isinstance(leaf, StoredType) else leaf
+            return self.rebuild(leaf, where) if isinstance(leaf, StoredType) else leaf
 
         cls, params = self.classes[stored.name], paths.map_leaves(visit, stored.params)
         try:

@@ -1,7 +1,9 @@
 """Taking pytrees apart one level at a time, and naming their leaves."""
 
 import enum
+import functools
 import itertools
+import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -112,6 +114,19 @@ def is_code(leaf: object) -> bool:
         return True
     if not callable(leaf) or is_hi(leaf):
         return False
-    attributes = list(getattr(leaf, "__dict__", {}).values())
-    held = [*attributes, getattr(leaf, "args", ()), getattr(leaf, "keywords", ())]
-    return not any(isinstance(x, jax.Array | np.ndarray) or is_hi(x) for _, x in leaves(held))
+    return not _holds_arrays(leaf, {})
+
+
+def _holds_arrays(leaf: object, seen: dict[int, object]) -> bool:
+    if isinstance(leaf, jax.Array | np.ndarray) or is_hi(leaf):
+        return True
+    if id(leaf) in seen or isinstance(leaf, type | enum.Enum | types.ModuleType):
+        return False
+    seen[id(leaf)] = leaf
+    held = list(getattr(leaf, "__dict__", {}).values())
+    if isinstance(leaf, functools.partial):
+        held += leaf.func, leaf.args, leaf.keywords
+    # A pytree's own method belongs to the model, whose arrays are saved under their own paths.
+    if isinstance(leaf, types.MethodType) and branch(leaf.__self__) is None:
+        held.append(leaf.__self__)
+    return any(_holds_arrays(x, seen) for _, x in leaves(held))

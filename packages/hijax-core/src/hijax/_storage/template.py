@@ -48,13 +48,14 @@ def _some(found: list[Path]) -> str:
     return ", ".join(listed) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
 
 
-def _hi_type(leaf: object) -> Type:
+def hi_type(leaf: object) -> Type:
+    """That of a template's leaf, which may be a hi value or its type. Otherwise None."""
     return values.typeof(leaf) if is_hi(leaf) else leaf if lowering.is_hi_type(leaf) else None
 
 
 def _outline(leaf: object) -> str:
     """What a leaf of the file and its template must share."""
-    if (ty := _hi_type(leaf)) is not None:
+    if (ty := hi_type(leaf)) is not None:
         if stands_for_array(ty):
             return f"shape {tuple(lowering.dense_type(ty).shape)}"
         return f"a {type(ty).__name__} with components of shapes {[a.shape for a in ty.lo_ty()]}"
@@ -85,7 +86,7 @@ def form(stored: StoredArray, like: object) -> str:
 
 def sharding(like: Value) -> jax.sharding.Sharding | None:
     """Where the array that `like` is, or stands for, is placed. None leaves that to JAX."""
-    if (ty := _hi_type(like)) is None:
+    if (ty := hi_type(like)) is None:
         if isinstance(like, jax.Array) and not isinstance(like, values.Tracer):
             return like.sharding if like.committed else None
         return _concrete(getattr(like, "sharding", None))
@@ -105,7 +106,7 @@ def sharding(like: Value) -> jax.sharding.Sharding | None:
 
 def component_shardings(ty: Type, like: Value) -> list[Any]:
     """Where the components of a value of type `ty` go, for it to be placed as `like` is."""
-    own = _hi_type(like)
+    own = hi_type(like)
     if type(own) is type(ty) and [a.shape for a in own.lo_ty()] == [a.shape for a in ty.lo_ty()]:
         return _own_shardings(like)
     return placement.spread(ty, sharding(like), 0)[0]

@@ -171,7 +171,7 @@ class HiType(values.HiType):
         arrays. By default a type that has any `@overload` keeps its values, and any other only those
         that `Dot`, `Transpose`, `Cast`, `Reshape`, `Slice`, `Take`, `Scale` or `Add` made.
         """
-        return not (operation._is_original or hasattr(type(self), "_overloads"))
+        return not (operation._is_basic or hasattr(type(self), "_overloads"))
 
     def to_json(self) -> Any:
         """The type's parameters for `hijax.save`: JSON data, in which types may also appear."""
@@ -258,6 +258,8 @@ class HiType(values.HiType):
             return np.dtype(object)
         if name == "mat":
             return values.manual_axis_type(varying_axes(self))
+        if hasattr(type(self), name):  # A property has failed, and its own error says why.
+            return object.__getattribute__(self, name)
         if name in _field_names:
             return unreadable_component(name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from hijax._adapter import values
@@ -64,7 +65,9 @@ def match(
 ) -> Layout:
     """Check the components' shapes against their declared axes, and find the value's shape."""
     sizes: dict[str, tuple[Any, str]] = {
-        name: (size, f"the field `{name}`") for name, size in static.items() if type(size) is int
+        name: (int(size), f"the field `{name}`")
+        for name, size in static.items()
+        if type(size) is int or isinstance(size, np.integer)
     }
     axes = []
     for (field, pattern), shape in zip(patterns.items(), shapes):
@@ -81,6 +84,10 @@ def match(
         named = [extra + value.names.index(n) if n in value.names else None for n in pattern.names]
         axes.append((*range(extra), *named))
     batch = sizes["..."][0]
+    for name in (name for name in value.names if name not in sizes):
+        raise TypeError(
+            f"{owner}.{name} is an axis's size, so it must be an int, not {static[name]!r}."
+        )
     shape = (*batch, *(sizes[name][0] for name in value.names))
     return Layout(shape, dtype, tuple(axes), len(batch), frozenset(range(len(batch))))
 

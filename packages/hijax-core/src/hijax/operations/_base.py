@@ -37,8 +37,8 @@ class Operation:
 
     # Whether a result has an entry for each entry that it reads, so that an array is a dense copy.
     _keeps_entries: ClassVar[bool] = True
-    # Whether hooks that were written for hijax-core 0.1.0 know of it.
-    _is_original: ClassVar[bool] = False
+    # Whether it is one of the few that every hook knows, even one written for hijax-core 0.1.0.
+    _is_basic: ClassVar[bool] = False
 
     if TYPE_CHECKING:
         __call__: Callable[..., Tree]

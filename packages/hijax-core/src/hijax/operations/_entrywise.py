@@ -18,7 +18,7 @@ class Cast(Operation):
 
     dtype: DTypeLike
 
-    _is_original = True
+    _is_basic = True
 
     def __call__(self, x: Value) -> jax.Array:
         return lax.convert_element_type(x, self.dtype)
@@ -32,7 +32,7 @@ class Cast(Operation):
 class Scale(Operation):
     """A product with the second operand, a scalar of the same dtype."""
 
-    _is_original = True
+    _is_basic = True
 
     def __call__(self, x: Value, factor: Value) -> jax.Array:
         return lax.mul(x, factor)
@@ -61,7 +61,7 @@ class ScaleAxis(Operation):
 class Add(Operation):
     """The sum of two operands of the same shape and dtype."""
 
-    _is_original = True
+    _is_basic = True
 
     def __call__(self, left: Value, right: Value) -> jax.Array:
         return lax.add(left, right)

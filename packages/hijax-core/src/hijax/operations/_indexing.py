@@ -23,7 +23,7 @@ class Slice(Operation):
     stop: Axes
     step: Axes
 
-    _is_original = True
+    _is_basic = True
 
     def __call__(self, x: Value) -> jax.Array:
         return lax.slice(x, self.start, self.stop, self.step)
@@ -41,7 +41,7 @@ class Take(Operation):
 
     axis: int
 
-    _is_original = True
+    _is_basic = True
 
     def __call__(self, x: Value, indices: Value) -> jax.Array:
         return jnp.take(x, indices, axis=self.axis, mode="clip")

@@ -17,7 +17,7 @@ class Transpose(Operation):
 
     permutation: Axes
 
-    _is_original = True
+    _is_basic = True
 
     def __call__(self, x: Value) -> jax.Array:
         return lax.transpose(x, self.permutation)
@@ -34,7 +34,7 @@ class Reshape(Operation):
 
     shape: Axes
 
-    _is_original = True
+    _is_basic = True
 
     def __call__(self, x: Value) -> jax.Array:
         return lax.reshape(x, self.shape)
