@@ -149,3 +149,19 @@ def test_a_model_that_llama_cpp_could_not_run_is_not_written(folder, config, wei
     (folder / "config.json").write_text(json.dumps(CONFIG | config))
     with pytest.raises(ValueError, match=message):
         save_gguf(folder / "model.gguf", hijax.load(folder) | weights, source=folder)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "nf4"])
+def test_the_example_quantizes_to_each_kind_of_format(example, folder, format):
+    weights = example.quantized(hijax.load(folder), format)
+    assert weights["model.layers.0.self_attn.k_proj.weight"].format_name == format
+
+
+def test_a_name_on_the_hub_is_not_a_path():
+    with pytest.raises(FileNotFoundError, match="snapshot_download"):
+        load_model("owner/model")
+
+
+def test_a_file_that_is_gguf_only_by_its_name(folder):
+    with pytest.raises(ValueError, match="no GGUF file of a model"):
+        load_model((folder / "model.safetensors").rename(folder / "model.gguf"))

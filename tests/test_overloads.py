@@ -294,6 +294,35 @@ def test_a_rule_reads_the_fields_of_a_type_with_dense_tangents():
     agrees(lambda a, x: jnp.sin(x @ a), Codes(rows(4, 3).codes), normal(2, 4))
 
 
+def upper(rule, **options):
+    @hijax.hitype("... m n", **options)
+    class Upper:
+        full: jax.Array = hijax.component("... m n")
+        materialize = lambda self: jnp.triu(self.full)
+
+    hijax.overload(Upper, ops.MatMul)(lambda op, a, columns: rule(jnp.triu(a.full), columns))
+    return Upper
+
+
+@pytest.mark.parametrize("options", [{"tangent": "self"}, {}], ids=["own tangent", "dense tangent"])
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_matmul_rule_serves_the_transposed_product(options, dtype):
+    full, x = normal(3, 5, dtype=dtype), normal(2, 3, dtype=dtype)
+    a = upper(jnp.matmul, **options)(full * (1 + 2j if dtype == "complex64" else 1))
+    for f in (lambda a, x: x @ a), (lambda a, x: a.T @ x.T):
+        size = lambda f: lambda a, x: jnp.abs(f(a, x)).sum()
+        found = jax.jit(jax.value_and_grad(size(hijax.lift(f, strict=True)), 1))(a, x)
+        expected = jax.value_and_grad(size(f), 1)(jnp.triu(a.full), x)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), found, expected)
+
+
+def test_a_matmul_rule_that_is_not_linear_is_not_transposed():
+    a, x = upper(lambda a, x: a @ jnp.round(x))(normal(3, 3)), normal(3)
+    close(hijax.lift(jnp.matmul)(x, a), x @ jnp.triu(a.full))
+    with pytest.raises(hijax.MaterializationError, match="no rule takes Dot or TransposedMatMul"):
+        hijax.lift(jnp.matmul, strict=True)(x, a)
+
+
 @hijax.hitype("... m n")
 class Whole:
     codes: jax.Array = hijax.component("... m n")

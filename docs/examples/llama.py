@@ -1,5 +1,6 @@
 """Generate text with a Llama whose weights stay quantized.
 
+    pip install huggingface_hub "tokenizers>=1"
     python docs/examples/llama.py [MODEL] [--prompt TEXT] [--format int4]
 
 MODEL is a GGUF file, a folder, a name on the Hugging Face Hub, or NAME/FILE.gguf there. A name on
@@ -51,13 +52,12 @@ def download(repository, *patterns):
 
 def quantized(weights, format):
     """Projections in groups of 32, as llama.cpp has them, and the embeddings in int8."""
-    options = {"axis": -1, "group_size": 32}
-    if not format.startswith("mx"):
-        options["scale_dtype"] = "float16"
-    calibration = "signed" if format.startswith(("int", "iq")) else "absmax"
-    weights = quantize_tree(weights, format, select=PROJECTIONS, calibration=calibration, **options)
-    options["scale_dtype"] = "float16"
-    return quantize_tree(weights, "int8", select=ENDS, **options)
+    groups = {"group_size": 32, "scale_dtype": "float16"}
+    options = {} if format.startswith(("mx", "nv")) else groups  # Those formats fix their own.
+    if format.startswith(("int", "iq")):
+        options = options | {"calibration": "signed"}
+    weights = quantize_tree(weights, format, select=PROJECTIONS, axis=-1, **options)
+    return quantize_tree(weights, "int8", select=ENDS, axis=-1, **groups)
 
 
 @functools.partial(hijax.jit, static_argnums=0, donate_argnums=3)

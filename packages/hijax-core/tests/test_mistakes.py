@@ -214,3 +214,27 @@ def test_a_size_that_is_no_integer():
         TypeError, match="Padded.n is an axis's size, so it must be an int, not 3.0"
     ):
         Padded(jnp.ones(2), 3.0)
+
+
+def test_a_field_of_an_array():
+    @hijax.hitype("n", tangent="self")
+    class Wrapped:
+        numbers: jax.Array = hijax.component("n")
+        materialize = lambda self: self.numbers
+
+    with pytest.raises(
+        AttributeError, match=r"first reads `.numbers` of a float32\[2\].*pass a hi value"
+    ):
+        hijax.primitive(name="first")(lambda x: x.numbers[0])(jnp.ones(2))
+    with pytest.raises(AttributeError, match="Inside hijax.lift a hi value is an array.*unpack"):
+        hijax.lift(lambda x: x.numbers)(Wrapped(jnp.ones(2)))
+
+
+def test_a_list_of_names_to_select():
+    with pytest.raises(TypeError, match="`select` is a regular expression"):
+        hijax.map_selected(lambda _, x: x, {"up": jnp.ones(2)}, ["up"])
+
+
+def test_saving_under_the_name_of_another_format(tmp_path):
+    with pytest.warns(UserWarning, match="safetensors file, despite its name.*save_gguf"):
+        hijax.save(tmp_path / "model.gguf", {"w": jnp.ones(2)})

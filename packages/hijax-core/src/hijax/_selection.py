@@ -65,6 +65,10 @@ def _apply(f: Callable[[str, Any], Any], path: str, leaf: object) -> object:
 def is_selected(select: Any, path: str, leaf: Value) -> bool:
     if callable(select):
         return bool(select(path, leaf))
+    if not isinstance(select, str | re.Pattern):
+        raise TypeError(
+            f'`select` is a regular expression, such as "up|down", or a function, not {select!r}.'
+        )
     try:
         return any(re.search(select, name) for name in (path, path.removesuffix("/value")))
     except re.error as error:

@@ -36,10 +36,20 @@ def load_model(path: PathLike) -> Model:
     every format, and PEFT's adapters fit. For a file's own names, or `like=`, use `hijax.load`.
     """
     path = pathlib.Path(path)
+    if not path.exists():
+        raise FileNotFoundError(
+            f"There is no file or folder {path}. For a name on the Hub, download it first, and pass "
+            "what huggingface_hub.snapshot_download(name) returns."
+        )
     metadata = hijax.read_contents(path).metadata
     if reading.is_gguf(path):
         with _files.naming("load", path):
-            architectures.known(metadata.get("general.architecture"))
+            if "general.architecture" not in metadata:
+                raise ValueError(
+                    "it is no GGUF file of a model, since it names no architecture. hijax.load "
+                    "reads its tensors, and save_gguf writes a model."
+                )
+            architectures.known(metadata["general.architecture"])
             return _from_gguf(hijax.load(path), dict(metadata))
     if not path.is_dir() and path.suffix != ".json":
         raise ValueError(f"Cannot load {path}: it has no config. Give the folder that holds it.")

@@ -32,10 +32,11 @@ class WrongValues(Mismatch):
         return "\n".join(filter(None, self.args))
 
 
-_TOLERANCE_ADVICE = (
-    "If this is rounding error, raise the Case's `rtol` or `atol`. A lossy operation needs a "
-    "`reference` that rounds in the same way, and a `surrogate` for its derivatives."
+_LOSSY_ADVICE = (
+    "A lossy operation needs a `reference` that rounds in the same way, and a `surrogate` for its "
+    "derivatives."
 )
+_TOLERANCE_ADVICE = f"If this is rounding error, raise the Case's `rtol` or `atol`. {_LOSSY_ADVICE}"
 
 
 def require(condition: Any, message: str) -> None:
@@ -221,9 +222,11 @@ class Subject:
     ) -> None:
         if jnp.issubdtype(expected.dtype, jnp.inexact):
             x, y = actual.astype(complex), expected.astype(complex)
-            allowed = self.case.atol + rtol * np.abs(y[np.isfinite(y)]).max(initial=0)
+            size = np.abs(y[np.isfinite(y)]).max(initial=0)
+            allowed = self.case.atol + rtol * size
             same = np.isclose(x, y, rtol=0, atol=allowed, equal_nan=True)
-            advice = _TOLERANCE_ADVICE
+            is_near = np.allclose(x, y, rtol=0, atol=size / 4, equal_nan=True)
+            advice = _TOLERANCE_ADVICE if is_near else _LOSSY_ADVICE
         else:
             allowed, same, advice = 0, actual == expected, ""
         if not same.all():

@@ -1,8 +1,9 @@
 """`lift`: tracing a function on arrays, and running it on the hi values that they stand in for."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -86,7 +87,7 @@ def _call_lazily(
 
     def traced(*arrays: Value) -> _Results:
         given = dict(zip(places, arrays))
-        with stand_ins.tracing_for(_Lifting(arrays, inputs)):
+        with stand_ins.tracing_for(_Lifting(arrays, inputs)), _explaining_fields(arrays):
             return _Results.of(
                 function(tree.unflatten(given.get(*pair) for pair in enumerate(leaves)))
             )
@@ -96,6 +97,19 @@ def _call_lazily(
         outputs = list(map(_handed_back, fusion.evaluate(staged.program, inputs)))
     outputs = sharing.unshared(outputs, [x.value for x in inputs])
     return staged.structure.unflatten(outputs).whole()
+
+
+@contextlib.contextmanager
+def _explaining_fields(arrays: Sequence[Value]) -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        if any(error.obj is x for x in arrays):
+            error.add_note(
+                f"Inside hijax.lift a hi value is an array, which has no `.{error.name}`. Read a "
+                "component in a primitive or with hijax.unpack, and get the value with hijax.unlift."
+            )
+        raise
 
 
 @jax.tree_util.register_pytree_node_class

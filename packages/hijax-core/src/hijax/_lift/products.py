@@ -151,11 +151,15 @@ def _matrix_side(op: ops.Dot, types: Sequence[Type]) -> int | None:
         return None
     matrix = dense[sides[0]]
     is_plain = not any(any(values.partitions(ty)) for ty in dense)
-    has_rule = any(rule.takes(ops.MatMul()) for rule in overloads.rules_for(types))
+    has_rule = any(rule.takes(_matmul(op, sides[0])) for rule in overloads.rules_for(types))
     with jax.numpy_dtype_promotion("standard"):
         common = jnp.promote_types(*(ty.dtype for ty in dense))
     fits = matrix.ndim == 2 and op.dtype == common == matrix.dtype
     return sides[0] if is_plain and has_rule and fits else None
+
+
+def _matmul(op: ops.Dot, side: int) -> ops.Operation:
+    return (ops.TransposedMatMul if op.contracting[side] == (0,) else ops.MatMul)(op.precision)
 
 
 def _as_matmul(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Value:
@@ -163,8 +167,8 @@ def _as_matmul(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Value:
     if (side := _matrix_side(op, types)) is None:
         return None
     x = jnp.moveaxis(operands[1 - side], op.contracting[1 - side][0], 0).astype(op.dtype)
-    matmul = ops.MatMul(op.contracting[side] == (0,), op.precision)
-    result = site.attempt(matmul, operands[side], x.reshape(len(x), math.prod(x.shape[1:])))
+    columns = x.reshape(len(x), math.prod(x.shape[1:]))
+    result = site.attempt(_matmul(op, side), operands[side], columns)
     if result is None:
         return None
     result = site.force(result)

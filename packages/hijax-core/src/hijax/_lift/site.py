@@ -17,7 +17,13 @@ from hijax._lift.lazy import Lazy, Origin, Returned
 from hijax._protocol import lowering
 from hijax.operations import Operation
 
-PRODUCTS = operations.Dot, operations.MatMul, operations.RaggedDot, operations.Convolution
+PRODUCTS = (
+    operations.Dot,
+    operations.MatMul,
+    operations.TransposedMatMul,
+    operations.RaggedDot,
+    operations.Convolution,
+)
 
 
 class Site:

@@ -122,7 +122,8 @@ def from_body(applied: Application, primals: Values, tangents: Values) -> tuple[
             if not marked or not lowering.is_hi_type(ty) or _is_own_tangent(ty):
                 continue
             if not retraction.exists(ty):
-                tangent, advice = "a dense tangent", "Give it `like=` a function of arrays"
+                tangent = "a dense tangent"
+                advice = 'Declare the type with tangent="self", give the primitive `like=` a function of arrays'
                 if lowering.tangent_kind(ty) == "other":
                     tangent = f"its tangent, a {ty.to_tangent_aval()},"
                     advice = "Give the class an `apply_tangent` that does not round"

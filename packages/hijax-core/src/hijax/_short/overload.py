@@ -4,6 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
+
 from hijax import operations
 from hijax._adapter.values import Tree, Type, Value
 from hijax._lift import overloads
@@ -42,9 +45,12 @@ def overload(cls: type, target: Target | tuple[Target, ...]) -> Callable[[F], F]
 
     def register(function: F) -> F:
         name = getattr(function, "__name__", type(function).__name__)
+        title = f"the rule {getattr(function, '__module__', cls.__module__)}.{name}"
+        if operations.MatMul in targets and operations.TransposedMatMul not in targets:
+            run = RuleRunner(_transposed(_as_rule(function)), name)
+            overloads.register(type_class, overloads.Rule(operations.TransposedMatMul, run, title))
         run = RuleRunner(_as_rule(function), name)
         for one in targets:
-            title = f"the rule {getattr(function, '__module__', cls.__module__)}.{name}"
             overloads.register(type_class, overloads.Rule(one, run, title))
         return function
 
@@ -68,6 +74,22 @@ def _as_rule(function: Callable[..., Tree]) -> Callable[..., Tree]:
         return None if result is NotImplemented else result
 
     return rule
+
+
+def _transposed(rule: Callable[..., Tree]) -> Callable[..., Tree]:
+    """The rule for `matrix.T @ columns` that follows from one for `matrix @ columns`."""
+
+    def transposed(op: operations.TransposedMatMul, matrix: Value, columns: jax.Array) -> Tree:
+        product = lambda x: rule(operations.MatMul(op.precision), matrix, x)
+        like = jnp.zeros_like(columns, shape=(matrix.shape[1], columns.shape[1]))
+        if not jnp.issubdtype(like.dtype, jnp.inexact) or jax.eval_shape(product, like) is None:
+            return None
+        try:
+            return jax.linear_transpose(product, like)(columns)[0]
+        except Exception:  # JAX has no one error for a function that is not linear.
+            return None
+
+    return transposed
 
 
 def _takes(function: Callable[..., Tree], count: int) -> bool:

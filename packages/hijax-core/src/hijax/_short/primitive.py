@@ -114,11 +114,16 @@ class Primitive(Generic[P, R]):
         leaves, tree = jax.tree.flatten(args)
         try:
             applied = self._applied(leaves, tree, params)
-        except (AttributeError, TypeError):
+        except (AttributeError, TypeError) as error:
             # Inside `lift`, the arguments that it cannot take as arrays may stand in for hi values.
             for other in stand_ins.alternatives(leaves):
                 with contextlib.suppress(AttributeError, TypeError):
                     return self._applied(other, tree, params)(*tree.unflatten(other))
+            if isinstance(error, AttributeError) and isinstance(error.obj, values.Tracer):
+                error.add_note(
+                    f"{self.__name__} reads `.{error.name}` of a {error.obj.aval.str_short()}. If "
+                    "that is one of its arguments, pass a hi value in its place."
+                )
             raise
         return applied(*args)
 

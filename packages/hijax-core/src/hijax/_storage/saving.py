@@ -3,6 +3,7 @@
 import enum
 import json
 import os
+import warnings
 from typing import Any
 
 import jax
@@ -37,6 +38,12 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
             f"type {type(path).__name__}."
         )
     path = os.fsdecode(path)
+    if path.endswith(".gguf"):
+        warnings.warn(
+            f"{path} will be a safetensors file, despite its name. For a file that llama.cpp opens, "
+            "use hijax_hub.save_gguf.",
+            stacklevel=2,
+        )
     encoder = _Encoder()
     document = {"version": contents.VERSION, "tree": encoder.tree(tree, paths.ROOT, False)}
     if encoder.shared:

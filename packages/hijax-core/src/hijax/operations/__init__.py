@@ -25,7 +25,14 @@ from hijax.operations._layout import (
     Stack,
     Transpose,
 )
-from hijax.operations._products import Convolution, Dot, MatMul, RaggedDot, TakenDot
+from hijax.operations._products import (
+    Convolution,
+    Dot,
+    MatMul,
+    RaggedDot,
+    TakenDot,
+    TransposedMatMul,
+)
 from hijax.operations._reductions import Accumulate, Reduce
 
 __all__ = [
@@ -58,6 +65,7 @@ __all__ = [
     "Take",
     "TakenDot",
     "Transpose",
+    "TransposedMatMul",
     "UpdateSlice",
     "Where",
 ]

@@ -144,20 +144,34 @@ class Dot(Operation):
 
 @dataclasses.dataclass(frozen=True)
 class MatMul(Operation):
-    """`matrix @ columns`, or `matrix.T @ columns`, for two matrices of one dtype.
+    """`matrix @ columns`, for two matrices of one dtype.
 
     It is the simplest product to write a rule for. The first operand is the hi value and the second
     an array. A `Dot` of such a value along one of its axes, on either side, is offered in this form
-    if no rule takes it as it is.
+    or as a `TransposedMatMul`, if no rule takes it as it is.
     """
 
-    transposed: bool = False
     precision: lax.PrecisionLike = None
 
     _keeps_entries = False
 
     def __call__(self, matrix: Value, columns: Value) -> jax.Array:
-        return Dot(((1 - self.transposed,), (0,)), precision=self.precision)(matrix, columns)
+        return Dot(((1,), (0,)), precision=self.precision)(matrix, columns)
+
+
+@dataclasses.dataclass(frozen=True)
+class TransposedMatMul(Operation):
+    """`matrix.T @ columns`, with the operands of `MatMul`.
+
+    An `@overload` for `MatMul` gives one for this too, if JAX can transpose it in `columns`.
+    """
+
+    precision: lax.PrecisionLike = None
+
+    _keeps_entries = False
+
+    def __call__(self, matrix: Value, columns: Value) -> jax.Array:
+        return Dot(((0,), (0,)), precision=self.precision)(matrix, columns)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -42,21 +42,20 @@ def _examples(value: Value, other: Tree) -> Iterator[tuple[Operation, tuple[Any,
                 yield operations.Function(target), operands
 
 
-def _has_rule(operation: Operation, operands: Sequence[Any]) -> bool:
+def _rules(operation: Operation, operands: Sequence[Any]) -> set[str]:
+    """The names of the rules worth testing that this operation uses."""
     types = list(map(jax.typeof, operands))
     try:
         operation.result_type(*types)
     except (TypeError, ValueError, NotImplementedError):
-        return False  # The operation does not take arrays of these types either.
+        return set()  # The operation does not take arrays of these types either.
     is_implicit = all(getattr(ty, "is_implicit", True) for ty in types)
     # A type that is not implicit refuses what it cannot do, and its rules may too.
     refusals = () if is_implicit else (TypeError, ValueError)
     with contextlib.suppress(*refusals):
         rules = {step.rule for step in hijax.explanation(operation, *operands)}
-        if isinstance(operation, _LAYOUT):
-            return rules != {""}
-        return bool(rules - {"", "core"})
-    return False
+        return rules - {""} if isinstance(operation, _LAYOUT) else rules - {"", "core"}
+    return set()
 
 
 def _with_gradient(f: Callable[..., Any], operands: Sequence[Any]) -> Tree:
@@ -68,7 +67,10 @@ def _both_ways(operation: Operation, *operands: Value) -> Tree:
     return fused, operation(*hijax.materialize(operands))
 
 
-def _compare(s: Subject, operation: Operation, operands: Sequence[Any]) -> None:
+def _compare(s: Subject, operation: Operation, operands: Sequence[Any], rules: set[str]) -> None:
+    types = " and ".join(jax.typeof(x).str_short() for x in operands)
+    what = f"overload of {operation} on {types}, by {' and '.join(sorted(rules))},"
+
     def fused(*xs: Value) -> Tree:
         return hijax.materialize(hijax.lift(operation)(*xs))
 
@@ -77,8 +79,8 @@ def _compare(s: Subject, operation: Operation, operands: Sequence[Any]) -> None:
 
     def close(actual: Tree, expected: Tree) -> None:
         dtype = min((x.dtype for x in _trees.floats(expected[0])), key=_precision, default=None)
-        s.close(f"The overload of {operation}", actual[0], expected[0], dtype)
-        s.close(f"The gradient of the overload of {operation}", actual[1], expected[1], dtype)
+        s.close(f"The {what}", actual[0], expected[0], dtype)
+        s.close(f"The gradient of the {what}", actual[1], expected[1], dtype)
 
     both = jax.jit(lambda *xs: [_with_gradient(f, xs) for f in (fused, dense)])
     actual, expected = both(*operands)
@@ -116,6 +118,6 @@ def overloads(s: Subject, values: Values) -> None:
     if _trees.is_hi(hijax.materialize(value)):
         raise NotApplicable("the type does not stand for an array")
     for operation, operands in _examples(value, other):
-        if _has_rule(operation, operands):
+        if rules := _rules(operation, operands):
             with s.rounding_as(functools.partial(_both_ways, operation), *operands):
-                _compare(s, operation, operands)
+                _compare(s, operation, operands, rules)
