@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import quick_compilation
+from helpers import turned_on
 
 # The sessions for a platform run JAX as it comes.
 if "HIJAX_PLATFORM" not in os.environ:
@@ -23,4 +24,11 @@ def _promotion(request):
         yield
         return
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture(params=[False, True], ids=["today", "hi primitives"])
+def defaults(request):
+    """Also with the flags that make JAX's checkpoints and custom derivatives hi primitives."""
+    with turned_on(*["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"] * request.param):
         yield

@@ -61,8 +61,8 @@ def test_a_second_call_compiles_nothing(name, transform):
     assert_allclose(found, expected, rtol=1e-6)
 
 
-def test_a_body_with_a_custom_derivative_compiles_once():
-    run = lambda q: hijax.map(lambda x: jax.nn.relu(dequantize(x)), q)
+def test_a_body_with_a_custom_derivative_compiles_once(defaults):
+    run = lambda q: hijax.map(lambda x: jax.checkpoint(jax.nn.relu)(dequantize(x)), q)
     first, second = values(0)
     run(first)
     before = len(COMPILATIONS)
@@ -83,7 +83,14 @@ def test_a_body_that_reads_a_changed_variable_gets_its_new_value(pair):
         assert_allclose(hijax.map(body, jnp.ones(1))[0], body(jnp.ones(())))
 
 
-def test_bodies_that_differ_only_in_a_derivative_rule():
+def test_bodies_that_differ_only_inside_a_custom_derivative(defaults):
+    for factor in 2.0, 3.0, np.float32([4]), np.float32([5]):
+        f = jax.custom_jvp(lambda x, factor=factor: x * factor)
+        f.defjvps(lambda dot, *_: dot)
+        assert hijax.cond(True, f, f, jnp.ones(1)) == factor
+
+
+def test_bodies_that_differ_only_in_a_derivative_rule(defaults):
     for slope in 2.0, 3.0:
         f = jax.custom_jvp(lambda x: x)
         f.defjvps(lambda dot, *_, slope=slope: slope * dot)

@@ -13,7 +13,7 @@ from jax.scipy.sparse import linalg as iterative
 
 import helpers
 import hijax
-from helpers import normal, turned_on
+from helpers import normal
 from hijax import operations as ops
 from hijax_qarray import matmul_q, quantize
 from hijax_testing import Case, ConformanceError, check
@@ -464,15 +464,6 @@ def custom_functions():
     clipped = jax.custom_vjp(lambda w: w)
     clipped.defvjp(lambda w: (w, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
     return forward, reverse, lambda x, w: x @ clipped(w)
-
-
-NEXT_DEFAULTS = ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"]
-
-
-@pytest.fixture(params=[False, True], ids=["today", "hi primitives"])
-def defaults(request):
-    with turned_on(*NEXT_DEFAULTS * request.param):
-        yield
 
 
 @pytest.mark.parametrize("which", range(3), ids=["jvp", "vjp", "hi result"])

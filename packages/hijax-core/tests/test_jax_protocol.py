@@ -125,7 +125,7 @@ LOGGING = {
 def test_a_backward_rule_may_log(rule):
     op = make(X, batch_dim_rule=lambda s, _, dims: dims[0], **LOGGING[rule])
     if rule == "transpose":
-        linear, op = op, jax.custom_jvp(lambda x: x)
+        linear, op = op, hijax.primitive(name="same")(lambda x: x)
         op.defjvps(lambda dot, *_: linear(dot))
     if IS_OLDEST:
         with pytest.raises(NotImplementedError, match=r"logs, which need JAX 0\.11"):

@@ -198,7 +198,8 @@ def test_a_result_that_hides_its_varying_axes_cannot_be_differentiated(hijax_mes
 @pytest.mark.parametrize(
     "unsupported", ["0.9.2", "0.10.1", "0.13.0", "0.13.0.dev20270101", "1.0.0"]
 )
-def test_an_unsupported_jax_names_the_range(unsupported):
+def test_an_unsupported_jax_names_the_range(unsupported, monkeypatch):
+    monkeypatch.delenv("HIJAX_TRY_NEWER_JAX", raising=False)
     with pytest.raises(ImportError, match=f"supports JAX 0.10.2 to 0.12.x, but JAX {unsupported}"):
         version.parse(unsupported)
 

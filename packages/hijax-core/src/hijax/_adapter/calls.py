@@ -114,7 +114,7 @@ def read(e: Equation) -> Call | None:
         case "closed_call" | "eval_jaxpr":
             return Inline(as_program(p["call_jaxpr"]))
         case "Einsum":
-            return Inline(_expansion(e))
+            return Inline(expansion(e))
         case "scan":
             options = {name: p[name] for name in ("length", "reverse", "unroll")}
             return Scan(as_program(p["jaxpr"]), *_scan_counts(p), options)
@@ -141,7 +141,7 @@ def read(e: Equation) -> Call | None:
     while type(inner).__name__ == "VmapOf":
         inner = inner.prim
     if (name := type(inner).__name__) in ("CustomJVPTraced", "CustomVJPTraced", "CustomRoot"):
-        return CustomDerivative(_expansion(e), name == "CustomVJPTraced")
+        return CustomDerivative(expansion(e), name == "CustomVJPTraced")
     return None
 
 
@@ -153,7 +153,7 @@ def cannot_be_lowered(e: Equation) -> bool:
     return name == "custom_linear_solve" and any(ty.is_high for ty in e.in_types)
 
 
-def _expansion(e: Equation) -> Program:
+def expansion(e: Equation) -> Program:
     """What one of JAX's own hi primitives computes."""
     primitive = e.params["_prim"]
     expand = lambda *args: jax.tree.leaves(primitive.expand(*primitive.in_tree.unflatten(args)))

@@ -14,7 +14,8 @@ import numpy as np
 from jax._src import core, source_info_util
 from jax._src import linear_util as lu
 
-from hijax._adapter import tracing
+from hijax._adapter import calls, tracing
+from hijax._adapter.equations import Equation
 from hijax._adapter.values import Tree, Value
 from hijax._adapter.version import JAX
 
@@ -25,6 +26,19 @@ _MOST_PROGRAMS = 256
 
 class _Incomparable(Exception):
     """A jaxpr holds something that no other can share, or that must not be kept alive."""
+
+
+class _Same:
+    """An object by its identity. It is kept alive, so that no other can take its id."""
+
+    def __init__(self, held: object) -> None:
+        self._held = held
+
+    def __hash__(self) -> int:
+        return id(self._held)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self._held is other._held
 
 
 @tracing.cache
@@ -78,6 +92,9 @@ def _operation(e: Any, with_rules: bool) -> Hashable:
         is_number = isinstance(x, float | complex | np.ndarray | np.generic)
         return x.__class__.__name__, _bits(x) if is_number else x
 
+    if not with_rules and Equation(e).kind != e.primitive.name:
+        # One of JAX's own hi primitives, whose params are new functions at each call.
+        return e.primitive, e.ctx, _structure(calls.expansion(Equation(e)), with_rules)
     ignores_rules = e.primitive.name in _CUSTOM_DERIVATIVES and not with_rules
     params = e.params["call_jaxpr"] if ignores_rules else e.params
     return e.primitive, e.ctx, param(params), tuple(var.aval for var in e.outvars)
@@ -91,8 +108,7 @@ def _structure(program: tracing.Program, with_rules: bool) -> Hashable:
     numbers = {var: n for n, var in enumerate(defined)}
     atom = lambda x: (x.aval, _bits(x.val)) if isinstance(x, core.Literal) else numbers[x]
     return (
-        # The equation that is kept holds its constants, so no other object can take their ids.
-        tuple(map(id, program.consts)),
+        tuple(map(_Same, program.consts)),
         tuple(var.aval for var in program.binders),
         tuple((_operation(e, with_rules), *map(atom, e.invars)) for e in equations),
         tuple(map(atom, program.jaxpr.outvars)),
