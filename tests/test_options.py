@@ -59,6 +59,21 @@ def test_checkpoint(option, q):
     assert ("barrier" in jax.jit(gradient).lower(q).as_text()) == ("prevent_cse" not in option)
 
 
+def test_a_checkpoints_policy_decides_what_is_saved(q):
+    f = lambda q: jnp.sin(jnp.sin(dequantize(q))).sum()
+
+    def sines(policy):
+        gradient = jax.grad(hijax.checkpoint(f, policy=policy))
+        return str(jax.make_jaxpr(gradient)(q)).count(" sin ")
+
+    assert sines(jax.checkpoint_policies.everything_saveable) == 2 < sines(None)
+
+
+def test_jit_keeps_unused_arguments_when_asked(q):
+    text = lambda keep: hijax.jit(lambda q: 1.0, keep_unused=keep).lower(q).as_text()
+    assert "xi8>" in text(True) and "xi8>" not in text(False)
+
+
 def test_checkpoint_takes_static_names(q):
     repeat = lambda q, times: [q] * times
     with turned_on("jax_remat3"):  # Otherwise JAX ignores the option.
@@ -131,6 +146,16 @@ def test_callbacks_keep_their_order_and_place(q):
         assert params_of("debug_", show, q)["partitioned"]
 
 
+@pytest.mark.parametrize(("name", "first"), [("callback", print), ("print", "{}")])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_ordered_debugging_has_the_effect_of_jaxs(name, first, ordered, q):
+    def effects(module, x):
+        show = lambda x: getattr(module.debug, name)(first, x, ordered=ordered)
+        return jax.make_jaxpr(show)(x).effects
+
+    assert effects(hijax, q) == effects(jax, 1.0)
+
+
 def test_a_gather_that_is_the_same_on_every_device(hijax_mesh):
     q = quantize(normal(8, 4))
     body = lambda q: hijax.all_gather(q, "i", tiled=True, to="invarying")
@@ -165,6 +190,7 @@ def test_vmap_over_a_mesh_axis(hijax_auto_mesh):
 def test_an_export_records_its_disabled_checks(q):
     check = jax.export.DisabledSafetyCheck.platform()
     exported = hijax.export.export(dequantize, platforms=["tpu"], disabled_checks=[check])(q)
+    assert exported.of_arrays.platforms == ("tpu",)
     assert_array_equal(exported.call(q), dequantize(q))
 
 
@@ -207,3 +233,7 @@ def test_adapters_of_another_dtype(q):
 def test_a_markdown_table():
     lines = hijax.format_table([["a", "b"], [1, 22]], markdown=True)
     assert lines == ["| a | b |", "| --- | --- |", "| 1 | 22 |"]
+
+
+def test_a_column_aligned_to_the_right():
+    assert hijax.format_table([["a", "b"], [11, 22]], right=[1]) == ["a    b", "11  22"]

@@ -56,7 +56,9 @@ def _by_matrix(a_dot: jax.Array, _: Structured, a: Structured, factor: jax.Array
 def _by_factor(factor_dot: jax.Array, _: Structured, a: Structured, factor: jax.Array) -> jax.Array:
     # It is written as a product so that its transpose is one, which needs neither matrix dense.
     rows = tuple(range(factor.ndim))
-    return operations.Dot(((), ()), (rows, rows))(factor_dot, hijax.materialize(a))
+    return operations.Dot(((), ()), (rows, rows), precision="highest")(
+        factor_dot, hijax.materialize(a)
+    )
 
 
 scale.defjvps(_by_matrix, _by_factor)

@@ -27,7 +27,7 @@ class Shifted(hijax.HiArray):
     right: jax.Array = hijax.component("... rank n")
 
     def materialize(self) -> jax.Array:
-        product = widened(self.left) @ widened(self.right)
+        product = exact_matmul(self.left, self.right)
         return (diagonal_matrix(widened(self.diagonal)) + product).astype(self.diagonal.dtype)
 
 

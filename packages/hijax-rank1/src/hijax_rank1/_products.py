@@ -177,12 +177,12 @@ def inner(a: Factored | jax.Array, b: Factored | jax.Array) -> jax.Array:
     a, b = _with_one_factored("inner", a, b)
     if a.shape != b.shape:
         raise TypeError(f"inner needs matrices of one shape, but got {a.shape} and {b.shape}.")
-    return product_p(a, b, dot=entrywise(a))
+    return product_p(a, b, dot=entrywise(a, None))
 
 
-def entrywise(a: Operand) -> Dot:
+def entrywise(a: Operand, precision: str | None = "highest") -> Dot:
     """The product that sums over the last two axes of two operands like `a`."""
     batch, matrix, ty = tuple(range(a.ndim - 2)), (a.ndim - 2, a.ndim - 1), jax.typeof(a)
     is_split = any(ty.sharding.spec.partitions)
     out = ty.sharding.update(spec=jax.P(*ty.sharding.spec[:-2])) if is_split else None
-    return Dot((matrix, matrix), (batch, batch), out_sharding=out)
+    return Dot((matrix, matrix), (batch, batch), precision=precision, out_sharding=out)

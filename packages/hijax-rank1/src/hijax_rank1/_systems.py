@@ -52,7 +52,7 @@ def inverse_p(d: jax.Array, a: Square) -> Shifted:
 def _inverse_tangent(m_dot: jax.Array, inverse: Shifted, *_: object) -> jax.Array:
     # d(M^-1) = -M^-1 dM M^-1.
     dense, batch = hijax.materialize(inverse), tuple(range(m_dot.ndim - 2))
-    times = Dot(((m_dot.ndim - 1,), (m_dot.ndim - 2,)), (batch, batch))
+    times = Dot(((m_dot.ndim - 1,), (m_dot.ndim - 2,)), (batch, batch), precision="highest")
     return -times(times(dense, m_dot), dense)
 
 

@@ -94,7 +94,7 @@ def _tangent_product_batch(
 def times_tangent(tangent: jax.Array, x: jax.Array, transposed: bool = False) -> jax.Array:
     """`tangent @ x`, or `tangent.mT @ x`, for matrices with the same batch axes."""
     batch, summed = tuple(range(x.ndim - 2)), x.ndim - (2 if transposed else 1)
-    dot = Dot(((summed,), (x.ndim - 2,)), (batch, batch))
+    dot = Dot(((summed,), (x.ndim - 2,)), (batch, batch), precision="highest")
     return tangent_product(tangent, x, dot=dot, tangent_side=0)
 
 

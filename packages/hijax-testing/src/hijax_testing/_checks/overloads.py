@@ -14,7 +14,7 @@ import hijax
 from hijax import operations
 from hijax.operations import Operation, Sample
 from hijax.typing import Tree, Value
-from hijax_testing import _trees
+from hijax_testing import _platform, _trees
 from hijax_testing._checks.registry import Values, several, type_check
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Mismatch, Subject
@@ -119,5 +119,20 @@ def overloads(s: Subject, values: Values) -> None:
         raise NotApplicable("the type does not stand for an array")
     for operation, operands in _examples(value, other):
         if rules := _rules(operation, operands):
-            with s.rounding_as(functools.partial(_both_ways, operation), *operands):
-                _compare(s, operation, operands, rules)
+            _compare_allowing_for_products(s, operation, operands, rules)
+
+
+def _compare_allowing_for_products(
+    s: Subject, operation: Operation, operands: Sequence[Any], rules: set[str]
+) -> None:
+    both_ways = functools.partial(_both_ways, operation)
+    try:
+        with s.rounding_as(both_ways, *operands):
+            _compare(s, operation, operands, rules)
+    except Mismatch:
+        if not _platform.product_error(both_ways, *operands):
+            raise
+        # Where terms cancel, rounded operands can move a sum by any share of itself. The rule must
+        # then be right without that rounding, to the CPU's tolerance.
+        with jax.default_matmul_precision("highest"), s.rounding_as(both_ways, *operands):
+            _compare(s, operation, operands, rules)
