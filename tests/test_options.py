@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import hijax
 from helpers import normal, turned_on
 from hijax import equinox as heqx
-from hijax_qarray import dequantize, matmul_q, quantize
-from hijax_rank1 import init_adapters, matmul_r1, outer
+from hijax_qarray import QArray, dequantize, matmul_q, quantize, quantize_like
+from hijax_rank1 import Rank1, init_adapters, matmul_r1, outer
 from hijax_tuple import make_tup
 
 P = jax.P
@@ -176,6 +176,48 @@ def test_only_the_named_axes_change_their_kind(name, q):
     with jax.set_mesh(jax.make_mesh((2, 2), ("i", "j"), (old, old))):
         found = jax.jit(getattr(hijax, name)(body, axes="j", **where))(q)
     assert_array_equal(dequantize(found), dequantize(q))
+
+
+def test_shard_map_makes_only_the_named_axes_manual(q):
+    def body(q):
+        assert jax.sharding.get_abstract_mesh().manual_axes == ("j",)
+        return q
+
+    with jax.set_mesh(jax.make_mesh((2, 2), ("i", "j"))):
+        found = jax.jit(hijax.shard_map(body, in_specs=P(), out_specs=P(), axis_names={"j"}))(q)
+    assert_array_equal(dequantize(found), dequantize(q))
+
+
+def test_shard_map_checks_varying_axes_unless_told_not_to(hijax_mesh):
+    q = quantize(jnp.ones((8, 4)))
+    first = lambda **options: hijax.shard_map(dequantize, in_specs=P("i"), out_specs=P(), **options)
+    with pytest.raises(ValueError, match="replicat"):
+        first()(hijax.device_put(q, P("i")))
+    assert_array_equal(first(check_vma=False)(hijax.device_put(q, P("i"))), dequantize(q)[:1])
+
+
+def test_unlift_gives_the_value_behind_an_array(q):
+    def model(q):
+        assert not isinstance(jax.typeof(q), hijax.HiType)
+        assert isinstance(jax.typeof(hijax.unlift(q)), QArray.Type)
+        assert hijax.unlift(q, Rank1) is q
+
+        def row(_, x):
+            assert hijax.unlift(x) is x and isinstance(
+                jax.typeof(hijax.unlift(x, QArray)), QArray.Type
+            )
+            return (), dequantize(hijax.unlift(x, QArray))
+
+        return jax.lax.scan(row, (), q)[1]
+
+    assert_array_equal(hijax.lift(model)(q), dequantize(q))
+
+
+def test_quantize_like_rounds_at_random_with_a_key():
+    x = jnp.full((1, 4000), 0.3).at[0, 0].set(7)
+    like = quantize(x, "int4")
+    assert abs(dequantize(quantize_like(x, like))[0, 1:].mean() - 0.3) > 0.2
+    assert abs(dequantize(quantize_like(x, like, key=jax.random.key(0)))[0, 1:].mean() - 0.3) < 0.03
 
 
 def test_vmap_over_a_mesh_axis(hijax_auto_mesh):

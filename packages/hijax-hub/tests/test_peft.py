@@ -125,6 +125,8 @@ def test_saved_adapters_load_unchanged(normal, tmp_path, flipped):
         for name, rank, scale in zip(names, (2, 3, 2, 2, 2), (0.5, 2.0, 0.5, 0.5, 1.0))
     } | {"norm.weight": normal(8)}
     save_adapters(tmp_path / "out", tree, fan_in_fan_out=flipped, modules_to_save=["norm"])
+    stored = safetensors.numpy.load_file(tmp_path / "out/adapter_model.safetensors")
+    assert stored["base_model.model.fc.lora_A.weight"].shape == (3, 6 if flipped else 8)
     found = load_adapters(tmp_path / "out", base)
     jax.tree.map(assert_array_equal, hijax.materialize(found), hijax.materialize(tree))
 

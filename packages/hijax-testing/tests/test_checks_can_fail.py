@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import hijax
-from hijax.operations import Dot
+from hijax.operations import Dot, Scale
 from hijax_testing import Case, ConformanceError, check, check_names
 from hijax_testing._subject import Mismatch, require_identical
 
@@ -405,3 +405,21 @@ def test_a_key_among_the_arguments_is_no_fault():
     noisy = lambda key, x: x * jax.random.normal(key, (2,))
     case = Case("noisy", noisy, lambda key: (key, jnp.ones(2)), noisy)
     assert [outcome.status for outcome in check(case, ["vmap", "scan"])] == ["passed"] * 2
+
+
+def test_a_rule_that_is_replaced_is_checked_again():
+    @hijax.hitype("n", tangent="self")
+    class Plain:
+        x: jax.Array = hijax.component("n")
+        materialize = lambda self: self.x
+
+    case = Case("plain", hijax.materialize, lambda key: (Plain(jnp.ones(2)),), lambda x: x)
+    hijax.overload(Plain, Scale)(lambda op, a, by: Plain(a.x * by))
+    assert check(case, ["type_overloads"])[0].status == "passed"
+
+    @hijax.overload(Plain, Scale)
+    def forgetful(op, a, by):
+        return Plain(a.x + 0 * by)
+
+    with pytest.raises(ConformanceError, match=r"on Plain\[2\].* by the rule \S*forgetful"):
+        check(case, ["type_overloads"])

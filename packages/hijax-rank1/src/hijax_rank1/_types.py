@@ -96,19 +96,19 @@ class LowRank(hijax.HiArray):
         return jax.typeof(self).rank
 
     def materialize(self) -> jax.Array:
-        return matrix_product(self, "highest")(self.left, self.right)
+        return matrix_product(self)(self.left, self.right)
 
 
 Factored: TypeAlias = Rank1 | LowRank
 
 
-def matrix_product(result: jax.Array, precision: str | None = None) -> operations.Dot:
+def matrix_product(result: jax.Array) -> operations.Dot:
     """The product of a left and a right factor, sharded like the matrix `result`."""
     batch = tuple(range(result.ndim - 2))
     return operations.Dot(
         ((result.ndim - 1,), (result.ndim - 2,)),
         (batch, batch),
-        precision=precision,
+        precision="highest",  # A value must stand for the same matrix on every platform.
         out_sharding=explicit_sharding(result),
     )
 
@@ -171,14 +171,9 @@ low_rank_p.defjvps(
     lambda left_dot, a, left, right: matrix_product(a)(left_dot, right),
     lambda right_dot, a, left, right: matrix_product(a)(left, right_dot),
 )
-# An outer product of arrays is no matmul, so an accelerator must not round this as one.
 outer_p.defjvps(
-    lambda col_dot, a, col, row: matrix_product(a, "highest")(
-        col_dot[..., None], row[..., None, :]
-    ),
-    lambda row_dot, a, col, row: matrix_product(a, "highest")(
-        col[..., None], row_dot[..., None, :]
-    ),
+    lambda col_dot, a, col, row: matrix_product(a)(col_dot[..., None], row[..., None, :]),
+    lambda row_dot, a, col, row: matrix_product(a)(col[..., None], row_dot[..., None, :]),
 )
 
 

@@ -14,6 +14,7 @@ import hijax
 from hijax_testing import _blame, _platform, _trees
 from hijax_testing._case import Case
 from hijax_testing._checks import CHECKS, Check
+from hijax_testing._checks.registry import REUSED
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Mismatch, Subject, WrongValues
 
@@ -112,7 +113,6 @@ def select(cases: Sequence[Case], names: Iterable[str] | None) -> list[Check]:
 
 
 _subjects: weakref.WeakKeyDictionary[Case, Subject] = weakref.WeakKeyDictionary()
-_types_passed: set[Any] = set()
 
 
 class _Failure(NamedTuple):
@@ -125,13 +125,12 @@ class _Failure(NamedTuple):
 def _run_on_types(check: Check, subject: Subject) -> _Failure | None:
     ran, reason = False, "the case has no hi values"
     for index, value in enumerate(subject.hi_values(0)):
-        # Cases share values, and a check that one has passed need not run again.
         ty, case = jax.typeof(value), subject.case
         key = check.name, ty, *_trees.contents(value), case.view, subject.rtol, case.atol
         try:
-            if key not in _types_passed:
+            if key not in REUSED:
                 check.function(subject, lambda seed, n=index: subject.hi_values(seed)[n])
-            _types_passed.add(key)
+            REUSED[key] = True
             ran = True
         except NotApplicable as skipped:
             reason = str(skipped)
@@ -191,6 +190,7 @@ def check(case: Case, checks: Iterable[str] | None = None) -> Report:
 
     Returns a list of outcomes, each with a `check`, a `status` and a `detail`.
     """
+    REUSED.clear()  # A rule may have been replaced since the last call.
     report = Report(run(case, chosen) for chosen in select([case], checks))
     report.raise_failures()
     return report

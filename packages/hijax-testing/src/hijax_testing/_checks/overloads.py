@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from hijax import operations
 from hijax.operations import Operation, Sample
 from hijax.typing import Tree, Value
 from hijax_testing import _platform, _trees
-from hijax_testing._checks.registry import Values, several, type_check
+from hijax_testing._checks.registry import REUSED, Values, several, type_check
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Mismatch, Subject
 
@@ -62,35 +62,44 @@ def _with_gradient(f: Callable[..., Any], operands: Sequence[Any]) -> Tree:
     return f(*operands), _trees.grad(lambda *xs: _trees.weighted_sum(f(*xs)))(*operands)
 
 
-def _both_ways(operation: Operation, *operands: Value) -> Tree:
-    fused = hijax.materialize(hijax.lift(operation)(*operands))
-    return fused, operation(*hijax.materialize(operands))
+def _fused(operation: Operation, *xs: Value) -> Tree:
+    return hijax.materialize(hijax.lift(operation)(*xs))
 
 
-def _compare(s: Subject, operation: Operation, operands: Sequence[Any], rules: set[str]) -> None:
+def _dense(operation: Operation, *xs: Value, roughness: float = 0.0) -> Tree:
+    return operation(*(_roughened(hijax.materialize(x), roughness) for x in xs))
+
+
+class _Comparison(NamedTuple):
+    """The rules that an operation uses, and a compiled function for its two results and gradients."""
+
+    rules: set[str]
+    both: Callable[..., Tree]
+
+
+def _comparison(operation: Operation, operands: Sequence[Any]) -> _Comparison:
+    ways = [functools.partial(f, operation) for f in (_fused, _dense)]
+    both = jax.jit(lambda *xs: [_with_gradient(f, xs) for f in ways])
+    return _Comparison(_rules(operation, operands), both)
+
+
+def _compare(s: Subject, operation: Operation, operands: Sequence[Any], how: _Comparison) -> None:
     types = " and ".join(jax.typeof(x).str_short() for x in operands)
-    what = f"overload of {operation} on {types}, by {' and '.join(sorted(rules))},"
-
-    def fused(*xs: Value) -> Tree:
-        return hijax.materialize(hijax.lift(operation)(*xs))
-
-    def dense(*xs: Value, roughness: float = 0.0) -> Value:
-        return operation(*(_roughened(hijax.materialize(x), roughness) for x in xs))
+    what = f"overload of {operation} on {types}, by {' and '.join(sorted(how.rules))},"
 
     def close(actual: Tree, expected: Tree) -> None:
         dtype = min((x.dtype for x in _trees.floats(expected[0])), key=_precision, default=None)
         s.close(f"The {what}", actual[0], expected[0], dtype)
         s.close(f"The gradient of the {what}", actual[1], expected[1], dtype)
 
-    both = jax.jit(lambda *xs: [_with_gradient(f, xs) for f in (fused, dense)])
-    actual, expected = both(*operands)
+    actual, expected = how.both(*operands)
     try:
         close(actual, expected)
     except Mismatch:
         if not isinstance(operation, operations.Function):
             raise
         # A solve with a singular matrix, say, has no right answer in floating point.
-        rough = _with_gradient(lambda *xs: dense(*xs, roughness=8), operands)
+        rough = _with_gradient(functools.partial(_dense, operation, roughness=8), operands)
         try:
             close(rough, expected)
         except Mismatch:
@@ -118,21 +127,24 @@ def overloads(s: Subject, values: Values) -> None:
     if _trees.is_hi(hijax.materialize(value)):
         raise NotApplicable("the type does not stand for an array")
     for operation, operands in _examples(value, other):
-        if rules := _rules(operation, operands):
-            _compare_allowing_for_products(s, operation, operands, rules)
+        key = operation, *map(jax.typeof, operands)
+        how = REUSED.get(key) or _comparison(operation, operands)
+        if how.rules:
+            _compare_allowing_for_products(s, operation, operands, how)
+        REUSED[key] = how
 
 
 def _compare_allowing_for_products(
-    s: Subject, operation: Operation, operands: Sequence[Any], rules: set[str]
+    s: Subject, operation: Operation, operands: Sequence[Any], how: _Comparison
 ) -> None:
-    both_ways = functools.partial(_both_ways, operation)
+    both_ways = lambda *xs: (_fused(operation, *xs), _dense(operation, *xs))
     try:
         with s.rounding_as(both_ways, *operands):
-            _compare(s, operation, operands, rules)
+            _compare(s, operation, operands, how)
     except Mismatch:
         if not _platform.product_error(both_ways, *operands):
             raise
         # Where terms cancel, rounded operands can move a sum by any share of itself. The rule must
         # then be right without that rounding, to the CPU's tolerance.
         with jax.default_matmul_precision("highest"), s.rounding_as(both_ways, *operands):
-            _compare(s, operation, operands, rules)
+            _compare(s, operation, operands, how)

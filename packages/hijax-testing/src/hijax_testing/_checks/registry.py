@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from hijax_testing._platform import NotApplicable
@@ -24,6 +24,8 @@ class Check:
 
 
 CHECKS: dict[str, Check] = {}
+# What checks that have passed leave for later cases, which often have the same types and values.
+REUSED: dict[Hashable, Any] = {}
 
 Values = Callable[[int], Any]
 
