@@ -144,7 +144,7 @@ CASE = Case(
     shardings=(P("i"),),
     unsupported={"type_storage": "no plugin"},
     known_faults={"compositions": "scan batches a hi residual with an integer axis"}
-    if not (0, 12) <= JAX < (0, 12, 2)
+    if not (0, 12) <= JAX < (0, 12, 2) and not jax.config.jax_remat3
     else {},
 )
 
