@@ -41,3 +41,15 @@ def find(rows: Array, cols: Array, wanted_rows: Array, wanted_cols: Array) -> Ar
         return bisect()
     is_same = jnp.all((rows == wanted_rows) & (cols == wanted_cols))
     return lax.cond(is_same, lambda: zeros + jnp.arange(count, dtype=zeros.dtype), bisect)
+
+
+def find_by_sorting(rows: Array, cols: Array, wanted_rows: Array, wanted_cols: Array) -> Array:
+    """`find`, for places that are each wanted once. It is slower, but has no loop and little code."""
+    count = len(rows)
+    both = jnp.concatenate([rows, wanted_rows]), jnp.concatenate([cols, wanted_cols])
+    numbers = jnp.arange(len(both[0]), dtype=rows.dtype)
+    # A stored place comes just before its wanted twin.
+    row, col, origin = lax.sort((*both, numbers), num_keys=3)
+    is_twin = (row == jnp.roll(row, 1)) & (col == jnp.roll(col, 1))
+    found = jnp.where(is_twin, jnp.minimum(jnp.roll(origin, 1), count), count)
+    return lax.sort((origin, found))[1][count:]

@@ -182,7 +182,7 @@ def _reordered(values: Array, rows: Array, cols: Array, to_rows: Array, to_cols:
     stays = _is_blank(rows, cols) | ((rows == to_rows) & (cols == to_cols))
 
     def looked_up() -> Array:
-        find = each_matrix(_search.find, rows)
+        find = each_matrix(_search.find_by_sorting, rows)
         slots = by_xla(find, jax.typeof(to_rows), rows, cols, to_rows, to_cols)
         return jnp.where(stays, values, _values_at(values, slots))
 
