@@ -33,8 +33,8 @@ class WrongValues(Mismatch):
 
 
 _LOSSY_ADVICE = (
-    "A lossy operation needs a `reference` that rounds in the same way, and a `surrogate` for its "
-    "derivatives."
+    "An operation that is meant to be lossy needs a `reference` that rounds in the same way, and a "
+    "`surrogate` for its derivatives."
 )
 _TOLERANCE_ADVICE = f"If this is rounding error, raise the Case's `rtol` or `atol`. {_LOSSY_ADVICE}"
 

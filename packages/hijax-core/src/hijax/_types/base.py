@@ -272,7 +272,7 @@ def unreadable_component(name: str) -> Any:
         raise UnreadableComponentError(
             f"Cannot read `.{name}` of a traced {tracer.aval}. Under a transformation a hi value "
             "is a tracer, which has no components. Apply a primitive to it, and read components "
-            "only in that primitive's `expand`."
+            "only in that primitive's `expand`, which for a @hijax.primitive is its body."
         )
 
     return values.aval_property(explain)
