@@ -281,8 +281,10 @@ CASES = [
         lambda key: (_normal(key, (2, 8, 7), 1), quantize(_normal(key, (2, *SHAPE)), axis=1)),
         lambda x, w: jnp.einsum("nikt,oik->not", jnp.stack([x[..., :-1], x[..., 1:]], -1), w),
         primitive=_convolution.convolve,
-        # JAX cannot map a convolution of two arrays along a sharded axis either. On one device
-        # it only forgets the sharding.
-        unsupported={"sharded_vmap": r"This reshape is not supported|call for float32\[1@i"},
+        # JAX cannot map a convolution of two arrays along a sharded axis either. How it fails
+        # depends on the number of devices: on one, it only forgets the sharding.
+        unsupported={
+            "sharded_vmap": r"This reshape is not supported|`conv_general_dilated`|float32\[1@i"
+        },
     ),
 ]
