@@ -88,12 +88,24 @@ def test_jit_runs_where_it_is_told_to(q):
         hijax.jit(dequantize, backend="abacus")(q)
 
 
-def test_printing_with_an_argument_that_the_format_leaves_out(capsys):
+@pytest.mark.parametrize("is_hi", [False, True])
+def test_printing_with_an_argument_that_the_format_leaves_out(capsys, q, is_hi):
+    x = q if is_hi else 2
     with pytest.raises(ValueError, match="Unused"):
-        hijax.debug.print("{}", 1, 2)
-    hijax.debug.print("{}", 1, 2, skip_format_check=True)
+        hijax.debug.print("{}", 1, x)
+    with pytest.raises(ValueError, match="Unused"):
+        hijax.debug.print("x", x=x)
+    with pytest.raises(KeyError, match="y"):
+        jax.make_jaxpr(lambda x: hijax.debug.print("{x} {y}", x=x))(x)
+    hijax.debug.print("{}", 1, x, skip_format_check=True)
     jax.effects_barrier()
     assert capsys.readouterr().out == "1\n"
+
+
+def test_each_kind_of_field_counts_as_a_use(capsys, q):
+    jax.jit(lambda q: hijax.debug.print("{0.shape[1]:>2} {a!r} {b!s}", q, a=q, b=q))(q)
+    jax.effects_barrier()
+    assert capsys.readouterr().out == f" 8 {q!r} {q!s}\n"
 
 
 def test_device_put_copies_or_donates_when_asked():

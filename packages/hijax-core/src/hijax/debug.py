@@ -2,8 +2,8 @@
 
 import builtins
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 import jax
 
@@ -46,5 +46,34 @@ def print(
         return functools.partial(print, **options, skip_format_check=skip_format_check)
     if not any(is_hi(unlift(leaf)) for leaf in jax.tree.leaves((args, kwargs))):
         return jax.debug.print(fmt, *args, **options, skip_format_check=skip_format_check, **kwargs)
+    if not skip_format_check:
+        _check_format(fmt, len(args), kwargs)
     show = lambda args, kwargs: builtins.print(fmt.format(*args, **kwargs))
     return callback(show, args, kwargs, **options)
+
+
+class _Blank:
+    """Takes an argument's place in a format, with any attribute or item, and notes if it is shown."""
+
+    is_shown = False
+
+    def __getattr__(self, name: object) -> Self:
+        return self
+
+    def __format__(self, spec: str = "") -> str:
+        self.is_shown = True
+        return ""
+
+    __getitem__ = __getattr__
+    __repr__ = __format__
+
+
+def _check_format(fmt: str, count: int, names: Iterable[str]) -> None:
+    """JAX's own check reads the attributes that a format names, which a tracer does not have."""
+    args, kwargs = [_Blank() for _ in range(count)], {name: _Blank() for name in names}
+    fmt.format(*args, **kwargs)
+    if unused := [key for key, x in (*enumerate(args), *kwargs.items()) if not x.is_shown]:
+        raise ValueError(
+            f"Unused arguments to hijax.debug.print: {fmt!r} has no field for {unused}. Add one for "
+            "each, and do not pass an f-string."
+        )
