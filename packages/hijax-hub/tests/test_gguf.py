@@ -1,5 +1,6 @@
 """GGUF files, against the `gguf` package's own writer and decoder."""
 
+import os
 import struct
 import tracemalloc
 
@@ -302,6 +303,13 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(small, monkeypatch):
     with pytest.raises(OSError, match="nothing was saved or replaced"):
         save_gguf(small, {"b": jnp.zeros(8)}, metadata=LLAMA)
     assert (small.read_bytes(), list(small.parent.iterdir())) == (before, [small])
+
+
+def test_the_file_and_then_its_name_reach_the_disk(path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, path.exists())))
+    save_gguf(path, {"b": jnp.zeros(8)}, metadata=LLAMA)
+    assert synced == [(path.stat().st_ino, False), (path.parent.stat().st_ino, True)]
 
 
 def test_mistaken_arguments(path):

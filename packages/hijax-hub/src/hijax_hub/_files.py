@@ -75,6 +75,13 @@ def _scratch(path: PathLike, parent: pathlib.Path) -> Iterator[pathlib.Path]:
     except OSError as error:
         reason = f"{error.strerror or error}, so nothing was saved or replaced"
         raise OSError(error.errno, reason, os.fspath(path)) from None
+    # The new names must reach the disk too. Not every system can open a folder, or sync one.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _settle(staged: pathlib.Path, target: pathlib.Path) -> None:
