@@ -23,13 +23,12 @@ generate = functools.partial(decoder.generate, count=8)
 @pytest.fixture(scope="module")
 def model():
     @hijax.jit
-    def build():
+    def build(cache):
         weights = decoder.init(jax.random.key(0), SIZES)
         weights = quantize_tree(weights, "int4", select="^(?!.*gain)", axis=-2, group_size=32)
-        cache = decoder.empty_cache(SIZES, len(PROMPT), LENGTH)
         return weights, quantize_tree(cache, select="keys|values", axis=-1, round_writes=True)
 
-    weights, cache = build()
+    weights, cache = build(decoder.empty_cache(SIZES, len(PROMPT), LENGTH))
     strict = hijax.jit(hijax.lift(generate, strict=True), donate_argnums=2)
     return weights, cache, strict.lower(weights, PROMPT, cache).compile()
 
