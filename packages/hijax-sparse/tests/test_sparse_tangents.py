@@ -28,6 +28,7 @@ def test_the_gradient_of_an_unused_matrix_is_a_sound_zero(name):
     assert_array_equal(hijax.materialize(plus_eye(gradient)), EYE)
     assert_array_equal(hijax.materialize(plus_eye(stepped)), DENSE + EYE)
     assert_array_equal(hijax.materialize(gradient + sparse(EYE)), EYE)
+    assert_array_equal(hijax.materialize(hijax.apply_tangent(gradient, a)), DENSE)
 
 
 @pytest.mark.parametrize("compile_", [lambda f: f, jax.jit], ids=["eager", "jit"])

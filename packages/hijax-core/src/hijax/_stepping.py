@@ -1,5 +1,8 @@
 """`apply_tangent`: a gradient step that keeps each value's type."""
 
+import functools
+import itertools
+import operator
 from typing import TypeVar
 
 import jax
@@ -9,12 +12,14 @@ from jax.typing import ArrayLike
 
 from hijax._adapter import tracing, values
 from hijax._adapter.auxiliary import with_aux
-from hijax._adapter.values import Tree, Type, Value
+from hijax._adapter.values import Tree, Type, Value, fill
 from hijax._components import pack_unpack, retraction, split_join, stand_ins
 from hijax._components.materialize import materialize_value
 from hijax._primitives import autodiff, sharing
 from hijax._protocol import lowering
 from hijax._short.primitive import primitive
+from hijax._transforms.control import stop_gradient
+from hijax._transforms.vmap import vmap
 
 T = TypeVar("T")
 
@@ -25,7 +30,8 @@ def apply_tangent(tree: T, tangents: Tree, step: ArrayLike = 1.0) -> T:
     An array becomes `x + step * tangent`, rounded to its own dtype. A value whose tangent holds
     the tangents of its fields moves field by field. Any other hi value needs the method
     `apply_tangent(self, tangent, step)` on its class, or `(self, value, tangent, step)` on its
-    type. Integers never move.
+    type. Integers never move, but a value that is zero throughout, as the gradient of an unused
+    one is, takes those of its tangent. So this also adds up gradients.
 
     Args:
         tree: Arrays and hi values.
@@ -63,6 +69,8 @@ def _moved(value: Value, tangent: Value, step: ArrayLike) -> Value:
     if not lowering.is_hi_type(ty):
         return _moved_array(value, tangent, step)
     _check_tangent(ty, given)
+    if lowering.tangent_kind(ty) == "fields" and lowering.shares_integers(ty):
+        value = _completed(value, tangent)
     if retraction.step_method(ty, _value_class(ty)):
         return _by_method(value, tangent, step)
     if lowering.tangent_kind(ty) == "fields":
@@ -77,6 +85,35 @@ def _moved(value: Value, tangent: Value, step: ArrayLike) -> Value:
         f"Give {name} a method `apply_tangent(self, tangent, step)`, or pass None as this tangent "
         "to leave the value as it is."
     )
+
+
+def _completed(value: Value, tangent: Value) -> Value:
+    """The gradient of an unused value has no integers. As the start of a sum, it takes the tangent's."""
+    ty = values.typeof(value)
+    pairs = zip(ty.components, values.typeof(tangent).components)
+    marks = [lowering.is_integer(own) and lowering.is_integer(its) for own, its in pairs]
+    if not any(marks):
+        return value
+    integers = _integers(marks, *stop_gradient((value, tangent)))
+    return pack_unpack.repack(ty, fill(marks, integers, pack_unpack.unpack(value)))
+
+
+def _integers(marks: list[bool], value: Value, tangent: Value) -> list[Value]:
+    ty = values.typeof(value)
+    if ty.ndim and ty.is_batch_axis(0) and all(0 in axes for axes in ty._layout.axes):
+        return vmap(functools.partial(_integers, marks))(value, tangent)
+    is_number = lambda aval: lowering.is_integer(aval) or lowering.is_inexact(aval)
+    numbers = itertools.compress(lowering.components_of(value), map(is_number, ty.lo_ty()))
+    nonzero = list(map(jnp.any, numbers))
+    varying = lambda x: lowering.varying_axes(values.typeof(x))
+
+    def choose(own: Value, its: Value) -> Value:
+        # In a `shard_map`, a component that the devices share cannot depend on one that they split.
+        known = [flag for flag in nonzero if varying(flag) <= varying(own)]
+        return jnp.where(functools.reduce(operator.or_, known), own, its)
+
+    pairs = zip(pack_unpack.unpack(value), pack_unpack.unpack(tangent))
+    return list(itertools.starmap(choose, itertools.compress(pairs, marks)))
 
 
 def _moved_array(array: Value, tangent: Value, step: ArrayLike) -> Value:
