@@ -14,7 +14,7 @@ import tokenizers
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hijax
-from hijax_hub import load_model, save_gguf
+from hijax_hub import load_model, save_compressed_tensors, save_gguf
 
 EXAMPLES = pathlib.Path(__file__).resolve().parents[1] / "docs" / "examples"
 CONFIG = {
@@ -100,6 +100,21 @@ def test_a_model_is_the_same_after_gguf(example, folder):
     ours = np.asarray(hijax.materialize(weights["model.layers.0.self_attn.k_proj.weight"]))
     rows = [0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15]
     assert_array_equal(gguf.dequantize(keys.data, keys.tensor_type), ours[rows])
+
+
+def test_a_gguf_file_serves_as_the_source_just_as_its_folder_does(example, folder):
+    save_gguf(path := folder / "model.gguf", hijax.load(folder), source=folder)
+    weights = example.quantized(load_model(path).weights, "int4")
+    save_gguf(wanted := folder / "wanted.gguf", weights, source=folder)
+    save_gguf(path, weights, source=path)
+    assert path.read_bytes() == wanted.read_bytes()
+
+
+@pytest.mark.parametrize("save", [save_gguf, save_compressed_tensors])
+@pytest.mark.parametrize("source", ["model.safetensors", "absent"])
+def test_a_source_that_has_no_config(folder, save, source):
+    with pytest.raises(ValueError, match="no folder with a config.json"):
+        save(folder / "new", hijax.load(folder), source=folder / source)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,15 @@ def read_json(path: pathlib.Path) -> Json:
     return document
 
 
+def read_config(source: PathLike) -> Json:
+    if not (path := pathlib.Path(source, "config.json")).is_file():
+        raise ValueError(
+            f"the source {source} is no folder with a config.json. Give the model's folder, as it is "
+            "on the Hub."
+        )
+    return read_json(path)
+
+
 def write_json(path: pathlib.Path, document: Json) -> None:
     path.write_text(json.dumps(document, indent=2) + "\n")
 

@@ -38,8 +38,8 @@ def load_model(path: PathLike) -> Model:
     path = pathlib.Path(path)
     if not path.exists():
         raise FileNotFoundError(
-            f"There is no file or folder {path}. For a name on the Hub, download it first, as with "
-            "huggingface_hub.snapshot_download(name), and pass its folder."
+            f"There is no file or folder {path.absolute()}. Check the path. If it is a name on the "
+            "Hub, download it first, as with huggingface_hub.snapshot_download(name), and pass its folder."
         )
     metadata = hijax.read_contents(path).metadata
     if reading.is_gguf(path):

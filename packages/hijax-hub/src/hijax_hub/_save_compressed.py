@@ -52,7 +52,7 @@ def save_compressed_tensors(
     _files.check_arguments("save_compressed_tensors", path, tree)
     with _files.naming("save", path):
         _check_folder(pathlib.Path(path), source)
-        settings = {} if source is None else _files.read_json(pathlib.Path(source, "config.json"))
+        settings = {} if source is None else _files.read_config(source)
         tensors: Tensors = {}
         groups: dict[str, list[str]] = {}
         for name, value in tqdm(tree.items(), unit="tensor", leave=False, disable=None):

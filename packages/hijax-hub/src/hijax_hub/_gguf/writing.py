@@ -11,12 +11,14 @@ import numpy as np
 import hijax
 from hijax_hub import _files
 from hijax_hub._files import PathLike
-from hijax_hub._gguf import architectures, encoding, vocabulary
+from hijax_hub._gguf import architectures, encoding, reading, vocabulary
 from hijax_hub._gguf import metadata as typed
 from hijax_hub._gguf.encoding import Encoding
 
 _MAX_NAME_BYTES = 63
 _MAX_AXES = 4
+# A model's config, its metadata, and the tensors that GGUF has in place of settings.
+_Source = tuple[_files.Json, dict[str, Any], dict[str, np.ndarray]]
 
 
 def save_gguf(
@@ -34,9 +36,9 @@ def save_gguf(
     Args:
         path: The file.
         tree: The tensors, with each matrix as `[out, in]`.
-        source: The Hugging Face folder of a Llama, Mistral, Qwen2 or Qwen3 model. Its config and
-            tokenizer become the metadata, and the tensors, which have the folder's names, get the
-            names and the order of rows that llama.cpp expects.
+        source: The Hugging Face folder or the GGUF file of a Llama, Mistral, Qwen2 or Qwen3 model.
+            Its config and tokenizer become the metadata, and the tensors, which are named as
+            `load_model` names them, get the names and the order of rows that llama.cpp expects.
         metadata: Keys and values to add. Without `source` this must be all that llama.cpp needs, as
             `hijax.read_contents(file).metadata` is, and the tensors keep their names.
 
@@ -88,9 +90,9 @@ def _converted(
     source: pathlib.Path, tree: Mapping[str, Any], given: Mapping[str, Any]
 ) -> tuple[dict[str, Encoding], dict[str, Any]]:
     """The tensors as llama.cpp names and orders them, and the metadata of the model in `source`."""
-    config = _files.read_json(source / "config.json")
-    values, extra = architectures.to_metadata(config)
-    values |= vocabulary.to_metadata(source, config["vocab_size"], given)
+    config, values, extra = (
+        _of_file(source) if reading.is_gguf(source) else _of_folder(source, given)
+    )
     tensors = {name: encoding.choose(name, value) for name, value in extra.items()}
     for old, new in architectures.gguf_names(config, tree).items():
         value, order = tree[old], architectures.row_order(config, new)
@@ -99,6 +101,21 @@ def _converted(
         found = encoding.choose(old, value)
         tensors[new] = found._replace(encode=functools.partial(_in_order, found, order))
     return tensors, values | dict(given)
+
+
+def _of_folder(source: pathlib.Path, given: Mapping[str, Any]) -> _Source:
+    config = _files.read_config(source)
+    values, extra = architectures.to_metadata(config)
+    return config, values | vocabulary.to_metadata(source, config["vocab_size"], given), extra
+
+
+def _of_file(source: pathlib.Path) -> _Source:
+    contents = hijax.read_contents(source)
+    entries, values = contents.entries, dict(contents.metadata)
+    values.pop("general.file_type", None)  # It says how the old weights were quantized.
+    extra = {name: entries[name].read() for name in entries.keys() & {architectures.ROPE_FACTORS}}
+    shapes = {name: entry.type for name, entry in entries.items()}
+    return architectures.to_config(values, shapes | extra), values, extra
 
 
 def _in_order(tensor: Encoding, order: np.ndarray | slice) -> np.ndarray:
