@@ -89,6 +89,42 @@ def test_each_member_of_a_batch_keeps_its_own_integers():
         close(gradient.heights, X[jnp.array(places)])
 
 
+@pytest.mark.parametrize("compile_", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_sum_of_gradients_can_start_with_that_of_an_unused_value(compile_):
+    add = compile_(hijax.apply_tangent)
+    used, unused = jax.grad(inner)(SPIKES, X), jax.grad(lambda s: 0.0)(SPIKES)
+    expected = jnp.zeros(7).at[PLACES].set(X[PLACES])
+    close(hijax.materialize(add(unused, used)), expected)
+    close(hijax.materialize(add(used, unused)), expected)
+
+    # Only the first member is zero throughout.
+    heights, places = jnp.float32([[0], [1], [0]]), jnp.array([[0], [0], [2]])
+    total = add(Spikes(heights, places, 7), Spikes(jnp.ones((3, 1)), jnp.full((3, 1), 4), 7))
+    assert total.places.tolist() == [[4], [0], [2]] and total.heights.tolist() == [[1], [2], [1]]
+
+
+def test_a_step_keeps_integers_that_the_devices_share():
+    @hijax.hitype("n", tangent="self")
+    class Tagged:
+        data: jax.Array = hijax.component("n")
+        tags: jax.Array = hijax.component("k")
+
+    step = lambda x, _: (hijax.apply_tangent(x, x), None)
+    twice = lambda x: hijax.scan(step, x, length=2)[0]
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        start = hijax.device_put(Tagged(jnp.arange(4.0), PLACES), spec := jax.P("x"))
+        end = hijax.jit(hijax.shard_map(twice, in_specs=spec, out_specs=spec))(start)
+    assert end.data.tolist() == [0, 4, 8, 12] and end.tags.tolist() == PLACES.tolist()
+
+
+@pytest.mark.parametrize("compile_", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_jaxs_jacobians_point_to_hijaxs(compile_):
+    with pytest.raises(AttributeError, match="Use hijax.jacrev"):
+        compile_(jax.jacrev(inner))(SPIKES, X)
+    with pytest.raises(TypeError, match="For jax.jacfwd or jax.hessian, use hijax's"):
+        compile_(jax.jacfwd(inner))(SPIKES, X)
+
+
 def test_forward_and_second_derivatives_keep_the_integers():
     direction = Spikes(jnp.array([1.0, 2.0, 3.0]), jnp.zeros(3, int), 7)
     step = lambda c: (c[0] + 1, doubled(c[1]))

@@ -1,5 +1,7 @@
 """The exceptions and warnings that hijax defines."""
 
+from typing import NoReturn
+
 
 class PluginWarning(UserWarning):
     """An installed plugin could not be loaded, and is left out."""
@@ -15,3 +17,11 @@ class MaterializationError(TypeError):
 
 class UnreadableComponentError(AttributeError):
     """Code outside a primitive read a component of a tracer."""
+
+
+def refuse_jacobian(stack: object, *where: object) -> NoReturn:
+    """JAX calls this as the method `_split`, to cut a stack of derivatives into a Jacobian's blocks."""
+    raise AttributeError(
+        "JAX's own Jacobians need derivatives that are arrays, but these are hi values. Use "
+        "hijax.jacrev, hijax.jacfwd or hijax.hessian."
+    )

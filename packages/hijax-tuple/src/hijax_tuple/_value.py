@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +48,11 @@ class HiTup:
 
     def __array__(self, *args: Tree, **kwargs: Any) -> Any:
         raise TypeError(f"A {jax.typeof(self)} is not an array. Index or unpack it first.")
+
+    def _split(self, *where: object) -> NoReturn:
+        raise AttributeError(
+            "JAX's own Jacobians cannot take a tuple. Use hijax.jacrev or hijax.jacfwd."
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:

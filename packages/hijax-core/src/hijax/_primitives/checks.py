@@ -226,7 +226,7 @@ def incoming_tangent(applied: Resolved, ty: Type, tangent: Value) -> Value:
         raise TypeError(
             f"{applied.name} got a {lowering.spelled_out(actual)} as the tangent of a {_show(ty)}, "
             f"whose tangent is a {lowering.spelled_out(declared)}. Give jax.jvp a tangent of the "
-            "type jax.typeof(value).to_tangent_aval()."
+            "type jax.typeof(value).to_tangent_aval(). For jax.jacfwd or jax.hessian, use hijax's."
         )
     return tangent
 

@@ -44,7 +44,7 @@ def components_of(value: Value) -> list[Value]:
     """The arrays in any JAX value."""
     ty = values.typeof(value)
     is_traced = isinstance(value, values.Tracer) and is_hi_type(ty)
-    return ty._split(value) if is_traced else lower(ty, value)
+    return ty._components_of(value) if is_traced else lower(ty, value)
 
 
 def as_one_value(value: Value) -> Value:

@@ -13,7 +13,7 @@ from hijax._adapter import values
 from hijax._adapter.values import Value
 from hijax._components.materialize import materialize_value
 from hijax._components.permute import transpose as permute
-from hijax._errors import MaterializationError
+from hijax._errors import MaterializationError, refuse_jacobian
 from hijax._lift.lift import keeping_types, lift
 from hijax._protocol.lowering import is_hi
 from hijax._trees import nbytes
@@ -131,6 +131,7 @@ EVERY_VALUE: dict[str, Any] = {
     "__repr__": lambda self: f"{type(self).__name__}({values.typeof(self)})",
     "block_until_ready": _block_until_ready,
     "transpose": transpose,
+    "_split": refuse_jacobian,
 }
 
 ARRAY_LIKE: dict[str, Any] = {

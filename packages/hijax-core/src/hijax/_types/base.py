@@ -13,7 +13,7 @@ from hijax import operations
 from hijax._adapter import refs, tracing, values
 from hijax._adapter.values import Mesh, Spec, Tree, Type, Value
 from hijax._components import opened, split_join, tangents
-from hijax._errors import PluginConflictError, UnreadableComponentError
+from hijax._errors import PluginConflictError, UnreadableComponentError, refuse_jacobian
 from hijax._protocol import batch_dims, lowering, scope
 from hijax._protocol.lowering import records_varying_axes, retype, value_classes, varying_axes
 from hijax._protocol.specs import ComponentSpec, HiPspec, missing
@@ -227,9 +227,11 @@ class HiType(values.HiType):
         """An indexed write, as writes of the components. It returns what was there."""
         return indexed.swap(self, *refs.of_view(view, indexer), update)
 
+    _split = values.aval_method(refuse_jacobian)
+
     # Types are built on primitives. These are the things that a primitive asks of a type in return.
 
-    def _split(self, tracer: Value) -> list[Value]:
+    def _components_of(self, tracer: Value) -> list[Value]:
         return split_join.split(tracer)[0]
 
     def _as_one_value(self, value: Value) -> Value:
