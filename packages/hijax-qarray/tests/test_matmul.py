@@ -60,6 +60,17 @@ def test_products_that_are_computed_in_pieces(format, options, either_path):
     close(gradient, np.ones((3, 2)) @ (dense(q) @ y).T)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_primitive_that_multiplies_in_pieces_gets_its_transpose_derived(axis, either_path):
+    @hijax.primitive(linear=0)
+    def project(x, q):
+        return matmul_q(x, q)
+
+    q, x, y = quantize(normal(203, 131), "int4", axis=axis), normal(3, 203), normal(3, 131)
+    pull = hijax.jit(lambda q, y: jax.linear_transpose(lambda x: project(x, q), x)(y))
+    close(*pull(q, y), y @ dense(q).T)
+
+
 @pytest.mark.parametrize(
     "shapes",
     [

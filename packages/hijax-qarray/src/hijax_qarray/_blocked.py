@@ -226,7 +226,8 @@ def _by_pieces(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> j
         return lax.dynamic_update_slice_in_dim(total, product, start, out_axis)
 
     # Zeros that depended on nothing would be allocated for every layer at the program's start. A
-    # loop's carry must also keep its varying axes, which `zeros_like` gives.
-    x, zero = lax.optimization_barrier((x, jnp.zeros_like(x, dot.dtype, shape=())))
+    # loop's carry must also keep its varying axes. The sum of no entries has those, and is linear
+    # in `x`, without which JAX 0.11 cannot transpose the barrier.
+    x, zero = lax.optimization_barrier((x, x[None][:0].sum(dtype=dot.dtype)))
     total = jnp.zeros_like(_apply(dot, side, x, decode(q))) + zero
     return _indexing.fold(add_piece, q.coding.shape[axis], step, total)
