@@ -96,6 +96,16 @@ def linearize(
     return outputs, nonzero_out, residuals, lambda res, *tangents: apply(res, None, *tangents)
 
 
+def linearize_function(function: tracing.FlatFunction, *primals: Value) -> tuple[Values, Tree]:
+    """`jax.linearize`. JAX 0.11 has only a jvp for a mapped function under `jax_custom_jvp3`."""
+    if JAX[:2] != (0, 11):
+        return jax.linearize(function, *primals)
+    jvp = lambda xs, dots: jax.jvp(function, list(xs), list(dots))
+    outputs, _, residuals, apply = linearize(jvp, [True] * len(primals), primals)
+    linear = lambda saved, *dots: list(map(ad.instantiate_zeros, apply(saved, *dots)))
+    return outputs, jax.tree_util.Partial(linear, residuals)
+
+
 def saves_only_arrays(primitive: Any, *_: Any, **params: Any) -> bool:
     """A checkpoint policy that recomputes hi values and nothing else."""
     return primitive is not hijax_p or not any(a.is_high for a in params["rules"].out_types)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from hijax._adapter import calls, tracing, values
+from hijax._adapter import binding, calls, tracing, values
 from hijax._adapter.equations import Equation
 from hijax._adapter.tracing import Program
 from hijax._adapter.values import Tree, Type, Value, fill
@@ -127,7 +127,7 @@ class _Function:
     def jvp(self, primals: Values, tangents: Values) -> tuple[Values, Values]:
         moving = [_is_moving(t, not isinstance(t, SymbolicZero)) for t in tangents]
 
-        results, linear = self._first_half(jax.linearize, moving, primals)
+        results, linear = self._first_half(binding.linearize_function, moving, primals)
         dots = _chosen(tangents, moving)
         found = self._fused(lambda linear, dots: linear(*dots), linear, dots, is_linear=True)
         return results, self._arrays(found)
