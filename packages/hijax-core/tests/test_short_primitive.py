@@ -137,12 +137,34 @@ def test_linear_arguments_can_be_transposed():
         jax.tree.map(functools.partial(close, atol=1e-5), found, wanted)
 
 
+def doubled(x, times):
+    step = lambda carry: (carry[0] + 1, 2 * carry[1])
+    return jax.lax.while_loop(lambda carry: carry[0] < times, step, (0, x))[1]
+
+
+double = hijax.primitive(doubled)
+double.deftranspose(lambda cotangent, x, times: x.accum(double(cotangent, times)))
+add = hijax.primitive(linear=(0, 1))(lambda x, y: x + y)
+
+
+@pytest.mark.parametrize("compile_", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_body_with_a_loop_is_transposed_by_the_rule_of_the_primitive_around_it(compile_):
+    f = hijax.primitive(linear=0)(lambda x, w, times: (w * double(x, times)[::-1], x))
+    pull = lambda w, times, y: jax.linear_transpose(lambda x: f(x, w, times)[0], y)(y)[0]
+    w, y = jnp.array([1.0, 3]), jnp.array([5.0, 7])
+    close(compile_(pull)(w, 3, y), [168, 40])
+    close(compile_(jax.vmap(pull, (None, 0, None)))(w, jnp.arange(2), y), [[21, 5], [42, 10]])
+    close(compile_(jax.grad(lambda y: pull(w, 3, y).sum()))(y), [8, 24])
+
+
 @pytest.mark.parametrize(
     ("options", "body", "message"),
     [
         ({}, lambda x: 2 * x, "`linear=` or `deftranspose`"),
         ({"linear": 0}, jnp.sin, "Cannot derive the transpose of f"),
         ({"linear": 0}, lambda x: x + 1, "adds a term"),
+        ({"linear": 0}, lambda x: add(double(x, 2), 1.0), "adds a term"),
+        ({"linear": 0}, lambda x: doubled(x, 2), "Cannot derive the transpose of f"),
     ],
 )
 def test_transposition_is_refused(options, body, message):

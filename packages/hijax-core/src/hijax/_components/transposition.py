@@ -16,9 +16,15 @@ from hijax._primitives.dispatch import Application
 from hijax._protocol import lowering
 
 Values = Sequence[Any]
+# The ValueError is JAX's for a `while_loop`.
+_REFUSALS = AssertionError, NotImplementedError, ValueError, jax.errors.ConcretizationTypeError
 
 
 class NotLinearError(NotImplementedError):
+    pass
+
+
+class _OffsetError(NotLinearError):
     pass
 
 
@@ -34,16 +40,49 @@ def transpose(function: Callable[..., Values], avals: Values, cotangents: Values
         arrays = [lo for out in function(*zeros) for lo in lowering.components_of(out)]
         has_offset = any(lowering.is_inexact(values.typeof(x)) and np.any(x) for x in arrays)
     if has_offset:
-        raise NotLinearError("it adds a term that does not depend on its linear input")
+        raise _OffsetError("it adds a term that does not depend on its linear input")
     try:
         return tracing.transpose(function, avals, cotangents)
-    except (AssertionError, NotImplementedError, jax.errors.ConcretizationTypeError) as error:
+    except _REFUSALS as error:
         raise NotLinearError(str(error) or "it multiplies or compares linear values") from error
 
 
 def transpose_expansion(applied: Application, cotangent: Tree, args: Values) -> None:
     """A transpose rule that runs `expand` backwards. `args` are flat, and linear ones accumulate."""
-    types, mask = applied.in_types, [isinstance(arg, values.GradAccum) for arg in args]
+    mask = [isinstance(arg, values.GradAccum) for arg in args]
+    try:
+        _transpose_components(applied, cotangent, args, mask)
+    except NotLinearError as error:
+        moving = [*itertools.compress(applied.in_types, mask), *applied.out_types]
+        # An inner primitive's rule would hide the term that it adds.
+        if isinstance(error, _OffsetError) or any(map(lowering.is_hi_type, moving)):
+            raise
+        _transpose_calls(applied, cotangent, args, mask)
+
+
+def _transpose_calls(
+    applied: Application, cotangent: Tree, args: Values, mask: Sequence[bool]
+) -> None:
+    """Use the rules of the primitives that `expand` calls, whose loops may not run backwards."""
+    sums = list(itertools.compress(args, mask))
+    cotangents = applied.out_tree.flatten_up_to(cotangent)
+
+    def run(*moving: Value) -> list[Any]:
+        with kernels.use_kernels(False):
+            outputs = applied.expand(fill(mask, moving, args))
+        return [out for out, ct in zip(outputs, cotangents) if not is_zero(ct)]
+
+    avals = list(itertools.compress(applied.in_types, mask))
+    for total, found in zip(sums, transpose(run, avals, nonzero(cotangents))):
+        if accumulators.is_live(total):
+            total.accum(found)
+
+
+def _transpose_components(
+    applied: Application, cotangent: Tree, args: Values, mask: Sequence[bool]
+) -> None:
+    """Lower `expand` to arrays first, so that the primitives which it calls need no rules."""
+    types = applied.in_types
     linear = [ty for ty, marked in zip(types, mask) if marked]
     cotangents = applied.out_tree.flatten_up_to(cotangent)
     for ty in (*linear, *applied.out_types):
