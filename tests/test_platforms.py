@@ -16,7 +16,7 @@ import hijax
 from helpers import host_normal as normal
 from hijax._adapter.version import JAX
 from hijax_qarray import QArray, dequantize, matmul_q, quantize, quantize_tree
-from hijax_qarray._formats import FORMATS
+from hijax_qarray._codec.formats import FORMATS
 from hijax_rank1 import lora, outer
 from hijax_sparse import sparse
 from hijax_testing import Case, ConformanceError, _platform, check

@@ -10,20 +10,17 @@ from jax.typing import DTypeLike
 
 from hijax import operations
 from hijax.typing import Value
-from hijax_qarray import (
-    _activations,
-    _convolution,
-    _moves,
-    _quantize,
-    _ragged,
-    _rescale,
-    _taken,
-    _transformed,
-)
-from hijax_qarray._codes import from_codes
-from hijax_qarray._dot import dot_q, dot_q_general, matmul_q
-from hijax_qarray._formats import NF4_LEVELS
-from hijax_qarray._quantize import dequantize, quantize
+from hijax_qarray._array import quantize as _quantize
+from hijax_qarray._array import rescaling
+from hijax_qarray._array.exchange import from_codes
+from hijax_qarray._array.quantize import dequantize, quantize
+from hijax_qarray._codec.formats import NF4_LEVELS
+from hijax_qarray._products import activations as _activations
+from hijax_qarray._products import convolution, lookup, taken
+from hijax_qarray._products import ragged as _ragged
+from hijax_qarray._products.dot import dot_q, dot_q_general, matmul_q
+from hijax_qarray._rules import moves
+from hijax_qarray._transformed import matrix
 from hijax_testing import Case
 
 P = jax.P
@@ -140,7 +137,7 @@ _GENERAL = [
     _general("two_levels", _two_levels, rows=16),
 ]
 
-_FRAME = _transformed.Frame("io", 0, 4)
+_FRAME = matrix.Frame("io", 0, 4)
 
 
 def _transformed_parts(key: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
@@ -155,7 +152,7 @@ def _untransformed(base: jax.Array, exponents: jax.Array, rotated: jax.Array) ->
     return scale * jnp.where(rotated, turned.reshape(base.shape), base)
 
 
-_WRAP = functools.partial(_transformed.wrap, frame=_FRAME)
+_WRAP = functools.partial(matrix.wrap, frame=_FRAME)
 _EXPONENTS = (0, 16, -16, 0, 32, 0, 0, -16)
 _TRANSFORMED = [
     Case(
@@ -163,15 +160,15 @@ _TRANSFORMED = [
         _WRAP,
         _transformed_parts,
         _untransformed,
-        primitive=_transformed.wrap,
+        primitive=matrix.wrap,
         shardings=(P(None, "i"), P(), P()),
     ),
     Case(
         "transformed_base",
-        _transformed.base_of,
+        matrix.base_of,
         lambda key: (_WRAP(_grouped(_normal(key, SHAPE)), jnp.int8(_EXPONENTS), jnp.array(False)),),
         lambda w: w / 2 ** (jnp.array(_EXPONENTS, w.dtype)[:, None] / 16),
-        primitive=_transformed.base_of,
+        primitive=matrix.base_of,
         shardings=(P("i"),),
     ),
 ]
@@ -199,10 +196,10 @@ CASES = [
     *_TRANSFORMED,
     Case(
         "plain_scales",
-        _rescale.with_plain_scales,
+        rescaling.with_plain_scales,
         lambda key: (_flat_scales(key),),
         _identity,
-        primitive=_rescale.with_plain_scales,
+        primitive=rescaling.with_plain_scales,
     ),
     Case(
         "with_activations",
@@ -222,44 +219,44 @@ CASES = [
     ),
     Case(
         "cast",
-        functools.partial(_rescale.cast, dtype=jnp.dtype(jnp.bfloat16)),
+        functools.partial(rescaling.cast, dtype=jnp.dtype(jnp.bfloat16)),
         lambda key: (quantize(_normal(key, SHAPE)),),
         lambda x: x.astype(jnp.bfloat16 if x.dtype == jnp.float32 else x.dtype),
-        primitive=_rescale.cast,
+        primitive=rescaling.cast,
     ),
     Case(
         "scale",
-        _rescale.scale,
+        rescaling.scale,
         lambda key: (_uneven(key), _normal(key, (), 1)),
         jnp.multiply,
-        primitive=_rescale.scale,
+        primitive=rescaling.scale,
     ),
     Case(
         "slice",
-        lambda q: dequantize(_moves.slice_(q, cut=_CUT)),  # type: ignore[arg-type]
+        lambda q: dequantize(moves.slice_(q, cut=_CUT)),  # type: ignore[arg-type]
         lambda key: (_grouped(_normal(key, SHAPE)),),
         lambda x: x[4:, 1:4],
     ),
     Case(
         "slice_through_groups",
-        functools.partial(_moves.slice_, cut=operations.Slice((1, 0), (7, 6), (2, 1))),
+        functools.partial(moves.slice_, cut=operations.Slice((1, 0), (7, 6), (2, 1))),
         lambda key: (_uneven(key),),
         lambda x: x[1::2],
-        primitive=_moves.slice_,
+        primitive=moves.slice_,
     ),
     Case(
         "take",
-        functools.partial(_moves.take, take=_TAKE),
+        functools.partial(lookup.take, take=_TAKE),
         lambda key: (_uneven(key), jax.random.randint(key, (5,), 0, 7)),
         lambda x, rows: x[rows],
-        primitive=_moves.take,
+        primitive=lookup.take,
     ),
     Case(
         "concatenate",
-        functools.partial(_moves.move, op=operations.Concatenate(0)),
+        functools.partial(moves.move, op=operations.Concatenate(0)),
         lambda key: (_grouped(_normal(key, SHAPE)), _grouped(_normal(key, SHAPE, 1))),
         lambda *pieces: jnp.concatenate(pieces),
-        primitive=_moves.move,
+        primitive=moves.move,
     ),
     Case(
         "ragged_dot",
@@ -270,17 +267,17 @@ CASES = [
     ),
     Case(
         "taken",
-        lambda x, q: _taken.dot_q_taken(x, q, q, jnp.array([0, 1]), dot=_BY_MATRIX, side=1),
+        lambda x, q: taken.dot_q_taken(x, q, q, jnp.array([0, 1]), dot=_BY_MATRIX, side=1),
         lambda key: (_normal(key, (2, 4, 8), 1), quantize(_normal(key, (2, *SHAPE)), axis=1)),
         jnp.matmul,
-        primitive=_taken.dot_q_taken,
+        primitive=taken.dot_q_taken,
     ),
     Case(
         "convolution",
-        functools.partial(_convolution.convolve, conv=_CONV),
+        functools.partial(convolution.convolve, conv=_CONV),
         lambda key: (_normal(key, (2, 8, 7), 1), quantize(_normal(key, (2, *SHAPE)), axis=1)),
         lambda x, w: jnp.einsum("nikt,oik->not", jnp.stack([x[..., :-1], x[..., 1:]], -1), w),
-        primitive=_convolution.convolve,
+        primitive=convolution.convolve,
         # JAX cannot map a convolution of two arrays along a sharded axis either. How it fails
         # depends on the number of devices: on one, it only forgets the sharding.
         unsupported={

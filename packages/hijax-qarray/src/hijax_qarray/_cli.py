@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 import hijax
 import hijax_qarray
-from hijax_qarray._formats import FORMATS
-from hijax_qarray._quantize import CALIBRATIONS
+from hijax_qarray._array.quantize import CALIBRATIONS
+from hijax_qarray._codec.formats import FORMATS
 
 # Tensors that describe another's codes. Some names say so themselves, and the others do beside codes.
 _OF_A_WEIGHT = re.compile(r"(weight|kernel|input|proj)_(\w+_)?(scales?|zero_points?)(_inv|_\d+)?$")

@@ -4,43 +4,34 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import hijax
-from hijax_qarray import (
-    _activations,
-    _convolution,
-    _dot,
-    _moves,
-    _overloads,
-    _pair,
-    _quantize,
-    _ragged,
-    _rescale,
-    _taken,
-    _transformed,
-    _type,
-)
+from hijax_qarray._array import pair, quantize, rescaling
+from hijax_qarray._array import qarray as _qarray
+from hijax_qarray._products import activations, convolution, dot, lookup, ragged, taken
+from hijax_qarray._rules import moves, overloads
+from hijax_qarray._transformed import matrix
 
-_PRODUCTS = _dot.dot_q, _dot.dot_q_general, _taken.dot_q_taken, _ragged.ragged_dot
+_PRODUCTS = dot.dot_q, dot.dot_q_general, taken.dot_q_taken, ragged.ragged_dot
 
 
 @hijax.hookimpl
 def hijax_types() -> dict[str, type]:
     return {
-        "hijax-qarray/QArray": _type.QArrayTy,
-        "hijax-qarray/Pair": _pair.PairTy,
-        "hijax-qarray/Transformed": _transformed.TransformedTy,
+        "hijax-qarray/QArray": _qarray.QArrayTy,
+        "hijax-qarray/Pair": pair.PairTy,
+        "hijax-qarray/Transformed": matrix.TransformedTy,
     }
 
 
 @hijax.hookimpl
 def hijax_primitives() -> list[Any]:
-    rescalings = [_rescale.cast, _rescale.scale, _rescale.with_plain_scales, _activations.relabel]
-    parts = [_moves.slice_, _moves.take, _moves.move, _transformed.base_of, _transformed.wrap]
-    return [_quantize.quantize_p, *rescalings, *_PRODUCTS, _convolution.convolve, *parts]
+    rescalings = [rescaling.cast, rescaling.scale, rescaling.with_plain_scales, activations.relabel]
+    parts = [moves.slice_, lookup.take, moves.move, matrix.base_of, matrix.wrap]
+    return [quantize.quantize_p, *rescalings, *_PRODUCTS, convolution.convolve, *parts]
 
 
 @hijax.hookimpl
 def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[..., Any] | None:
-    return _overloads.find_cast(operation, operand_types[0])
+    return overloads.find_cast(operation, operand_types[0])
 
 
 @hijax.hookimpl(trylast=True)

@@ -9,11 +9,11 @@ from jax.typing import ArrayLike
 
 import hijax
 from hijax.typing import Tree, Value
-from hijax_qarray._coded import wide_dtype
-from hijax_qarray._quantize import quantize_like
-from hijax_qarray._rescale import cast
-from hijax_qarray._transformed import is_transformed, taken_apart
-from hijax_qarray._type import QArray, is_quantized
+from hijax_qarray._array.qarray import QArray, is_quantized
+from hijax_qarray._array.quantize import quantize_like
+from hijax_qarray._array.rescaling import cast
+from hijax_qarray._codec.decoding import wide_dtype
+from hijax_qarray._transformed.matrix import is_transformed, taken_apart
 
 T = TypeVar("T")
 

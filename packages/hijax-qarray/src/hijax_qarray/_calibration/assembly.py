@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import hijax
+from hijax_qarray._array.qarray import QArray, opened
 from hijax_qarray._calibration.report import Cost
 from hijax_qarray._calibration.solving import Solution
 from hijax_qarray._calibration.weights import Matrix, Use, Weight
-from hijax_qarray._coded import Coded
-from hijax_qarray._transformed import Frame, Transformed
-from hijax_qarray._type import QArray, opened
+from hijax_qarray._codec.decoding import Coded
+from hijax_qarray._transformed.matrix import Frame, Transformed
 
 
 def untransformed(weight: Weight, frame: Frame | None) -> QArray | Transformed:

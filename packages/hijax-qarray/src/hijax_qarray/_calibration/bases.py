@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hijax_qarray._calibration.weights import Use, Weight
-from hijax_qarray._coded import Coding
-from hijax_qarray._transformed import OTHER, SCALED, STACK, STEPS, Frame, hadamard
+from hijax_qarray._codec.decoding import Coding
+from hijax_qarray._transformed.matrix import OTHER, SCALED, STACK, STEPS, Frame, hadamard
 
 # What the exponents and flags may add to each weight.
 _MOST_BITS = 0.1

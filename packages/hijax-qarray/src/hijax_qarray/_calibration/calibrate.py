@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import jax
 from tqdm import tqdm
 
-from hijax_qarray import _formats
+from hijax_qarray._array.qarray import QArray
+from hijax_qarray._array.quantize import Axis, quantize
 from hijax_qarray._calibration import bases, solving, watching
 from hijax_qarray._calibration.assembly import Assembly, untransformed
 from hijax_qarray._calibration.batches import Batch, repeatable
@@ -17,9 +18,8 @@ from hijax_qarray._calibration.model import Model, Select
 from hijax_qarray._calibration.report import Costs
 from hijax_qarray._calibration.statistics import Collector
 from hijax_qarray._calibration.weights import Use, Weight
-from hijax_qarray._quantize import Axis, quantize
-from hijax_qarray._transformed import Frame
-from hijax_qarray._type import QArray
+from hijax_qarray._codec import formats
+from hijax_qarray._transformed.matrix import Frame
 
 T = TypeVar("T")
 B = TypeVar("B")
@@ -66,7 +66,7 @@ def calibrate(
     Returns:
         A copy of `tree` with a `QArray` or a `Transformed` for each selected weight.
     """
-    _formats.lookup(format)
+    formats.lookup(format)
     steps = _steps_of(method)
     if not callable(f):
         raise TypeError(f"calibrate first takes a function f(tree, batch), but got {type(f)}.")

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 import hijax
+from hijax_qarray._array.qarray import QArray
 from hijax_qarray._calibration.batches import Batch, Form
 from hijax_qarray._calibration.weights import Weight
-from hijax_qarray._type import QArray
 
 Select = str | Callable[[str, Any], bool]
 T = TypeVar("T")

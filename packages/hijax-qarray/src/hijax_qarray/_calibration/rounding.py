@@ -19,12 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hijax_qarray import _encode, _formats
-from hijax_qarray._axes import replaced
 from hijax_qarray._calibration.watching import Axes
 from hijax_qarray._calibration.weights import Use
-from hijax_qarray._coded import Coded, Coding, per_element, per_group, values_of
-from hijax_qarray._encode import Recipe
+from hijax_qarray._codec import encoding, formats
+from hijax_qarray._codec.axes import replaced
+from hijax_qarray._codec.decoding import Coded, Coding, per_element, per_group, values_of
+from hijax_qarray._codec.encoding import Recipe
 
 # A longer group takes its scale before any feedback.
 _LONGEST_TRIED = 128
@@ -85,7 +85,7 @@ def feedback(moments: np.ndarray, coding: Coding, inputs: Axes) -> Feedback:
 
 def _is_signed(coding: Coding) -> bool:
     """Whether a negative scale is allowed, and gives other levels than a positive one."""
-    is_lopsided = not isinstance(coding.grid, _formats.Floats)
+    is_lopsided = not isinstance(coding.grid, formats.Floats)
     return coding.symmetric and not coding.definition.scales and is_lopsided
 
 
@@ -96,7 +96,7 @@ def _factors(coding: Coding) -> np.ndarray:
         return np.array([[0.5] * 2, [1] * 2, [2] * 2])
     size = math.prod(min(block or n, n) for n, block in zip(coding.shape, coding.blocks))
     # A step of the grid, as a share of its reach. A long group gains by clipping several.
-    step = 0.25 if isinstance(grid, _formats.Floats) else 2.0 ** (1 - grid.bits)
+    step = 0.25 if isinstance(grid, formats.Floats) else 2.0 ** (1 - grid.bits)
     least = max(-step * max(1.2, math.log2(size) - 3.8), -1.2)
     most = step * (1.2 if size <= _LONGEST_TRIED else 0.2)
     tries = lambda count: np.exp(np.linspace(least, min(most, 0.2), count))
@@ -107,21 +107,21 @@ def _factors(coding: Coding) -> np.ndarray:
     return np.stack([factors, factors], axis=1)
 
 
-def _candidates(w: jax.Array, recipe: Recipe) -> _encode.Parts:
+def _candidates(w: jax.Array, recipe: Recipe) -> encoding.Parts:
     """The stored scales and shifts for each of `_factors`, along a new first axis."""
-    coding, (low, high) = recipe.coding, _encode._range(w, recipe)
-    aim, middle = _encode._Aim(_is_signed(coding)), low / 2 + high / 2 if coding.additive else 0
+    coding, (low, high) = recipe.coding, encoding._range(w, recipe)
+    aim, middle = encoding._Aim(_is_signed(coding)), low / 2 + high / 2 if coding.additive else 0
     # Scales that are quantized in turn must all be on one grid.
-    kept = _encode._keeping(_encode._fit(low * 1.25, high * 1.25, recipe, aim), None)
+    kept = encoding._keeping(encoding._fit(low * 1.25, high * 1.25, recipe, aim), None)
 
-    def fit(factors: jax.Array) -> _encode.Parts:
+    def fit(factors: jax.Array) -> encoding.Parts:
         ends = [middle + (end - middle) * factors[n] for n, end in enumerate((low, high))]
-        return _encode._fit(jnp.minimum(*ends), jnp.maximum(*ends), recipe, aim, kept)
+        return encoding._fit(jnp.minimum(*ends), jnp.maximum(*ends), recipe, aim, kept)
 
     return jax.vmap(fit)(jnp.asarray(_factors(coding), w.dtype))
 
 
-def _chosen(candidates: _encode.Parts, choice: jax.Array) -> _encode.Parts:
+def _chosen(candidates: encoding.Parts, choice: jax.Array) -> encoding.Parts:
     def pick(part: jax.Array) -> jax.Array:
         is_per_group = part.shape[1:] == choice.shape
         return (jnp.take_along_axis(part, choice[None], 0, mode="clip") if is_per_group else part)[
@@ -131,15 +131,15 @@ def _chosen(candidates: _encode.Parts, choice: jax.Array) -> _encode.Parts:
     return jax.tree.map(pick, candidates)
 
 
-def _affine(parts: _encode.Parts, coding: Coding) -> _Affine:
-    scale, shift = _encode._numbers(parts, coding)
+def _affine(parts: encoding.Parts, coding: Coding) -> _Affine:
+    scale, shift = encoding._numbers(parts, coding)
     return scale, shift if shift is None or coding.additive else -shift * scale
 
 
-def _nearest(x: jax.Array, affine: _Affine, grid: _formats.Grid) -> jax.Array:
+def _nearest(x: jax.Array, affine: _Affine, grid: formats.Grid) -> jax.Array:
     scale, offset = affine
-    x = (x if offset is None else x - offset) / _encode._nonzero(scale)
-    if isinstance(grid, _formats.Table):
+    x = (x if offset is None else x - offset) / encoding._nonzero(scale)
+    if isinstance(grid, formats.Table):
         levels = sorted(grid.levels)
         level = jnp.full_like(x, levels[0])
         for below, above in zip(levels, levels[1:]):  # noqa: RUF007
@@ -151,11 +151,11 @@ def _nearest(x: jax.Array, affine: _Affine, grid: _formats.Grid) -> jax.Array:
 
 
 def _searched(
-    w: jax.Array, importance: jax.Array, candidates: _encode.Parts, coding: Coding
-) -> _encode.Parts:
+    w: jax.Array, importance: jax.Array, candidates: encoding.Parts, coding: Coding
+) -> encoding.Parts:
     """For each group, the candidate with the least weighted error when rounding to the nearest."""
 
-    def error(parts: _encode.Parts) -> jax.Array:
+    def error(parts: encoding.Parts) -> jax.Array:
         affine = jax.tree.map(lambda x: per_element(x, coding), _affine(parts, coding))
         return per_group(jnp.sum, importance * (_nearest(w, affine, coding.grid) - w) ** 2, coding)
 
@@ -168,7 +168,7 @@ def _least(errors: jax.Array) -> jax.Array:
 
 
 def _sweep(
-    w: jax.Array, affine: _Affine, plan: Feedback, grid: _formats.Grid
+    w: jax.Array, affine: _Affine, plan: Feedback, grid: formats.Grid
 ) -> tuple[jax.Array, jax.Array]:
     """Round `w[runs, rows, outputs]`, with scales `[runs, rows or 1, candidates, outputs]`.
 
@@ -203,7 +203,7 @@ def _sweep(
 
 
 def _in_tiles(
-    w: jax.Array, affine: _Affine, plan: Feedback, grid: _formats.Grid
+    w: jax.Array, affine: _Affine, plan: Feedback, grid: formats.Grid
 ) -> tuple[jax.Array, jax.Array]:
     """`_sweep`, a few outputs at a time."""
     outputs = w.shape[-1]
@@ -226,8 +226,8 @@ def _in_runs(x: jax.Array, use: Use, plan: Feedback) -> jax.Array:
 
 
 def _trying_scales(
-    w: jax.Array, candidates: _encode.Parts, plan: Feedback, coding: Coding, use: Use, size: int
-) -> tuple[jax.Array, _encode.Parts]:
+    w: jax.Array, candidates: encoding.Parts, plan: Feedback, coding: Coding, use: Use, size: int
+) -> tuple[jax.Array, encoding.Parts]:
     """Feedback in which each run is a group of this size, and tries every candidate."""
     axis = use.inputs[-1]
     length = w.shape[axis]
@@ -235,7 +235,7 @@ def _trying_scales(
     groups = plan.runs[:, 0] // length * per_line + plan.runs[:, 0] % length // size
     shape = replaced(w.shape, axis, per_line)
 
-    def by_run(parts: _encode.Parts) -> _Affine:
+    def by_run(parts: encoding.Parts) -> _Affine:
         return jax.tree.map(
             lambda x: use.as_matrix(x.reshape(shape))[groups], _affine(parts, coding)
         )
@@ -247,7 +247,7 @@ def _trying_scales(
 
 
 def _with_scales(
-    w: jax.Array, parts: _encode.Parts, plan: Feedback, coding: Coding, use: Use
+    w: jax.Array, parts: encoding.Parts, plan: Feedback, coding: Coding, use: Use
 ) -> jax.Array:
     """Feedback with scales that are already chosen."""
     spread = lambda x: _in_runs(jnp.broadcast_to(per_element(x, coding), w.shape), use, plan)
@@ -271,6 +271,6 @@ def rounded(
     if plan is not None:
         order = jnp.argsort(plan.runs.ravel())[: len(importance)]
         values = use.as_stored(lax.collapse(values, 0, 2)[order], w.shape)
-    numbers = _encode._numbers(parts, coding)
-    codes = _encode._codes(values, *numbers, coding, None)
-    return _encode._assembled(codes, parts, coding), values_of(codes, *numbers, coding)
+    numbers = encoding._numbers(parts, coding)
+    codes = encoding._codes(values, *numbers, coding, None)
+    return encoding._assembled(codes, parts, coding), values_of(codes, *numbers, coding)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from hijax_qarray._array.qarray import recipe_of
 from hijax_qarray._calibration import bases, rounding
 from hijax_qarray._calibration.bases import HostBasis
 from hijax_qarray._calibration.statistics import Moments
 from hijax_qarray._calibration.weights import Matrix
-from hijax_qarray._coded import Coded
-from hijax_qarray._encode import Recipe
-from hijax_qarray._transformed import Frame
-from hijax_qarray._type import recipe_of
+from hijax_qarray._codec.decoding import Coded
+from hijax_qarray._codec.encoding import Recipe
+from hijax_qarray._transformed.matrix import Frame
 
 # How many outputs a basis is judged on.
 _SAMPLE = 256

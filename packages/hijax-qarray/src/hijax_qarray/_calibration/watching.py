@@ -20,7 +20,7 @@ from jax import lax
 
 import hijax
 from hijax import operations as ops
-from hijax_qarray._coded import common_dtype
+from hijax_qarray._codec.decoding import common_dtype
 
 Axes: TypeAlias = tuple[int, ...]
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from hijax_qarray._array.qarray import QArray
 from hijax_qarray._calibration.watching import Axes, Sighting
-from hijax_qarray._type import QArray
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
 

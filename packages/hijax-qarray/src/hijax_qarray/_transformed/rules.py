@@ -13,10 +13,13 @@ import numpy as np
 import hijax
 from hijax import operations as ops
 from hijax.typing import Value
-from hijax_qarray import _layout, _overloads
-from hijax_qarray._axes import replaced
-from hijax_qarray._coded import wide_dtype
-from hijax_qarray._transformed import (
+from hijax_qarray._array.qarray import QArray, is_quantized
+from hijax_qarray._codec import rearranging
+from hijax_qarray._codec.axes import replaced
+from hijax_qarray._codec.decoding import wide_dtype
+from hijax_qarray._products import rules as products
+from hijax_qarray._rules import overloads
+from hijax_qarray._transformed.matrix import (
     OTHER,
     Basis,
     Frame,
@@ -27,7 +30,6 @@ from hijax_qarray._transformed import (
     put_together,
     taken_apart,
 )
-from hijax_qarray._type import QArray, is_quantized
 
 Answer: TypeAlias = Transformed | jax.Array | NotImplementedType
 
@@ -72,14 +74,14 @@ def _rebuilt(base: QArray | jax.Array, basis: Basis) -> Value:
 
 @hijax.overload(Transformed, ops.Dot)
 def dot(op: ops.Dot, *operands: Value) -> Answer:
-    return _product(op, operands, _overloads.dot)
+    return _product(op, operands, products.dot)
 
 
 @hijax.overload(Transformed, ops.TakenDot)
 def taken_dot(op: ops.TakenDot, left: Value, right: Value, stack: Value, at: jax.Array) -> Answer:
     def of_base(dot: ops.Dot, left: Value, right: Value) -> Value:
-        found = _overloads.taken_dot(ops.TakenDot(dot, op.side), left, right, base_of(stack), at)
-        return _overloads.dot(dot, left, right) if found is NotImplemented else found
+        found = products.taken_dot(ops.TakenDot(dot, op.side), left, right, base_of(stack), at)
+        return products.dot(dot, left, right) if found is NotImplemented else found
 
     return _product(op.dot, (left, right), of_base) if is_transformed(stack) else NotImplemented
 
@@ -117,7 +119,7 @@ def ragged_dot(op: ops.RaggedDot, x: Value, w: Value, sizes: jax.Array) -> Answe
     groups = jnp.searchsorted(jnp.cumsum(sizes), rows, side="right", method="compare_all")
     inputs = _taken(basis, op.group, groups).of_inputs(x, places)
     op = dataclasses.replace(op, dtype=_result_dtype(op, x, w, sizes))
-    return _overloads.ragged_dot(op, inputs, base, sizes)
+    return products.ragged_dot(op, inputs, base, sizes)
 
 
 @hijax.overload(Transformed, ops.Convolution)
@@ -131,7 +133,7 @@ def convolution(op: ops.Convolution, x: Value, w: Value) -> Answer:
     basis = _taken(basis, channels, repeated) if op.feature_groups > 1 else basis
     inputs = basis.of_inputs(x, {channels: op.input_axes[1]})
     op = dataclasses.replace(op, dtype=_result_dtype(op, x, w))
-    return _overloads.convolution(op, inputs, base)
+    return products.convolution(op, inputs, base)
 
 
 # Casts and scalings
@@ -139,7 +141,7 @@ def convolution(op: ops.Convolution, x: Value, w: Value) -> Answer:
 
 @hijax.overload(Transformed, ops.Cast)
 def cast(op: ops.Cast, w: Transformed) -> Answer:
-    if (rule := _overloads.find_cast(op, jax.typeof(w).components[0])) is None:
+    if (rule := overloads.find_cast(op, jax.typeof(w).components[0])) is None:
         return NotImplemented
     if jnp.finfo(op.dtype).maxexp < jnp.finfo(w.dtype).maxexp:
         return NotImplemented  # The base's entries can be far larger than the matrix's.
@@ -211,7 +213,7 @@ def _reshaped(frame: Frame, old: tuple[int, ...], new: tuple[int, ...]) -> Frame
         return None
     roles: list[str] = []
     rotated = 0
-    for axes, sizes in _layout._runs(old, new):
+    for axes, sizes in rearranging._runs(old, new):
         long = [axis for axis in axes if old[axis] > 1]
         if len(kinds := {frame.roles[axis] for axis in long}) > 1:
             return None

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 import hijax
-from hijax_qarray import _packing
-from hijax_qarray._axes import replaced
-from hijax_qarray._coded import Coded, Part
+from hijax_qarray._codec import packing
+from hijax_qarray._codec.axes import replaced
+from hijax_qarray._codec.decoding import Coded, Part
 
 
 def unit(q: Coded, axis: int) -> int:
@@ -80,8 +80,8 @@ def cut(q: Coded, axis: int, start: int | jax.Array, size: int) -> Coded:
         )
     first, count, bits = start, size, coding.grid.bits
     if axis == coding.packed_axis:
-        first = start // _packing.codes_per_pack(bits) * _packing.bytes_per_pack(bits)
-        count = _packing.packed_size(size, bits)
+        first = start // packing.codes_per_pack(bits) * packing.bytes_per_pack(bits)
+        count = packing.packed_size(size, bits)
     return Coded(_slice(q.stored, axis, first, count), affine, coding.resized(axis, size))
 
 
@@ -102,5 +102,5 @@ def take(q: Coded, indices: jax.Array, axis: int) -> Coded:
         coding = coding._replace(blocks=replaced(coding.blocks, axis, 1))
     if axis != coding.packed_axis:
         return Coded(jnp.take(q.stored, indices, axis=axis, mode="clip"), affine, coding)
-    codes = _packing.take(q.stored, indices, axis, coding.grid.bits)
+    codes = packing.take(q.stored, indices, axis, coding.grid.bits)
     return Coded(codes, affine, coding._replace(packed_axis=None))

@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from hijax_qarray import _formats, _packing
-from hijax_qarray._axes import in_groups, replaced, ungrouped
+from hijax_qarray._codec import formats, packing
+from hijax_qarray._codec.axes import in_groups, replaced, ungrouped
 
 # "mse" fits a grid to at most 1.07 times the range of its group.
 _WIDEST_FIT = 1.0701
@@ -37,11 +37,11 @@ class Coding(NamedTuple):
     activations: str | None = None
 
     @property
-    def definition(self) -> _formats.Format:
-        return _formats.lookup(self.format, self.table)
+    def definition(self) -> formats.Format:
+        return formats.lookup(self.format, self.table)
 
     @property
-    def grid(self) -> _formats.Grid:
+    def grid(self) -> formats.Grid:
         return self.definition.grid
 
     @property
@@ -59,7 +59,7 @@ class Coding(NamedTuple):
 
     def unit(self, axis: int) -> int:
         """A cut along `axis` splits no group and no pack if it falls on a multiple of this."""
-        pack = _packing.codes_per_pack(self.grid.bits) if axis == self.packed_axis else 1
+        pack = packing.codes_per_pack(self.grid.bits) if axis == self.packed_axis else 1
         return math.lcm(self.blocks[axis] or 1, pack)
 
     def resized(self, axis: int, size: int) -> "Coding":
@@ -129,7 +129,7 @@ class Coded:
         axis, coding = self.coding.packed_axis, self.coding
         if axis is None:
             return self.stored
-        return _packing.unpack(self.stored, axis, coding.grid.bits, coding.shape[axis])
+        return packing.unpack(self.stored, axis, coding.grid.bits, coding.shape[axis])
 
     def numbers(self) -> tuple[jax.Array, jax.Array | None]:
         """The scales and any shifts, as floats."""
@@ -151,7 +151,7 @@ class Coded:
     @property
     def may_saturate(self) -> bool:
         is_nested = isinstance(self.affine, Coded | tuple)
-        return self.coding.format in _formats.BASIC and not self.coding.additive and not is_nested
+        return self.coding.format in formats.BASIC and not self.coding.additive and not is_nested
 
     def saturated(self, values: jax.Array) -> jax.Array:
         """Its decoded `values`, with the largest number for each that is `rounded_past_range`."""

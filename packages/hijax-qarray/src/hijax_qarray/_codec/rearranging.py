@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hijax_qarray import _indexing, _packing
-from hijax_qarray._axes import replaced
-from hijax_qarray._coded import Coded, Coding, Part
+from hijax_qarray._codec import packing
+from hijax_qarray._codec import pieces as _pieces
+from hijax_qarray._codec.axes import replaced
+from hijax_qarray._codec.decoding import Coded, Coding, Part
 
 # Groups may be divided until this few entries share a scale. Beyond, it is a dense array in disguise.
 _FEWEST_SHARING = 8
@@ -28,7 +29,7 @@ def _loose(q: Coded) -> Coded:
 def _packed(q: Coded, axis: int | None) -> Coded:
     if axis == q.coding.packed_axis or axis is None:
         return q
-    stored = _packing.pack(q.codes(), axis, q.coding.grid.bits)
+    stored = packing.pack(q.codes(), axis, q.coding.grid.bits)
     return Coded(stored, q.affine, q.coding._replace(packed_axis=axis))
 
 
@@ -74,19 +75,19 @@ def _regrouped(q: Coded, axis: int, block: int) -> Coded:
 def sliced(q: Coded, axis: int, start: int, size: int) -> Coded:
     """`size` entries along `axis`, from any `start`."""
     offset, block = start % q.coding.unit(axis), q.coding.blocks[axis]
-    q = _indexing.cut(q, axis, start - offset, size + offset)
+    q = _pieces.cut(q, axis, start - offset, size + offset)
     if not offset:
         return q
     q = _regrouped(q, axis, math.gcd(block, offset)) if block else q
     loose = _loose(q) if axis == q.coding.packed_axis else q
-    return _packed(_indexing.cut(loose, axis, offset, size), q.coding.packed_axis)
+    return _packed(_pieces.cut(loose, axis, offset, size), q.coding.packed_axis)
 
 
 def taken(q: Coded, indices: jax.Array, axis: int) -> Coded:
     """The entries at `indices` along `axis`."""
     if q.coding.blocks[axis] not in (1, None):
         q = _with_free_groups(q)
-    result = _indexing.take(q, indices, axis)
+    result = _pieces.take(q, indices, axis)
     _check_sharing(q.coding, result.coding)
     return _packed_like(result, q)
 
@@ -121,7 +122,7 @@ def _joined(pieces: Sequence[Coded], axis: int) -> Coded:
         raise Unfit
     own = first.coding.scale_axes.index(axis)
     parts = [_joined_parts(same, own) for same in zip(*map(_parts, pieces))]
-    packed, count = first.coding.packed_axis, _packing.codes_per_pack(first.coding.grid.bits)
+    packed, count = first.coding.packed_axis, packing.codes_per_pack(first.coding.grid.bits)
     if axis == packed and any(size % count for size in sizes[:-1]):
         pieces = list(map(_loose, pieces))
     else:
@@ -157,7 +158,7 @@ def updated(q: Coded, block: Coded, starts: Sequence[jax.Array]) -> Coded:
 
     corner = list(starts)
     if (axis := coding.packed_axis) is not None:
-        corner[axis] = starts[axis] // _packing.codes_per_pack(bits) * _packing.bytes_per_pack(bits)
+        corner[axis] = starts[axis] // packing.codes_per_pack(bits) * packing.bytes_per_pack(bits)
     stored = lax.dynamic_update_slice(q.stored, block.stored, corner, allow_negative_indices=False)
     return _with_parts(Coded(stored, q.affine, coding), list(map(part, _parts(q), _parts(block))))
 
@@ -180,7 +181,7 @@ def reshaped(q: Coded, shape: tuple[int, ...]) -> Coded:
     q = _with_scales_for(q, shape, tuple(blocks))
     if (packed := old.packed_axis) is None:
         return dataclasses.replace(q, stored=q.stored.reshape(shape))
-    count = _packing.codes_per_pack(old.grid.bits)
+    count = packing.codes_per_pack(old.grid.bits)
     for axis, size in enumerate(shape):
         is_whole = size == old.shape[packed] or size % count == old.shape[packed] % count == 0
         if is_whole and math.prod(shape[axis + 1 :]) == math.prod(old.shape[packed + 1 :]):

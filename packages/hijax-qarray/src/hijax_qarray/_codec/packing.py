@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hijax_qarray._axes import in_groups, replaced, ungrouped
+from hijax_qarray._codec.axes import in_groups, replaced, ungrouped
 
 Bytes = TypeVar("Bytes", jax.Array, np.ndarray)
 

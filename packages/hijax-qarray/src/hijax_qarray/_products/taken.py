@@ -9,8 +9,8 @@ import jax
 import hijax
 from hijax.operations import Dot
 from hijax.typing import AxisData, Value
-from hijax_qarray import _dot
-from hijax_qarray._type import QArray
+from hijax_qarray._array.qarray import QArray
+from hijax_qarray._products import dot as _dot
 
 
 @hijax.primitive(

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from hijax.operations import Dot
-from hijax_qarray import _activations, _indexing, _packing
-from hijax_qarray._axes import at_most, in_groups, ungrouped
-from hijax_qarray._coded import Coded, Coding, common_dtype, per_element
+from hijax_qarray._codec import packing, pieces
+from hijax_qarray._codec.axes import at_most, in_groups, ungrouped
+from hijax_qarray._codec.decoding import Coded, Coding, common_dtype, per_element
+from hijax_qarray._products import activations
 
 Decode = Callable[[Coded], jax.Array]
 Multiply = Callable[[jax.Array, Coded, Dot, int], jax.Array]
@@ -42,7 +43,7 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
         )
 
     def as_multiplied(x: jax.Array) -> jax.Array:
-        return _activations.rounded(x, _activations.axes_of(dot, side)) if coding.activations else x
+        return activations.rounded(x, activations.axes_of(dot, side)) if coding.activations else x
 
     def whole(x: jax.Array, q: Coded) -> jax.Array:
         dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else dot.dtype
@@ -55,7 +56,7 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
 
     def in_pieces(x: jax.Array, q: Coded) -> jax.Array:
         wide = max(x.dtype, coding.wide, dot.dtype, key=_width)
-        last, lanes = len(coding.shape) - 1, _packing.codes_per_pack(coding.grid.bits)
+        last, lanes = len(coding.shape) - 1, packing.codes_per_pack(coding.grid.bits)
         by_lanes = coding.packed_axis == last and lanes * coding.grid.bits == 8
         loop = _by_lanes if by_lanes and (coding.blocks[last] or lanes) % lanes == 0 else _loop
         exact, q = dataclasses.replace(dot, dtype=wide), q.with_plain_scales() if q.is_flat else q
@@ -64,7 +65,7 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
         )
         return total.astype(dot.dtype)
 
-    return _indexing.by_platform(in_pieces, whole, x, q)
+    return pieces.by_platform(in_pieces, whole, x, q)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -80,7 +81,7 @@ def with_decoded(x: Coded, q: Coded, dot: Dot, side: int, multiply: Multiply) ->
         exact, axes = dataclasses.replace(dot, dtype=wide), range(len(shape))
         places = [_follow(dot, 1 - side, len(q.coding.shape), len(shape), n) for n in axes]
         units = [
-            math.lcm(_indexing.unit(x, n), 1 if theirs is None else _indexing.unit(q, theirs))
+            math.lcm(pieces.unit(x, n), 1 if theirs is None else pieces.unit(q, theirs))
             for n, (theirs, _) in enumerate(places)
         ]
         counts = [-(-size // unit) for size, unit in zip(shape, units)]
@@ -89,19 +90,19 @@ def with_decoded(x: Coded, q: Coded, dot: Dot, side: int, multiply: Multiply) ->
         q_axis, out_axis = places[axis]
 
         def add_piece(start: int | jax.Array, size: int, total: jax.Array) -> jax.Array:
-            part = q if q_axis is None else _indexing.cut(q, q_axis, start, size)
-            product = whole(_indexing.cut(x, axis, start, size), part, exact)
+            part = q if q_axis is None else pieces.cut(q, q_axis, start, size)
+            product = whole(pieces.cut(x, axis, start, size), part, exact)
             if out_axis is None:
                 return total + product
             return lax.dynamic_update_slice_in_dim(total, product, start, out_axis)
 
         step = -(-counts[axis] // _PIECES_OF_BOTH) * units[axis]
-        total = _indexing.fold(add_piece, shape[axis], step, jnp.zeros_like(whole(x, q, exact)))
+        total = pieces.fold(add_piece, shape[axis], step, jnp.zeros_like(whole(x, q, exact)))
         return total.astype(dot.dtype)
 
     if at_most(math.prod(x.coding.shape), SMALLEST):
         return whole(x, q)
-    return _indexing.by_platform(in_pieces, whole, x, q)
+    return pieces.by_platform(in_pieces, whole, x, q)
 
 
 def _width(dtype: Any) -> tuple[bool, bool, int]:
@@ -128,7 +129,7 @@ def with_integers(operands: tuple[Coded, Coded], dot: Dot) -> jax.Array:
     def in_pieces(*operands: Coded) -> jax.Array:
         return _loop(operands[1 - side].stored, operands[side], exact, side, lambda q: q.stored)
 
-    total = _indexing.by_platform(in_pieces, lambda a, b: exact(a.stored, b.stored), *operands)
+    total = pieces.by_platform(in_pieces, lambda a, b: exact(a.stored, b.stored), *operands)
     wide = max((q.coding.wide for q in operands), key=_width)
     scales = [
         jnp.broadcast_to(
@@ -155,7 +156,7 @@ def _plan(q: Coded, rows: int) -> tuple[int, int]:
     are_few = at_most(rows, _MANY_ROWS - 1)
     share = size // (_PIECES if are_few else _PIECES_FOR_MANY_ROWS)
     target = min(max(share, SMALLEST), _LARGEST if are_few else 8 * _LARGEST)
-    return _indexing.pieces(q, target)
+    return pieces.pieces(q, target)
 
 
 def _follow(
@@ -188,7 +189,7 @@ def _by_lanes(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> ja
             # An unused code may stand for infinity, which a zero in `x` would turn into NaN.
             own, whole = (
                 lax.slice_in_dim(own, 0, size, axis=x_axis),
-                _indexing.cut(whole, ndim - 1, 0, size),
+                pieces.cut(whole, ndim - 1, 0, size),
             )
         parts.append(_loop(own, whole, dot, side, lane))
     if out_axis is None:
@@ -218,7 +219,7 @@ def _by_pieces(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> j
     x_axis, out_axis = _follow(dot, side, x.ndim, q.stored.ndim, axis)
 
     def add_piece(start: int | jax.Array, size: int, total: jax.Array) -> jax.Array:
-        weight = decode(_indexing.cut(q, axis, start, size))
+        weight = decode(pieces.cut(q, axis, start, size))
         part = x if x_axis is None else lax.dynamic_slice_in_dim(x, start, size, x_axis)
         product = _apply(dot, side, part, weight)
         if out_axis is None:
@@ -230,4 +231,4 @@ def _by_pieces(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> j
     # in `x`, without which JAX 0.11 cannot transpose the barrier.
     x, zero = lax.optimization_barrier((x, x[None][:0].sum(dtype=dot.dtype)))
     total = jnp.zeros_like(_apply(dot, side, x, decode(q))) + zero
-    return _indexing.fold(add_piece, q.coding.shape[axis], step, total)
+    return pieces.fold(add_piece, q.coding.shape[axis], step, total)

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 
 import hijax
-from hijax_qarray import _indexing
-from hijax_qarray._axes import at_most
-from hijax_qarray._coded import Coded, Part, any_in_group, in_dtype, wide_dtype
-from hijax_qarray._type import QArray, closed, opened
+from hijax_qarray._array.qarray import QArray, closed, opened
+from hijax_qarray._codec import pieces
+from hijax_qarray._codec.axes import at_most
+from hijax_qarray._codec.decoding import Coded, Part, any_in_group, in_dtype, wide_dtype
 
 # How many entries are decoded at a time, to look for an overflow.
 _PIECE = 2**14
@@ -122,11 +122,11 @@ def _overflowed(q: Coded, is_lost: Callable[[Coded], jax.Array], possible: jax.A
         return repeat(needed, q, lambda *_: within(q))
 
     def in_pieces(q: Coded, needed: jax.Array) -> jax.Array:
-        axis, step = _indexing.pieces(q, _PIECE)
+        axis, step = pieces.pieces(q, _PIECE)
         count, rest = divmod(coding.shape[axis], step)
 
         def add_piece(index: int | jax.Array, found: jax.Array, size: int = step) -> jax.Array:
-            own = within(_indexing.cut(q, axis, index * step, size))
+            own = within(pieces.cut(q, axis, index * step, size))
             if (block := coding.blocks[axis]) is None:
                 return found | own
             first, along = index * step // block, coding.scale_axes.index(axis)
@@ -138,4 +138,4 @@ def _overflowed(q: Coded, is_lost: Callable[[Coded], jax.Array], possible: jax.A
     coding, needed = q.coding, possible.astype(jnp.int32)
     if at_most(math.prod(coding.shape), _PIECE) or any(jax.typeof(q.stored).sharding.spec):
         return at_once(q, needed)
-    return _indexing.by_platform(in_pieces, at_once, q, needed)
+    return pieces.by_platform(in_pieces, at_once, q, needed)

@@ -11,11 +11,13 @@ from jax import lax
 
 import hijax
 from hijax.operations import Dot, RaggedDot
-from hijax_qarray import _activations, _dot, _indexing, _layout
-from hijax_qarray._activations import exact
-from hijax_qarray._axes import replaced
-from hijax_qarray._coded import Coded
-from hijax_qarray._type import QArray, closed, opened
+from hijax_qarray._array.qarray import QArray, closed, opened
+from hijax_qarray._codec import pieces, rearranging
+from hijax_qarray._codec.axes import replaced
+from hijax_qarray._codec.decoding import Coded
+from hijax_qarray._products import activations
+from hijax_qarray._products import dot as _dot
+from hijax_qarray._products.activations import exact
 
 _MOST_ROWS = 512
 
@@ -37,7 +39,7 @@ def _multiply(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> ja
     def whole(x: jax.Array, q: Coded, sizes: jax.Array) -> jax.Array:
         result = jax.eval_shape(ragged, x, q.dense(), sizes)
         if q.coding.activations:
-            x = _activations.rounded(x, _activations.axes_of(Dot(ragged.contracting), 1))
+            x = activations.rounded(x, activations.axes_of(Dot(ragged.contracting), 1))
         return ragged(x, q.dense(), sizes).astype(result.dtype)
 
     @whole.def_vmap
@@ -51,7 +53,7 @@ def _multiply(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> ja
     if jax.sharding.get_abstract_mesh().explicit_axes:  # JAX's own has no rule for these.
         return by_tiles(x, q, sizes)
     is_symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
-    return _indexing.by_platform(whole if is_symbolic else by_tiles, whole, x, q, sizes)
+    return pieces.by_platform(whole if is_symbolic else by_tiles, whole, x, q, sizes)
 
 
 def _by_tiles(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> jax.Array:
@@ -69,7 +71,9 @@ def _by_tiles(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> ja
     def product(start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """A tile that holds row `start`: its first row, its product, and where that expert ends."""
         expert = jnp.sum(ends <= start, dtype=jnp.int32)
-        weight = _layout.reshaped(_layout.taken(q, expert[None], group), replaced(shape, group))
+        weight = rearranging.reshaped(
+            rearranging.taken(q, expert[None], group), replaced(shape, group)
+        )
         first = jnp.minimum(start, rows - tile)
         part = lax.dynamic_slice_in_dim(x, first, tile, ragged.ragged)
         return first, _dot.product(part, closed(weight), dot=dot), ends[expert]
@@ -105,7 +109,7 @@ def _masked(x: jax.Array, experts: jax.Array, sizes: jax.Array, ragged: RaggedDo
 def _as_multiplied(x: jax.Array, q: QArray, ragged: RaggedDot) -> jax.Array:
     if not jax.typeof(q).activations:
         return x
-    return _activations.straight_through(x, _activations.axes_of(Dot(ragged.contracting), 1))
+    return activations.straight_through(x, activations.axes_of(Dot(ragged.contracting), 1))
 
 
 ragged_dot.defjvps(

@@ -16,10 +16,10 @@ from jax.typing import ArrayLike, DTypeLike
 import hijax
 from hijax import operations as ops
 from hijax.typing import Spec, Type, Value
-from hijax_qarray import _formats, _packing
-from hijax_qarray._coded import Coded, Coding, Part
-from hijax_qarray._encode import Recipe, Storage
-from hijax_qarray._pair import Pair, PairTy
+from hijax_qarray._array.pair import Pair, PairTy
+from hijax_qarray._codec import formats, packing
+from hijax_qarray._codec.decoding import Coded, Coding, Part
+from hijax_qarray._codec.encoding import Recipe, Storage
 
 HALVES = jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)
 WHOLE_NUMBERS = jnp.dtype(jnp.int8), jnp.dtype(jnp.uint8), jnp.dtype(jnp.int16)
@@ -32,7 +32,7 @@ ACTIVATIONS = None, "int8"
 
 def static_fields(coding: Coding) -> dict[str, Any]:
     """A `QArray`'s static fields. Axes count from the end, so stacking values changes none."""
-    packed, count = coding.packed_axis, _packing.codes_per_pack(coding.grid.bits)
+    packed, count = coding.packed_axis, packing.codes_per_pack(coding.grid.bits)
     unused = 0 if packed is None else -coding.shape[packed] % count
     return {
         "format_name": coding.format,
@@ -75,7 +75,7 @@ class QArrayTy(hijax.DerivedType):
     @property
     def bits(self) -> int:
         """The width of a code."""
-        return _formats.lookup(self.format_name, self.table).grid.bits
+        return formats.lookup(self.format_name, self.table).grid.bits
 
     @property
     def blocks(self) -> tuple[int | None, ...]:
@@ -143,8 +143,8 @@ class QArrayTy(hijax.DerivedType):
             fits = (
                 type(packed) is int
                 and -codes.ndim <= packed < 0
-                and codes.shape[packed] % _packing.bytes_per_pack(bits) == 0
-                and padded in range(_packing.codes_per_pack(bits) if codes.shape[packed] else 1)
+                and codes.shape[packed] % packing.bytes_per_pack(bits) == 0
+                and padded in range(packing.codes_per_pack(bits) if codes.shape[packed] else 1)
             )
         if not fits:
             raise ValueError(
@@ -211,7 +211,7 @@ class QArrayTy(hijax.DerivedType):
 
     def written(self, update: Value) -> "QArray":
         # Quantizing is built on this class, so it cannot be imported before it.
-        from hijax_qarray._writes import fitted
+        from hijax_qarray._rules.writes import fitted
 
         if (block := fitted(update, self._recipe)) is not None:
             return block

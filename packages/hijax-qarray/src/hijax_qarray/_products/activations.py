@@ -12,9 +12,16 @@ import jax.numpy as jnp
 import hijax
 from hijax.operations import Dot
 from hijax.typing import Value
-from hijax_qarray._axes import in_groups, ungrouped
-from hijax_qarray._coded import wide_dtype
-from hijax_qarray._type import QArray, QArrayTy, checked_activations, closed, is_quantized, opened
+from hijax_qarray._array.qarray import (
+    QArray,
+    QArrayTy,
+    checked_activations,
+    closed,
+    is_quantized,
+    opened,
+)
+from hijax_qarray._codec.axes import in_groups, ungrouped
+from hijax_qarray._codec.decoding import wide_dtype
 
 T = TypeVar("T")
 

@@ -11,12 +11,12 @@ from jax import lax
 
 import hijax
 from hijax.operations import Convolution
-from hijax_qarray import _indexing
-from hijax_qarray._axes import in_groups, replaced, ungrouped
-from hijax_qarray._blocked import SMALLEST
-from hijax_qarray._coded import Coded, common_dtype
-from hijax_qarray._layout import Unfit
-from hijax_qarray._type import QArray, opened
+from hijax_qarray._array.qarray import QArray, opened
+from hijax_qarray._codec import pieces
+from hijax_qarray._codec.axes import in_groups, replaced, ungrouped
+from hijax_qarray._codec.decoding import Coded, common_dtype
+from hijax_qarray._codec.rearranging import Unfit
+from hijax_qarray._products.blocked import SMALLEST
 
 _PIECES = 16
 
@@ -36,7 +36,7 @@ def _dense(x: jax.Array, kernel: jax.Array, conv: Convolution, to: Any) -> jax.A
 def _plan(q: Coded, conv: Convolution) -> tuple[int, int]:
     """The kernel's output or input axis, and the size of a piece along it."""
     shape, (outputs, inputs) = q.coding.shape, conv.kernel_axes[:2]
-    units = {axis: _indexing.unit(q, axis) for axis in (outputs, inputs)}
+    units = {axis: pieces.unit(q, axis) for axis in (outputs, inputs)}
     if (groups := conv.feature_groups * conv.batch_groups) > 1:
         units[outputs] = math.lcm(units[outputs], shape[outputs] // groups)
     wanted = min(_PIECES, -(-math.prod(shape) // SMALLEST))
@@ -50,7 +50,7 @@ def _plan(q: Coded, conv: Convolution) -> tuple[int, int]:
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _convolved(x: jax.Array, q: Coded, conv: Convolution, to: Any) -> jax.Array:
     whole = lambda x, q: _dense(x, q.dense(), conv, to)
-    return _indexing.by_platform(lambda x, q: _in_pieces(x, q, conv, to), whole, x, q)
+    return pieces.by_platform(lambda x, q: _in_pieces(x, q, conv, to), whole, x, q)
 
 
 def _in_pieces(x: jax.Array, q: Coded, conv: Convolution, to: Any) -> jax.Array:
@@ -77,7 +77,7 @@ def _in_pieces(x: jax.Array, q: Coded, conv: Convolution, to: Any) -> jax.Array:
     read, written = windows if to is None else windows[::-1]
 
     def add_piece(start: int | jax.Array, size: int, total: jax.Array) -> jax.Array:
-        kernel = _indexing.cut(q, axis, start, size).dense().astype(wide)
+        kernel = pieces.cut(q, axis, start, size).dense().astype(wide)
         own = dataclasses.replace(conv, dtype=wide)
         if is_output and groups > 1:
             share = lambda count: max(count * size // shape[axis], 1)
@@ -88,7 +88,7 @@ def _in_pieces(x: jax.Array, q: Coded, conv: Convolution, to: Any) -> jax.Array:
         new = old + _dense(part, kernel, own, to and jax.typeof(old))
         return written.write(total, new, start) if written else new
 
-    return _indexing.fold(add_piece, shape[axis], step, result).astype(whole.dtype)
+    return pieces.fold(add_piece, shape[axis], step, result).astype(whole.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

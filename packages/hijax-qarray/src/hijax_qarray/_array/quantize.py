@@ -13,17 +13,7 @@ from jax.typing import DTypeLike
 
 import hijax
 from hijax.typing import AxisData, Spec, Tree, Value
-from hijax_qarray import _encode, _formats
-from hijax_qarray._coded import Coded, Coding, wide_dtype
-from hijax_qarray._encode import Recipe, Storage
-from hijax_qarray._transformed import (
-    Transformed,
-    in_basis_of,
-    is_transformed,
-    put_together,
-    taken_apart,
-)
-from hijax_qarray._type import (
+from hijax_qarray._array.qarray import (
     HALVES,
     QArray,
     check_piece,
@@ -33,6 +23,16 @@ from hijax_qarray._type import (
     is_quantized,
     opened,
     recipe_of,
+)
+from hijax_qarray._codec import encoding, formats
+from hijax_qarray._codec.decoding import Coded, Coding, wide_dtype
+from hijax_qarray._codec.encoding import Recipe, Storage
+from hijax_qarray._transformed.matrix import (
+    Transformed,
+    in_basis_of,
+    is_transformed,
+    put_together,
+    taken_apart,
 )
 
 Axis = int | Sequence[int] | None
@@ -50,7 +50,7 @@ def quantize_p(
         if (shards := math.prod(sharding.mesh.shape[name] for name in names)) > 1:
             check_piece(recipe, axis, x.shape[axis] // shards)
     old = None if like is None else opened(like)
-    return closed(_encode.encode(x, noise, old, recipe, calibration))
+    return closed(encoding.encode(x, noise, old, recipe, calibration))
 
 
 def _straight_through(
@@ -116,7 +116,7 @@ def quantize(
         round_writes: Quantize the dense values that are later written into the result or appended
             to it, as for a KV cache. Otherwise such a write is exact, and gives a dense array.
     """
-    x, definition = _as_floats(x), _formats.lookup(format)
+    x, definition = _as_floats(x), formats.lookup(format)
     grid, axes = definition.grid, _shared_axes(axis, x.ndim)
     if size := definition.group_size:
         if len(axes) > 1 or group_size not in (None, size) or not symmetric or scale_dtype:
@@ -310,7 +310,7 @@ def quantize_tree(
             is -2 for Flax's `Dense` and -1 for Equinox's `Linear`.
         **options: Passed to `quantize`. A `key` is split among the arrays.
     """
-    _formats.lookup(format)
+    formats.lookup(format)
     key, count = options.pop("key", None), itertools.count()
 
     def convert(path: str, leaf: Value) -> QArray:

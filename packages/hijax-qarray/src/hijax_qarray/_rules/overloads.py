@@ -3,126 +3,36 @@
 Core already transposes them, and moves their entries along axes where each has its own scale.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from types import NotImplementedType
-from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 import hijax
 from hijax import operations as ops
-from hijax_qarray import _convolution, _dot, _layout, _moves, _ragged, _rescale, _taken, _writes
-from hijax_qarray._type import QArray, QArrayTy, is_quantized, recipe_of
-
-Operand: TypeAlias = QArray | jax.Array
-Answer: TypeAlias = Operand | list[QArray] | NotImplementedType
-R = TypeVar("R")
-
-
-def _is_array(x: Operand) -> bool:
-    return isinstance(jax.typeof(x), hijax.ShapedArray)
-
-
-def _is_sharded(*xs: Operand) -> bool:
-    return any(any(jax.typeof(x).sharding.spec.partitions) for x in xs)
-
-
-def _is_fixed(*xs: Operand) -> bool:
-    """Whether these lie whole on each device, and have no symbolic size."""
-    return not _is_sharded(*xs) and all(isinstance(n, int) for x in xs for n in x.shape)
-
-
-def _is_real(*dtypes: jax.typing.DTypeLike | None) -> bool:
-    return all(dtype is None or jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
-
-
-def _if_fit(
-    primitive: Callable[..., R], *operands: Operand, **params: object
-) -> R | NotImplementedType:
-    try:
-        return primitive(*operands, **params)
-    except _layout.Unfit:
-        return NotImplemented
-
-
-# Products
-
-
-@hijax.overload(QArray, ops.Dot)
-def dot(op: ops.Dot, left: Operand, right: Operand) -> Answer:
-    is_known = all(is_quantized(x) or _is_array(x) for x in (left, right))
-    if not is_known or not (op.dtype is None or jnp.issubdtype(op.dtype, jnp.inexact)):
-        return NotImplemented
-    return _dot.product(left, right, dot=op)
-
-
-@hijax.overload(QArray, ops.TakenDot)
-def taken_dot(
-    op: ops.TakenDot, left: Operand, right: Operand, stack: QArray, at: jax.Array
-) -> Answer:
-    q, x = (right, left) if op.side else (left, right)
-    if not (is_quantized(q) and _is_array(x) and _is_real(x.dtype, op.dot.dtype)):
-        return NotImplemented
-    if not _is_fixed(x, q, stack, at) or op.dot.out_sharding is not None:
-        return NotImplemented
-    return _taken.dot_q_taken(left, right, stack, at, dot=op.dot, side=op.side)
-
-
-@hijax.overload(QArray, ops.RaggedDot)
-def ragged_dot(
-    op: ops.RaggedDot, x: Operand, q: Operand, sizes: jax.Array
-) -> jax.Array | NotImplementedType:
-    batch = len(op.batch[0])
-    free = [axis for axis in range(x.ndim) if axis not in (*op.contracting[0], *op.batch[0])]
-    if not is_quantized(q) or op.group is None or free != [op.ragged] or 0 in (x.size, q.size):
-        return NotImplemented
-    if _is_sharded(x, sizes) or not _is_fixed(q) or not _is_real(x.dtype, op.dtype):
-        return NotImplemented
-    if op.batch != (tuple(range(batch)),) * 2 or not all(
-        map(jax.typeof(q).is_batch_axis, op.batch[1])
-    ):
-        return NotImplemented
-    left, right = (tuple(axis - batch for axis in axes) for axes in op.contracting)
-    dtype = op.result_type(*map(jax.typeof, (x, q, sizes))).dtype
-    one = ops.RaggedDot(
-        (left, right), ((), ()), op.ragged - batch, op.group - batch, dtype, op.precision
-    )
-    product: Callable[..., jax.Array] = functools.partial(_ragged.ragged_dot, ragged=one)
-    for _ in range(batch):
-        product = hijax.vmap(product, in_axes=(0, 0, 0 if sizes.ndim > 1 else None))
-    return _if_fit(product, hijax.materialize(x), q, sizes)
-
-
-@hijax.overload(QArray, ops.Convolution)
-def convolution(op: ops.Convolution, x: Operand, q: Operand) -> jax.Array | NotImplementedType:
-    if not is_quantized(q) or not _is_fixed(q) or not _is_real(x.dtype, op.dtype) or not q.size:
-        return NotImplemented
-    spec = jax.typeof(x).sharding.spec.partitions
-    if spec[op.input_axes[1]] or (op.batch_groups > 1 and any(spec)):
-        return NotImplemented
-    op = dataclasses.replace(op, dtype=op.result_type(jax.typeof(x), jax.typeof(q)).dtype)
-    return _if_fit(_convolution.convolve, hijax.materialize(x), q, conv=op)
-
+from hijax_qarray._array import rescaling
+from hijax_qarray._array.operands import Answer, Operand, if_fit, is_fixed, is_real, is_sharded
+from hijax_qarray._array.qarray import QArray, QArrayTy, is_quantized, recipe_of
+from hijax_qarray._products import lookup
+from hijax_qarray._rules import moves, writes
 
 # Casts and scalings
 
 
 def find_cast(op: ops.Operation, ty: object) -> Callable[[QArray], QArray] | None:
     """This rule is given by the hook, since hijax-rank1 asks the hook about it."""
-    if not isinstance(op, ops.Cast) or not isinstance(ty, QArrayTy) or not _is_real(op.dtype):
+    if not isinstance(op, ops.Cast) or not isinstance(ty, QArrayTy) or not is_real(op.dtype):
         return None
     # A cast only relabels, so widening from 16 bits would undo the rounding to them.
     source, target = jnp.finfo(ty.dtype).bits, jnp.finfo(op.dtype).bits
     is_exact = target == 16 if source == 16 else target >= 16
-    return functools.partial(_rescale.cast, dtype=jnp.dtype(op.dtype)) if is_exact else None
+    return functools.partial(rescaling.cast, dtype=jnp.dtype(op.dtype)) if is_exact else None
 
 
 @hijax.overload(QArray, ops.Scale)
 def scale(op: ops.Scale, q: Operand, factor: jax.Array) -> Answer:
-    return _rescale.scale(q, factor) if is_quantized(q) else NotImplemented
+    return rescaling.scale(q, factor) if is_quantized(q) else NotImplemented
 
 
 @hijax.overload(QArray, ops.ScaleAxis)
@@ -131,10 +41,10 @@ def scale_axis(op: ops.ScaleAxis, q: Operand, vector: jax.Array) -> Answer:
         return NotImplemented
     # A matrix can only meet a dot, onto whose other operand or result core moves the vector. That
     # is cheaper, also for its gradient, but core does not do it in float16 or across devices.
-    if q.ndim <= 2 and q.dtype != jnp.float16 and not _is_sharded(q, vector):
+    if q.ndim <= 2 and q.dtype != jnp.float16 and not is_sharded(q, vector):
         return NotImplemented
     others = [axis for axis in range(q.ndim) if axis != op.axis]
-    return _rescale.scale(q, jnp.expand_dims(vector, others))
+    return rescaling.scale(q, jnp.expand_dims(vector, others))
 
 
 # Picking and rearranging entries
@@ -143,27 +53,27 @@ def scale_axis(op: ops.ScaleAxis, q: Operand, vector: jax.Array) -> Answer:
 @hijax.overload(QArray, ops.Transpose)
 def transpose(op: ops.Transpose, q: QArray) -> Answer:
     """Core does this itself, unless the scales were flattened."""
-    return _rescale.with_plain_scales(q).transpose(op.permutation)
+    return rescaling.with_plain_scales(q).transpose(op.permutation)
 
 
 @hijax.overload(QArray, ops.Slice)
 def slice_(op: ops.Slice, q: QArray) -> Answer:
-    return NotImplemented if _is_sharded(q) else _moves.slice_(q, cut=op)
+    return NotImplemented if is_sharded(q) else moves.slice_(q, cut=op)
 
 
 @hijax.overload(QArray, ops.Take)
 def take(op: ops.Take, q: Operand, indices: jax.Array) -> Answer:
-    if not is_quantized(q) or _is_sharded(q):
+    if not is_quantized(q) or is_sharded(q):
         return NotImplemented
     is_rows = sum(size != 1 for axis, size in enumerate(q.shape) if axis != op.axis) <= 1
-    may_stay = _is_fixed(q, indices) and (jax.typeof(q).round_writes or not is_rows)
-    result = _if_fit(_moves.move, q, indices, op=op) if may_stay else NotImplemented
-    return _moves.take(q, indices, take=op) if result is NotImplemented else result
+    may_stay = is_fixed(q, indices) and (jax.typeof(q).round_writes or not is_rows)
+    result = if_fit(moves.move, q, indices, op=op) if may_stay else NotImplemented
+    return lookup.take(q, indices, take=op) if result is NotImplemented else result
 
 
 @hijax.overload(QArray, (ops.Reshape, ops.Reverse, ops.Split))
 def rearrange(op: ops.Operation, q: QArray) -> Answer:
-    return _if_fit(_moves.move, q, op=op) if _is_fixed(q) else NotImplemented
+    return if_fit(moves.move, q, op=op) if is_fixed(q) else NotImplemented
 
 
 # Appending and writing
@@ -179,10 +89,10 @@ def concatenate(op: ops.Concatenate, *pieces: Operand) -> Answer:
         if cache is None or cache._is_flat or cache._recipe.unit(op.axis) is None:
             return NotImplemented
         recipe = lambda x: cache._recipe.resized(op.axis, x.shape[op.axis])
-        pieces = tuple(x if is_quantized(x) else _writes.rounded(x, recipe(x)) for x in pieces)
+        pieces = tuple(x if is_quantized(x) else writes.rounded(x, recipe(x)) for x in pieces)
         if cache.is_batch_axis(op.axis) and all(ty.round_writes for ty in types if ty.is_high):
             return hijax.lift(op)(*pieces)
-    return _if_fit(_moves.move, *pieces, op=op) if _is_fixed(*pieces) else NotImplemented
+    return if_fit(moves.move, *pieces, op=op) if is_fixed(*pieces) else NotImplemented
 
 
 @hijax.overload(QArray, ops.Pad)
@@ -192,14 +102,14 @@ def pad(op: ops.Pad, q: Operand, fill: jax.Array) -> Answer:
         return NotImplemented
     grown = {axis: ends for axis, ends in enumerate(zip(op.low, op.high)) if any(ends)}
     if (
-        not _is_fixed(q)
+        not is_fixed(q)
         or min(*op.low, *op.high) < 0
         or not all(map(jax.typeof(q).is_batch_axis, grown))
     ):
         return NotImplemented
     for axis, ends in grown.items():
         recipes = [recipe_of(q).resized(axis, size) for size in ends]
-        low, high = (_writes.rounded(jnp.zeros(own.coding.shape), own) for own in recipes)
+        low, high = (writes.rounded(jnp.zeros(own.coding.shape), own) for own in recipes)
         q = hijax.lift(ops.Concatenate(axis))(low, q, high)
     return q
 
@@ -217,9 +127,9 @@ def update_slice(op: ops.UpdateSlice, q: Operand, update: Operand, *starts: jax.
             return NotImplemented
         recipe = recipe.resized(axis, size)
         corner.append(jnp.clip(start, 0, whole - size).astype(jnp.int32))
-    if (block := _writes.fitted(update, recipe)) is None:
+    if (block := writes.fitted(update, recipe)) is None:
         return NotImplemented
-    return _moves.move(q, block, *corner, op=op)
+    return moves.move(q, block, *corner, op=op)
 
 
 def _is_sharded_along(ty: QArrayTy, axis: int) -> bool:
@@ -243,7 +153,7 @@ def scatter(op: ops.Scatter, q: Operand, updates: Operand, *indices: jax.Array) 
         return NotImplemented
     others = (axis for axis in range(q.ndim) if axis not in op.axes)
     wanted = ty.restructured((None, *others), {0: updates.shape[0]})
-    block = _writes.fitted(updates, wanted._recipe)
+    block = writes.fitted(updates, wanted._recipe)
     # Core writes a block that has the right type, and comes here only with another.
     return (
         NotImplemented if block is None or block is updates else hijax.lift(op)(q, block, *indices)

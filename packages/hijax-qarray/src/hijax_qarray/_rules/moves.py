@@ -10,9 +10,9 @@ from jax import lax
 
 import hijax
 from hijax import operations as ops
-from hijax_qarray import _indexing, _layout
-from hijax_qarray._coded import Coded
-from hijax_qarray._type import QArray, closed, opened
+from hijax_qarray._array.qarray import QArray, closed, opened
+from hijax_qarray._codec import rearranging
+from hijax_qarray._codec.decoding import Coded
 
 
 @hijax.primitive(like=lambda q, *, cut: cut(q), name="slice_q")
@@ -26,24 +26,13 @@ def slice_(q: QArray, *, cut: ops.Slice) -> QArray | jax.Array:
     offsets = [0 if keeps_groups else n % part.coding.unit(a) for a, n in enumerate(cut.start)]
     for axis, ((start, stop, step), offset) in enumerate(zip(bounds, offsets)):
         if keeps_groups and step > 1:
-            part = _layout.taken(part, jnp.arange(start, stop, step), axis)
+            part = rearranging.taken(part, jnp.arange(start, stop, step), axis)
         elif (start, stop) != (0, q.shape[axis]):
-            part = _layout.sliced(part, axis, start - offset, stop - start + offset)
+            part = rearranging.sliced(part, axis, start - offset, stop - start + offset)
     result = closed(part)
     if keeps_groups:
         return result
     return lax.slice(result.materialize(), offsets, result.shape, cut.step)
-
-
-@hijax.primitive(like=lambda q, indices, *, take: take(q, indices), name="take_q")
-def take(q: QArray, indices: jax.Array, *, take: ops.Take) -> jax.Array:
-    """The chosen entries, decoded."""
-    return _taken(opened(q), indices, take.axis)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _taken(q: Coded, indices: jax.Array, axis: int) -> jax.Array:
-    return _indexing.take(q, indices, axis).dense()
 
 
 @hijax.primitive(like=lambda *operands, op, round_writes: op(*operands), name="move_q")
@@ -65,17 +54,19 @@ def _moved(op: ops.Operation, operands: Sequence[Any]) -> Coded | list[Coded]:
     q = operands[0]
     match op:
         case ops.Reshape(shape):
-            return _layout.reshaped(q, shape)
+            return rearranging.reshaped(q, shape)
         case ops.Concatenate(axis):
-            return _layout.concatenated(operands, axis)
+            return rearranging.concatenated(operands, axis)
         case ops.Split(axis, sizes):
-            return [_layout.sliced(q, axis, sum(sizes[:n]), size) for n, size in enumerate(sizes)]
+            return [
+                rearranging.sliced(q, axis, sum(sizes[:n]), size) for n, size in enumerate(sizes)
+            ]
         case ops.Take(axis):
-            return _layout.taken(q, operands[1], axis)
+            return rearranging.taken(q, operands[1], axis)
         case ops.Reverse(axes):
             for axis in axes:
-                q = _layout.taken(q, jnp.arange(q.coding.shape[axis])[::-1], axis)
+                q = rearranging.taken(q, jnp.arange(q.coding.shape[axis])[::-1], axis)
             return q
         case ops.UpdateSlice():
-            return _layout.updated(q, operands[1], operands[2:])
+            return rearranging.updated(q, operands[1], operands[2:])
     raise NotImplementedError(op)

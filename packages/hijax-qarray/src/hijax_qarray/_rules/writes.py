@@ -5,10 +5,10 @@ import jax.numpy as jnp
 
 import hijax
 from hijax.operations import Concatenate
-from hijax_qarray._encode import Recipe
-from hijax_qarray._moves import move
-from hijax_qarray._quantize import quantize_p
-from hijax_qarray._type import QArray, is_quantized, recipe_of
+from hijax_qarray._array.qarray import QArray, is_quantized, recipe_of
+from hijax_qarray._array.quantize import quantize_p
+from hijax_qarray._codec.encoding import Recipe
+from hijax_qarray._rules.moves import move
 
 
 def fitted(update: QArray | jax.Array, recipe: Recipe) -> QArray | None:

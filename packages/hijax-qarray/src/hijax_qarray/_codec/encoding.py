@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hijax_qarray import _coded, _formats, _packing
-from hijax_qarray._axes import flattened
-from hijax_qarray._coded import Coded, Coding, Part, any_in_group, per_element, per_group
+from hijax_qarray._codec import decoding, formats, packing
+from hijax_qarray._codec.axes import flattened
+from hijax_qarray._codec.decoding import Coded, Coding, Part, any_in_group, per_element, per_group
 
 # The factors on a group's range that "mse" tries. They lie closest near 1, where 8 bits do best.
 _SHRINKS = tuple(1 - 0.55 * (n / 24) ** 1.5 for n in range(1, 25)) + (1.01, 1.02, 1.04, 1.07)
@@ -83,7 +83,7 @@ def encode(
 ) -> Coded:
     """Quantize `x`. Each group that lies on the grid that it has in `like` keeps that grid."""
     coding, source = recipe.coding, x.dtype
-    x = x.astype(_coded.wide_dtype(source))
+    x = x.astype(decoding.wide_dtype(source))
     finite = jnp.isfinite(x)
     given, x = x.astype(coding.wide), jnp.where(finite, x, 0).astype(coding.wide)
     low, high = _range(x, recipe)
@@ -135,7 +135,7 @@ def _shaped(per_block: jax.Array, inner: Coding) -> jax.Array:
 
 def _assembled(codes: jax.Array, parts: Parts, coding: Coding) -> Coded:
     if coding.packed_axis is not None:
-        codes = _packing.pack(codes, coding.packed_axis, coding.grid.bits)
+        codes = packing.pack(codes, coding.packed_axis, coding.grid.bits)
     return Coded.of(codes, *parts, coding)
 
 
@@ -145,7 +145,9 @@ def _keeping(parts: Parts, groups: jax.Array | None) -> tuple[_Kept | None, ...]
 
 def _numbers(parts: Parts, coding: Coding) -> tuple[jax.Array, jax.Array | None]:
     scale, shift = parts
-    return _coded.scales_of(scale, coding), None if shift is None else _coded.numbers(shift, coding)
+    return decoding.scales_of(scale, coding), None if shift is None else decoding.numbers(
+        shift, coding
+    )
 
 
 def _matched(x: jax.Array, like: Coded, source: np.dtype) -> tuple[jax.Array, jax.Array]:
@@ -153,7 +155,7 @@ def _matched(x: jax.Array, like: Coded, source: np.dtype) -> tuple[jax.Array, ja
     coding, numbers = like.coding, like.numbers()
 
     def gives_x(codes: jax.Array) -> jax.Array:
-        wide = _coded.in_dtype(codes, *numbers, coding._replace(dtype=coding.wide))
+        wide = decoding.in_dtype(codes, *numbers, coding._replace(dtype=coding.wide))
         same = x == wide
         for dtype in {source, coding.dtype}:
             if dtype.itemsize < coding.wide.itemsize:
@@ -218,7 +220,7 @@ def _fit(
         steps = grid.high - grid.low
         wanted = low - grid.low * (high / steps - low / steps)
         shift = _store(wanted, recipe.shift, jnp.zeros_like(low, bool), kept[1])
-        offset = _coded.numbers(shift, coding)
+        offset = decoding.numbers(shift, coding)
         # Halves, since a range may be wider than the largest float.
         scale = jnp.maximum((high / 2 - offset / 2) / (grid.high / 2), 0)
         if grid.low < 0:
@@ -228,14 +230,14 @@ def _fit(
     margin = 0.5 if aim.exact and grid.is_integer else 0.0
     steps = grid.high - grid.low - 2 * margin
     stored = store_scale(high / steps - low / steps)
-    scale = _coded.numbers(stored, coding)
+    scale = decoding.numbers(stored, coding)
     start = jnp.where(scale < 0, high, low) / _nonzero(scale)
     zero_point = jnp.where(jnp.abs(scale) > 0, grid.low + margin - start, 0)
     zero_point = jnp.round(zero_point) if grid.is_integer else zero_point
     return stored, _store(zero_point, recipe.shift, None, kept[1], whole=True)
 
 
-def _exponents(largest: jax.Array, grid: _formats.Grid, exact: bool) -> jax.Array:
+def _exponents(largest: jax.Array, grid: formats.Grid, exact: bool) -> jax.Array:
     """E8M0 scales, which put each largest magnitude in the grid's last binade."""
     (fraction, exponent), (top_fraction, top) = jnp.frexp(largest), math.frexp(grid.high)
     exponent += (exact & (fraction > top_fraction)).astype(exponent.dtype)
@@ -354,7 +356,9 @@ def _finite_levels(
     def inward(level: jax.Array, last: float, noise: int) -> jax.Array:
         level = jnp.clip(level, grid.low, grid.high)
         nearest, rounded = grid.encode(level, None), grid.encode(level, jnp.full_like(level, noise))
-        finite = jnp.isfinite(_narrowed(_coded.in_dtype(nearest, scale, shift, each), coding.dtype))
+        finite = jnp.isfinite(
+            _narrowed(decoding.in_dtype(nearest, scale, shift, each), coding.dtype)
+        )
         level = grid.decode(jnp.where(finite, nearest, rounded), scale.dtype)
         return jnp.where(fits & (jnp.abs(scale) > 0), level, last)
 
@@ -379,7 +383,7 @@ def _least_error(
     def error(shrink: jax.Array) -> jax.Array:
         parts = _fit(*shrunk(shrink), recipe, _Aim(), _keeping(first, None))
         numbers = _numbers(parts, coding)
-        difference = _coded.values_of(_codes(x, *numbers, coding, None), *numbers, coding) - x
+        difference = decoding.values_of(_codes(x, *numbers, coding, None), *numbers, coding) - x
         return per_group(jnp.sum, (difference / size) ** 2, coding)
 
     def consider(

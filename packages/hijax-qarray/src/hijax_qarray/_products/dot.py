@@ -12,13 +12,13 @@ from jax import lax
 import hijax
 from hijax.operations import Dot
 from hijax.typing import AxisData, Spec, Tree, Type, Value
-from hijax_qarray import _activations, _blocked
-from hijax_qarray._activations import exact
-from hijax_qarray._axes import at_most
-from hijax_qarray._coded import Coded, common_dtype
-from hijax_qarray._formats import BASIC
-from hijax_qarray._rescale import with_plain_scales
-from hijax_qarray._type import QArray, QArrayTy, closed, coding_of, is_quantized, opened
+from hijax_qarray._array.qarray import QArray, QArrayTy, closed, coding_of, is_quantized, opened
+from hijax_qarray._array.rescaling import with_plain_scales
+from hijax_qarray._codec.axes import at_most
+from hijax_qarray._codec.decoding import Coded, common_dtype
+from hijax_qarray._codec.formats import BASIC
+from hijax_qarray._products import activations, blocked
+from hijax_qarray._products.activations import exact
 
 
 def _is_basic(ty: Type) -> bool:
@@ -72,14 +72,14 @@ def _multiply(left: Value, right: Value, dot: Dot) -> jax.Array:
     dot = dataclasses.replace(dot, dtype=result.dtype, out_sharding=None)
     if all(map(is_quantized, operands)):
         operands = left, right = exact(left), exact(right)
-        if _blocked.fits_int32((coding_of(left), coding_of(right)), dot):
-            return _blocked.with_integers((opened(left), opened(right)), dot)
+        if blocked.fits_int32((coding_of(left), coding_of(right)), dot):
+            return blocked.with_integers((opened(left), opened(right)), dot)
         side = int(at_most(left.size, right.size))
         smaller, larger = opened(operands[1 - side]), opened(operands[side])
-        return _blocked.with_decoded(smaller, larger, dot, side, _with_piece)
+        return blocked.with_decoded(smaller, larger, dot, side, _with_piece)
     side = int(is_quantized(right))
     x = hijax.materialize(operands[1 - side])
-    return _blocked.with_floats(x, opened(operands[side]), dot, side)
+    return blocked.with_floats(x, opened(operands[side]), dot, side)
 
 
 def _with_piece(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
@@ -131,7 +131,7 @@ def term(side: int, tangent: jax.Array, result: jax.Array, *operands: Value, dot
     if is_quantized(other):
         other = exact(other)
     elif coding_of(own).activations:
-        other = _activations.straight_through(other, _activations.axes_of(dot, side))
+        other = activations.straight_through(other, activations.axes_of(dot, side))
     left, right = (other, tangent) if side else (tangent, other)
     if is_quantized(other):
         return product(left, right, dot=dot)

@@ -17,10 +17,10 @@ from jax.typing import ArrayLike
 
 import hijax
 from hijax import operations as ops
-from hijax_qarray._axes import in_groups, replaced, ungrouped
-from hijax_qarray._coded import wide_dtype
-from hijax_qarray._rescale import cast
-from hijax_qarray._type import QArray, QArrayTy, opened
+from hijax_qarray._array.qarray import QArray, QArrayTy, opened
+from hijax_qarray._array.rescaling import cast
+from hijax_qarray._codec.axes import in_groups, replaced, ungrouped
+from hijax_qarray._codec.decoding import wide_dtype
 
 # An input's scale is `2 ** (exponent / STEPS)`.
 STEPS = 16

@@ -13,10 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 import hijax
 from hijax.typing import Value
-from hijax_qarray import _formats, _packing
-from hijax_qarray._coded import Coding, wide_dtype
-from hijax_qarray._pair import Pair, PairTy
-from hijax_qarray._type import (
+from hijax_qarray._array.pair import Pair, PairTy
+from hijax_qarray._array.qarray import (
     HALVES,
     WHOLE_NUMBERS,
     QArray,
@@ -26,6 +24,8 @@ from hijax_qarray._type import (
     is_quantized,
     static_fields,
 )
+from hijax_qarray._codec import formats, packing
+from hijax_qarray._codec.decoding import Coding, wide_dtype
 
 
 class Codes(NamedTuple):
@@ -81,7 +81,7 @@ def from_codes(
         activations: As for `quantize`.
     """
     table = None if levels is None else tuple(np.asarray(levels, np.float64).ravel().tolist())
-    grid = _formats.lookup(format, table).grid
+    grid = formats.lookup(format, table).grid
     if zero_point is not None and offset is not None:
         raise ValueError("from_codes takes zero_point or offset, but not both.")
     codes = codes if isinstance(codes, jax.Array) else np.asarray(codes)
@@ -152,8 +152,8 @@ def _stored(codes: jax.Array | np.ndarray, coding: Coding) -> jax.Array | np.nda
     if axis is None:
         return codes.astype(grid.storage)
     if isinstance(codes, np.ndarray):
-        return _packing.pack_on_host(codes, axis, grid.bits)
-    return _packing.pack(codes.astype(np.uint8) & (2**grid.bits - 1), axis, grid.bits)
+        return packing.pack_on_host(codes, axis, grid.bits)
+    return packing.pack(codes.astype(np.uint8) & (2**grid.bits - 1), axis, grid.bits)
 
 
 def _part(name: str, given: Any, coding: Coding, kinds: Sequence[np.dtype]) -> Any:
@@ -206,5 +206,5 @@ def _unpacked(stored: jax.Array, coding: Coding) -> jax.Array:
     grid, axis = coding.grid, coding.packed_axis
     if axis is None:
         return jnp.copy(stored)
-    codes = _packing.unpack(stored, axis, grid.bits, coding.shape[axis])
+    codes = packing.unpack(stored, axis, grid.bits, coding.shape[axis])
     return grid.decode(codes, jnp.int8) if grid.is_integer and grid.low else codes

@@ -1,0 +1,1 @@
+"""`QArray`: its type, and the functions that make one."""

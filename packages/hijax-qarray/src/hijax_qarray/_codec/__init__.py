@@ -1,0 +1,1 @@
+"""Number formats, and encoding and decoding them, on plain arrays."""

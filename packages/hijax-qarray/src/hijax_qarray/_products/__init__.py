@@ -1,0 +1,1 @@
+"""Products with a quantized operand, and lookups of its rows."""

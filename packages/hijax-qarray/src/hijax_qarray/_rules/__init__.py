@@ -1,0 +1,1 @@
+"""What `hijax.lift` does with a `QArray`, apart from products."""

@@ -1,0 +1,1 @@
+"""`Transformed`: a matrix that is quantized in another basis of its inputs."""
