@@ -29,27 +29,22 @@ EXTENDS = {"hijax_qarray_cpu": ["hijax_qarray"], "hijax_hub": ["hijax_qarray", "
 LAYERS = [
     "_errors",
     "_tables",
-    "_adapter",
-    "_protocol",
+    "_jax",
     "operations",
     "_plugins",
     "_primitives",
-    "_components",
     "_types",
-    "_graphs",
     "_trees",
-    "_selection",
     "_transforms",
     "_lift",
     "_jit",
-    "_short",
-    "_stepping",
-    "_parameters",
+    "_define",
+    "_training",
     "_storage",
     "_cli",
 ]
 # The adapter builds the records of operations, which are plain data.
-UPWARD = {("_adapter", "operations")}
+UPWARD = {("_jax", "operations"), ("operations", "_types")}
 CORE = ROOT / "packages/hijax-core/src/hijax"
 
 

@@ -11,7 +11,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hijax
-from hijax._adapter.version import JAX
+from hijax._jax.version import JAX
 from hijax_qarray import dequantize, quantize
 from hijax_tuple import make_tup
 

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import helpers
 import hijax
 from helpers import host_normal as normal
-from hijax._adapter.version import JAX
+from hijax._jax.version import JAX
 from hijax_qarray import QArray, dequantize, matmul_q, quantize, quantize_tree
 from hijax_qarray._codec.formats import FORMATS
 from hijax_rank1 import lora, outer

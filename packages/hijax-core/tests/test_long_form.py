@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hijax
-from hijax._adapter.version import JAX
+from hijax._jax.version import JAX
 from hijax_testing import Case, parametrize_with_checks
 
 P = jax.P

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hijax
-from hijax._adapter import version
+from hijax._jax import version
 
 X = jnp.ones
 

@@ -5,9 +5,14 @@ import os as _os
 import typing as _typing
 
 from hijax import debug, operations
-from hijax._adapter import tracing as _tracing
-from hijax._adapter import values as _values
-from hijax._adapter.values import (
+from hijax._define.bases import HiArray, HiValue
+from hijax._define.hitype import component, hitype
+from hijax._define.overload import overload, overloads_of
+from hijax._define.primitive import primitive
+from hijax._errors import MaterializationError, PluginConflictError, PluginWarning
+from hijax._jax import tracing as _tracing
+from hijax._jax import values as _values
+from hijax._jax.values import (
     AbstractRef,
     AbstractValue,
     GradAccum,
@@ -23,11 +28,6 @@ from hijax._adapter.values import (
     instantiate_zeros,
     is_undefined_primal,
 )
-from hijax._components.batch_helpers import bdims_at_front, unmap_avals, vmap_rule
-from hijax._components.opened import move_batch_axis
-from hijax._components.pack_unpack import pack, unpack
-from hijax._components.stand_ins import unlift
-from hijax._errors import MaterializationError, PluginConflictError, PluginWarning
 from hijax._jit.jitted import jit
 from hijax._lift.explain import explain, explanation
 from hijax._lift.lift import lift
@@ -44,14 +44,8 @@ from hijax._primitives.rule_helpers import (
     vjp_from_jvp,
     vjp_from_lin,
 )
-from hijax._protocol.specs import HiPspec, MappingSpec
-from hijax._selection import map_selected
-from hijax._short.bases import HiArray, HiValue
-from hijax._short.hitype import component, hitype
-from hijax._short.overload import overload, overloads_of
-from hijax._short.primitive import primitive
-from hijax._stepping import apply_tangent
 from hijax._tables import format_table
+from hijax._training.step import apply_tangent
 from hijax._transforms.axis_types import auto_axes, explicit_axes
 from hijax._transforms.callbacks import io_callback, pure_callback
 from hijax._transforms.collectives import (
@@ -75,12 +69,18 @@ from hijax._transforms.decoding import decode_late
 from hijax._transforms.jacobians import hessian, jacfwd, jacrev
 from hijax._transforms.placement import device_get, device_put, reshard, with_sharding_constraint
 from hijax._transforms.rows import map as map
+from hijax._transforms.rule_mapping import bdims_at_front, unmap_avals, vmap_rule
 from hijax._transforms.shard_map import shard_map
 from hijax._transforms.vmap import vmap
-from hijax._trees import from_arrays, materialize, nbytes, to_arrays
+from hijax._trees.arrays import from_arrays, materialize, nbytes, to_arrays
+from hijax._trees.select import map_selected
 from hijax._types.base import HiType, register_hitype
 from hijax._types.derived import DerivedType
 from hijax._types.layout import Layout
+from hijax._types.pack_unpack import pack, unpack
+from hijax._types.parts import move_batch_axis
+from hijax._types.specs import HiPspec, MappingSpec
+from hijax._types.stand_ins import unlift
 
 if _typing.TYPE_CHECKING:
     from hijax import equinox as equinox

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import jax
 
-from hijax._adapter.values import Tree
-from hijax._components.stand_ins import unlift
-from hijax._protocol.lowering import is_hi
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Tree
 from hijax._transforms.callbacks import on_arrays
+from hijax._types.stand_ins import unlift
 
 __all__ = ["callback", "print"]
 

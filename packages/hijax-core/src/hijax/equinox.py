@@ -14,11 +14,11 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import equinox as eqx
 import jax
 
-from hijax._adapter import values
-from hijax._adapter.values import Tree, TreeDef
+from hijax._jax import values
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Tree, TreeDef
 from hijax._jit.jitted import Jitted, jit
-from hijax._parameters import has_derivatives
-from hijax._protocol.lowering import is_hi
+from hijax._training.parameters import has_derivatives
 
 __all__ = ["filter_grad", "filter_jit", "filter_value_and_grad", "is_array", "is_inexact_array"]
 

@@ -7,15 +7,14 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from hijax._adapter import values
-from hijax._adapter.values import Tree, Type
+from hijax._jax import lowering, values
+from hijax._jax.values import Tree, Type
 from hijax._jit.arguments import Arguments
 from hijax._jit.jitted import choices_of, jit
 from hijax._jit.stages import abstract_value
-from hijax._protocol import lowering
 from hijax._storage import contents, encoding
 from hijax._storage.named import NamedTypes
-from hijax._trees import Arrays, _Kind, from_arrays, to_arrays
+from hijax._trees.arrays import Arrays, _Kind, from_arrays, to_arrays
 
 __all__ = ["Exported", "deserialize", "export"]
 

@@ -7,11 +7,11 @@ import jax
 import optax
 from flax import nnx
 
-from hijax import _parameters
-from hijax._adapter.values import Tree
-from hijax._graphs import is_variable
-from hijax._protocol.lowering import Value, is_hi
-from hijax._selection import is_selected
+from hijax._jax.lowering import Value, is_hi
+from hijax._jax.values import Tree
+from hijax._training import parameters as _parameters
+from hijax._trees.graph import is_variable
+from hijax._trees.select import is_selected
 
 __all__ = ["Optimizer"]
 

@@ -8,14 +8,13 @@ from typing import Any, TypeVar, overload
 import jax
 import orbax.checkpoint as ocp
 
-from hijax import _graphs
-from hijax._adapter import values
-from hijax._adapter.values import Tree
-from hijax._protocol import lowering
-from hijax._protocol.lowering import is_hi
+from hijax._jax import lowering, values
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Tree
 from hijax._storage import contents, dtypes, encoding, paths, template
 from hijax._storage.named import NamedTypes
-from hijax._trees import Arrays, from_arrays
+from hijax._trees import graph as _graphs
+from hijax._trees.arrays import Arrays, from_arrays
 
 __all__ = ["Checkpointer"]
 

@@ -7,7 +7,7 @@ four, since their kinds share no attributes. `AxisData` describes the axis that 
 is a mesh, with or without devices.
 """
 
-from hijax._adapter.batching import AxisData
-from hijax._adapter.values import Mesh, Spec, Tree, Type, Value
+from hijax._jax.batching import AxisData
+from hijax._jax.values import Mesh, Spec, Tree, Type, Value
 
 __all__ = ["AxisData", "Mesh", "Spec", "Tree", "Type", "Value"]

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from hijax._adapter.values import Tree
+from hijax._jax.values import Tree
 from hijax._storage import container, contents, paths, readers
 from hijax._storage.contents import Omitted, StoredArray, StoredType, StoredValue
 from hijax._tables import format_table, printable

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from hijax._adapter import argnums
-from hijax._adapter.values import TreeDef
-from hijax._protocol.lowering import is_hi
+from hijax._jax import argnums
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import TreeDef
 from hijax._transforms import placement
 
 # Each static argument's position or name, its class, which tells 1 from 1.0, and its value.

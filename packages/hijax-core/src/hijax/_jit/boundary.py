@@ -10,15 +10,14 @@ from typing import Any
 
 import jax
 
-from hijax._adapter import calls, tracing, values
-from hijax._adapter.values import Tree, TreeDef, Type, Value
-from hijax._components.opened import Opened, close_tree, open_tree
+from hijax._jax import calls, lowering, scope, tracing, values
+from hijax._jax.values import Tree, TreeDef, Type, Value
 from hijax._jit.arguments import Arguments
-from hijax._lift import fusion
-from hijax._protocol import lowering, scope
+from hijax._lift import interpreter
 from hijax._transforms import placement
 from hijax._types.base import HiType
 from hijax._types.derived import Structure
+from hijax._types.parts import Opened, close_tree, open_tree
 
 # What makes a hi value from a tuple of its arrays, or None for a leaf that needs no making.
 Builder = Structure | HiType | None
@@ -121,7 +120,7 @@ class Body:
 
     def _on_values(self, leaves: Sequence[object]) -> Tree:
         program, tree = self._trace(leaves)
-        outputs = fusion.evaluate_dense(program, leaves)
+        outputs = interpreter.evaluate_dense(program, leaves)
         if self._crossing is Crossing.WHOLE:
             return tree.unflatten(outputs)
         return Results(open_tree(outputs, carry=True), tree, tuple(program.out_avals), None)
@@ -130,7 +129,7 @@ class Body:
         # A ref of a hi value has no arrays to pass, so the other hi values are joined up again.
         leaves = [lowering.as_one_value(_build(b, g)) for b, g in zip(self._builders, groups)]
         program, tree = self._trace(leaves)
-        outputs, types = fusion.evaluate_dense(program, leaves), tuple(program.out_avals)
+        outputs, types = interpreter.evaluate_dense(program, leaves), tuple(program.out_avals)
         builders = tuple(map(_builder, types))
         pairs = zip(builders, outputs)
         made = [x if b is None else tuple(lowering.components_of(x)) for b, x in pairs]
@@ -157,9 +156,9 @@ class Body:
 
 
 def _fused(program: tracing.Program) -> tracing.Program:
-    if not fusion.is_needed(program):
+    if not interpreter.is_needed(program):
         return program
-    return tracing.trace(lambda *xs: fusion.evaluate_dense(program, xs), program.in_avals)
+    return tracing.trace(lambda *xs: interpreter.evaluate_dense(program, xs), program.in_avals)
 
 
 def _has_hi_ref(groups: Sequence[object]) -> bool:

@@ -12,14 +12,14 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVa
 
 import jax
 
-from hijax._adapter import argnums, tracing, values
-from hijax._adapter.values import Tree
-from hijax._components.opened import open_tree
+from hijax._jax import argnums, tracing, values
+from hijax._jax.lowering import value_classes
+from hijax._jax.values import Tree
 from hijax._jit.arguments import Arguments, Choices, Static
 from hijax._jit.boundary import Body, Builder, Crossing, Results, parts_of, spread
 from hijax._jit.stages import Stage, abstract_value, signature_of
-from hijax._protocol.lowering import value_classes
 from hijax._transforms.closures import has_explicit_axes
+from hijax._types.parts import open_tree
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")

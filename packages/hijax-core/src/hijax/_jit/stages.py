@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from hijax._adapter.values import Tree, Type
+from hijax._jax import lowering
+from hijax._jax.lowering import value_classes
+from hijax._jax.values import Tree, Type
 from hijax._jit.boundary import Results, parts_of
-from hijax._protocol import lowering
-from hijax._protocol.lowering import value_classes
 
 
 def abstract_value(leaf: Tree) -> Tree:

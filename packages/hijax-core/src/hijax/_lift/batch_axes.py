@@ -13,10 +13,9 @@ import numpy as np
 from jax import lax
 
 from hijax import operations as ops
-from hijax._adapter import tracing, values
-from hijax._adapter.values import Tree, Type, Value
-from hijax._components import permute, split_join
-from hijax._protocol import lowering
+from hijax._jax import lowering, tracing, values
+from hijax._jax.values import Tree, Type, Value
+from hijax._types import permute, split_join
 from hijax._types.derived import DerivedType
 
 # For each axis of a component, the axis of the value that it follows.

@@ -15,10 +15,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from hijax import operations
-from hijax._adapter import matching, records, values
-from hijax._adapter.equations import Equation
-from hijax._adapter.values import Value
-from hijax._protocol.lowering import is_hi
+from hijax._jax import matching, records, values
+from hijax._jax.equations import Equation
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Value
 
 Thunk = Callable[[], Value]
 # Index arrays are constants of at most one entry for each axis.

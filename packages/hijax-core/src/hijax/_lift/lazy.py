@@ -10,12 +10,11 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from hijax import operations
-from hijax._adapter import values
-from hijax._adapter.equations import Equation
-from hijax._adapter.values import Type, Value
-from hijax._components.materialize import Materialize
-from hijax._lift import overloads, report
-from hijax._protocol import lowering
+from hijax._jax import lowering, values
+from hijax._jax.equations import Equation
+from hijax._jax.values import Type, Value
+from hijax._lift import registry, report
+from hijax._types.materialize import Materialize
 
 
 class Returned(enum.IntEnum):
@@ -114,7 +113,7 @@ class Lazy:
         """The same array with no transposition waiting, or None if the type cannot do it."""
         if self.order is None:
             return self
-        answer = overloads.apply(operations.Transpose(self.order), [self.value])
+        answer = registry.apply(operations.Transpose(self.order), [self.value])
         is_hi = answer is not None and lowering.is_hi(answer.result)
         return self.but(value=answer.result, order=None) if answer and is_hi else None
 

@@ -8,13 +8,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from hijax._adapter import equations, tracing, values
-from hijax._adapter.values import Tree, Type, Value
-from hijax._components import stand_ins
-from hijax._lift import fusion, lazy, names, report, stateful
+from hijax._jax import equations, lowering, tracing, values
+from hijax._jax.values import Tree, Type, Value
+from hijax._lift import interpreter, lazy, names, report, stateful
 from hijax._lift.lazy import Lazy, Origin, Returned
 from hijax._primitives import sharing
-from hijax._protocol import lowering
+from hijax._types import stand_ins
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -94,7 +93,7 @@ def _call_lazily(
 
     staged = tracing.stage(traced, *(lowering.dense_type(x.type) for x in inputs))
     with sharing.deferred():
-        outputs = list(map(_handed_back, fusion.evaluate(staged.program, inputs)))
+        outputs = list(map(_handed_back, interpreter.evaluate(staged.program, inputs)))
     outputs = sharing.unshared(outputs, [x.value for x in inputs])
     return staged.structure.unflatten(outputs).whole()
 
@@ -182,7 +181,9 @@ class _Lifting:
 
     def _learn(self, history: equations.History) -> None:
         def run(*args: Tree) -> list[Lazy | None]:
-            return [x if lazy.is_lazy(x) else None for x in history.interpret(args, fusion.Pass())]
+            return [
+                x if lazy.is_lazy(x) else None for x in history.interpret(args, interpreter.Pass())
+            ]
 
         args = [self._known.get(var) or ty for var, ty in history.inputs.items()]
         found = [None] * len(history.outputs)

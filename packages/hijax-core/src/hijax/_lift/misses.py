@@ -4,12 +4,11 @@ import dataclasses
 
 import jax
 
-from hijax._adapter import equations, tracing
-from hijax._adapter.tracing import Program
-from hijax._adapter.values import Type, Value
+from hijax._jax import equations, lowering, tracing
+from hijax._jax.tracing import Program
+from hijax._jax.values import Type, Value
 from hijax._primitives import kernels
 from hijax._primitives.dispatch import Application
-from hijax._protocol import lowering
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from hijax._adapter.equations import Equation
-from hijax._adapter.values import Type
 from hijax._errors import MaterializationError
-from hijax._protocol import lowering
+from hijax._jax import lowering
+from hijax._jax.equations import Equation
+from hijax._jax.values import Type
 
 
 @dataclasses.dataclass(frozen=True)

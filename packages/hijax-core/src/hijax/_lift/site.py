@@ -7,14 +7,13 @@ from typing import Any
 import jax
 
 from hijax import operations
-from hijax._adapter import values
-from hijax._adapter.equations import Equation
-from hijax._adapter.values import Tree, Type, Value
-from hijax._components import materialize
 from hijax._errors import MaterializationError
-from hijax._lift import deferred, lazy, overloads, report, stacks
+from hijax._jax import lowering, values
+from hijax._jax.equations import Equation
+from hijax._jax.values import Tree, Type, Value
+from hijax._lift import deferred, lazy, registry, report, stacks
 from hijax._lift.lazy import Lazy, Origin, Returned
-from hijax._protocol import lowering
+from hijax._types import materialize
 from hijax.operations import Operation
 
 PRODUCTS = (
@@ -53,7 +52,7 @@ class Site:
         if not lazies:
             return operation(*plain)
         with self._watching(lazies):
-            answer = overloads.apply(operation, plain)
+            answer = registry.apply(operation, plain)
         if answer is None:
             self._declined.append(_title(operation))
             return None
@@ -71,7 +70,7 @@ class Site:
         )
         result = jax.tree.map(lambda x: Lazy(x, origin) if lowering.is_hi(x) else x, answer.result)
         stacks.trace_back(operation, settled, result)
-        only_moved = answer.rule == overloads.BY_CORE and operation._is_basic
+        only_moved = answer.rule == registry.BY_CORE and operation._is_basic
         return result if only_moved else made_by(operation, result)
 
     @contextlib.contextmanager

@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax import operations as ops
-from hijax._adapter import tracing, values
-from hijax._adapter.values import Value
-from hijax._lift import overloads
+from hijax._jax import lowering, tracing, values
+from hijax._jax.values import Value
+from hijax._lift import registry
 from hijax._lift.lazy import Lazy, Source
-from hijax._protocol import lowering
 from hijax._transforms import control
 
 
@@ -25,7 +24,7 @@ def is_stack(x: object) -> bool:
         return False
     is_fixed = all(isinstance(size, int) and size for size in x.shape)
     is_whole = not any(values.partitions(lowering.dense_type(x.type)))
-    rules = overloads.rules_for([x.type])
+    rules = registry.rules_for([x.type])
     return is_fixed and is_whole and any(rule.target is ops.TakenDot for rule in rules)
 
 

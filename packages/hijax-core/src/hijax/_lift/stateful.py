@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from hijax import _graphs
-from hijax._adapter import forwarding, values
-from hijax._graphs import ROOT, Builder, Graph, Link, Shell
-from hijax._protocol.lowering import is_hi
+from hijax._jax import forwarding, values
+from hijax._jax.lowering import is_hi
+from hijax._trees import graph as _graphs
+from hijax._trees.graph import ROOT, Builder, Graph, Link, Shell
 
 T = TypeVar("T")
 Shells = dict[int, Shell]

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import pluggy
 
-from hijax._adapter import values
 from hijax._errors import PluginConflictError, PluginWarning
+from hijax._jax import values
 from hijax._plugins import hooks
 
 if TYPE_CHECKING:

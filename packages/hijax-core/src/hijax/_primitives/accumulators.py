@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hijax._adapter import values
-from hijax._adapter.values import Tree, Value
+from hijax._jax import values
+from hijax._jax.values import Tree, Value
 from hijax._primitives import checks
 from hijax._primitives.rules import Resolved
 

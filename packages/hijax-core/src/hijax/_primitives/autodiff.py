@@ -7,12 +7,11 @@ from typing import Any, NoReturn
 
 import jax
 
-from hijax._adapter import batching, binding, tracing, values
-from hijax._adapter.batching import AxisData
-from hijax._adapter.values import Tree, Value, fill
-from hijax._primitives import accumulators, checks, rules
+from hijax._jax import batching, binding, lowering, tracing, values
+from hijax._jax.batching import AxisData
+from hijax._jax.values import Tree, Value, fill
+from hijax._primitives import accumulators, checks, prefixes, rules
 from hijax._primitives.rules import Resolved
-from hijax._protocol import lowering, prefixes
 
 Values = Sequence[Any]
 

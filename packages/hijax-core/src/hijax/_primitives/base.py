@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import jax
 
-from hijax._adapter import binding
-from hijax._adapter.batching import AxisData
-from hijax._adapter.values import Tree, TreeDef, Type
+from hijax._jax import binding
+from hijax._jax.batching import AxisData
+from hijax._jax.values import Tree, TreeDef, Type
 from hijax._primitives import autodiff, checks, rules
 from hijax._primitives.dispatch import Application
 

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Any, ClassVar
 
-from hijax._adapter.values import Type
+from hijax._jax.values import Type
 from hijax._primitives import autodiff
 from hijax._primitives.base import HiPrim
 from hijax._primitives.dispatch import Application

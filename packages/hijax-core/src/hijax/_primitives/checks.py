@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from jax import lax
 
-from hijax._adapter import binding, values
-from hijax._adapter.values import Tree, TreeDef, Type, Value
-from hijax._adapter.version import JAX_VERSION
+from hijax._jax import binding, lowering, values
+from hijax._jax.lowering import same_type
+from hijax._jax.values import Tree, TreeDef, Type, Value
+from hijax._jax.version import JAX_VERSION
+from hijax._primitives import prefixes
 from hijax._primitives.rules import Resolved
-from hijax._protocol import lowering, prefixes
-from hijax._protocol.lowering import same_type
 
 _RESERVED = frozenset(
     [

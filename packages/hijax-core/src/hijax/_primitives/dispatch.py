@@ -9,14 +9,13 @@ from typing import Any
 import jax
 from jax import lax
 
-from hijax._adapter import binding, lowerings, tracing, values
-from hijax._adapter.batching import AxisData
-from hijax._adapter.tracing import FlatFunction
-from hijax._adapter.values import Tree, Value
+from hijax._jax import binding, late_choices, lowering, scope, tracing, values
+from hijax._jax.batching import AxisData
+from hijax._jax.tracing import FlatFunction
+from hijax._jax.values import Tree, Value
 from hijax._plugins import manager
 from hijax._primitives import accumulators, autodiff, checks, kernels, sharing
 from hijax._primitives.rules import Resolved
-from hijax._protocol import lowering, scope
 
 Values = Sequence[Any]
 
@@ -107,7 +106,7 @@ class Application(Resolved):
         default, branches = self._implementations()
         if all(isinstance(values.typeof(x), values.ShapedArray) for x in components):
             branches = {
-                platform: functools.partial(lowerings.choose, kernel, default, kernels.is_unfit)
+                platform: functools.partial(late_choices.choose, kernel, default, kernels.is_unfit)
                 for platform, kernel in branches.items()
             }
         return lax.platform_dependent(*components, default=default, **branches)

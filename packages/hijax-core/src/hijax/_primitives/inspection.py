@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 
-from hijax._adapter import equations, tracing
-from hijax._adapter.values import Tree
+from hijax._jax import equations, lowering, tracing
+from hijax._jax.values import Tree
 from hijax._primitives.base import HiPrim, application_of
 from hijax._primitives.rules import METHODS, Resolved
-from hijax._protocol import lowering
 
 
 def primitives_of(f: Callable[..., Any], *args: Tree) -> list[Any]:

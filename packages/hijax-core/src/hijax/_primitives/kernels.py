@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from hijax._adapter.lowerings import Purpose
+from hijax._jax import lowering
+from hijax._jax.late_choices import Purpose
 from hijax._plugins import manager
-from hijax._protocol import lowering
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 

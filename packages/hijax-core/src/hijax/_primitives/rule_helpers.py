@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 
-from hijax._adapter import binding, tracing, values
-from hijax._adapter.values import Tree, Value, fill
+from hijax._jax import binding, tracing, values
+from hijax._jax.values import Tree, Value, fill
 from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import is_zero, zero_tangents
 from hijax._primitives.base import application_of

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from hijax._adapter.values import Type
 from hijax._errors import PluginConflictError
+from hijax._jax.values import Type
 from hijax._plugins import manager
-from hijax._protocol.static import kinds_of
+from hijax._primitives.static import kinds_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 

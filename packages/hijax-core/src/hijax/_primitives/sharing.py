@@ -10,9 +10,8 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-from hijax._adapter import tracing, values
-from hijax._adapter.values import Tree, Value
-from hijax._protocol import lowering, scope
+from hijax._jax import lowering, scope, tracing, values
+from hijax._jax.values import Tree, Value
 
 
 class _State(threading.local):

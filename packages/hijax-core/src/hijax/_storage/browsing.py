@@ -6,7 +6,7 @@ import os
 import jax
 import numpy as np
 
-from hijax._adapter.values import Value
+from hijax._jax.values import Value
 from hijax._storage import container, contents, dtypes, paths, readers
 from hijax._storage.contents import StoredArray, StoredValue
 from hijax._storage.named import NamedTypes

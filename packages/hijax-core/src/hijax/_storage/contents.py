@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hijax._adapter.values import Tree
+from hijax._jax.values import Tree
 from hijax._storage import dtypes, paths
 from hijax._storage.container import Reader, Tensor
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hijax._adapter.auxiliary import with_aux
-from hijax._adapter.values import Value
+from hijax._jax.auxiliary import with_aux
+from hijax._jax.values import Value
 
 # The dtypes that safetensors has, by its codes for them.
 NATIVE = {

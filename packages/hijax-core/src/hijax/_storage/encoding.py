@@ -8,9 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from hijax._adapter import values
-from hijax._adapter.values import Tree, Type
-from hijax._protocol import lowering
+from hijax._jax import lowering, values
+from hijax._jax.values import Tree, Type
 from hijax._storage import contents, dtypes, paths
 from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hijax._adapter import values
-from hijax._adapter.values import Tree, Type, Value
-from hijax._protocol import lowering
+from hijax._jax import lowering, values
+from hijax._jax.values import Tree, Type, Value
 from hijax._storage import container, contents, dtypes, paths, readers, template, ties
 from hijax._storage.contents import Omitted, StoredArray, StoredValue
 from hijax._storage.named import NamedTypes

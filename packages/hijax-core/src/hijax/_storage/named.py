@@ -7,8 +7,8 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from hijax._adapter import values
-from hijax._adapter.values import Type
+from hijax._jax import values
+from hijax._jax.values import Type
 from hijax._plugins import manager
 from hijax._storage import dtypes, paths
 from hijax._storage.contents import StoredArrayType, StoredType

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from hijax import _graphs
-from hijax._adapter.values import Tree, TreeDef
-from hijax._protocol.lowering import is_hi
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Tree, TreeDef
+from hijax._trees import graph as _graphs
 
 Path = tuple[Any, ...]
 

@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from hijax._adapter import values
-from hijax._adapter.values import Tree, Type, Value
-from hijax._protocol import lowering
-from hijax._protocol.lowering import is_hi, stands_for_array
+from hijax._jax import lowering, values
+from hijax._jax.lowering import is_hi, stands_for_array
+from hijax._jax.values import Tree, Type, Value
 from hijax._storage import paths
 from hijax._storage.contents import Omitted, StoredArray
 from hijax._storage.paths import Path

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from hijax import _graphs
-from hijax._adapter import values
-from hijax._adapter.values import Tree, Value
-from hijax._protocol.lowering import is_hi
+from hijax._jax import values
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Tree, Value
 from hijax._storage import paths
 from hijax._storage.contents import StoredArray, StoredValue
 from hijax._storage.paths import Path, Route
+from hijax._trees import graph as _graphs
 
 
 def is_record(leaf: object) -> bool:

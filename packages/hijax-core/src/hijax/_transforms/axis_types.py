@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import jax
 
-from hijax._adapter import tracing
-from hijax._adapter.values import Tree
-from hijax._components.opened import close_tree, open_tree
+from hijax._jax import tracing
+from hijax._jax.values import Tree
 from hijax._transforms.placement import reshard
+from hijax._types.parts import close_tree, open_tree
 
 Axes = str | tuple[str, ...] | None
 

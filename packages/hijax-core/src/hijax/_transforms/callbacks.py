@@ -6,13 +6,12 @@ from typing import Any
 import jax
 from jax import experimental
 
-from hijax._adapter import values
-from hijax._adapter.values import Tree, Value
-from hijax._components.stand_ins import unlift
-from hijax._protocol import lowering
-from hijax._protocol.lowering import is_hi
+from hijax._jax import lowering, values
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Tree, Value
 from hijax._transforms.control import stop_gradient
-from hijax._trees import Arrays, from_arrays, to_arrays
+from hijax._trees.arrays import Arrays, from_arrays, to_arrays
+from hijax._types.stand_ins import unlift
 
 
 def on_arrays(

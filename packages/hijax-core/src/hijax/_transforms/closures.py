@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from hijax._adapter import binding, reuse, tracing
-from hijax._adapter.values import Tree, Value
-from hijax._components.opened import close_tree, open_tree
+from hijax._jax import binding, reuse, tracing
+from hijax._jax.values import Tree, Value
 from hijax._plugins import manager
+from hijax._types.parts import close_tree, open_tree
 
 
 def has_explicit_axes() -> bool:

@@ -9,16 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hijax._adapter import tracing, values
-from hijax._adapter.values import Tree, Type, Value
-from hijax._components import split_join
-from hijax._components.opened import open_value
-from hijax._components.stand_ins import unlift
-from hijax._protocol import batch_dims, lowering
-from hijax._protocol.lowering import is_hi
+from hijax._jax import lowering, tracing, values
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Tree, Type, Value
 from hijax._transforms.placement import spread_spec
-from hijax._trees import materialize
+from hijax._trees.arrays import materialize
+from hijax._types import batch_dims, split_join
 from hijax._types.derived import DerivedType
+from hijax._types.parts import open_value
+from hijax._types.stand_ins import unlift
 
 AxisName = Hashable
 Groups = Sequence[Sequence[int]] | None

@@ -13,14 +13,14 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from hijax._adapter import tracing, values
-from hijax._adapter.values import Tree, Type, Value
-from hijax._components.materialize import StopGradient
-from hijax._components.opened import close_tree, is_opened
-from hijax._protocol import batch_dims, lowering
-from hijax._protocol.lowering import is_hi
+from hijax._jax import lowering, tracing, values
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Tree, Type, Value
 from hijax._transforms.closures import Boundary, compiled_once, has_explicit_axes
+from hijax._types import batch_dims
 from hijax._types.derived import DerivedType
+from hijax._types.materialize import StopGradient
+from hijax._types.parts import close_tree, is_opened
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hijax._adapter import lowerings, tracing, values
-from hijax._adapter.values import Tree, Value
-from hijax._protocol import lowering, scope
+from hijax._jax import late_choices, lowering, scope, tracing, values
+from hijax._jax.values import Tree, Value
 
 
 def decode_late(
@@ -44,19 +43,19 @@ def decode_late(
 
     def partitioned(*arrays: Value) -> list[Value]:
         pairs = zip(arrays, is_encoded)
-        late = [lowerings.sharded_by_its_uses(x) if encoded else x for x, encoded in pairs]
+        late = [late_choices.sharded_by_its_uses(x) if encoded else x for x, encoded in pairs]
         # The second copy shows the compiler how the result is sharded. It is dropped afterwards,
         # since only then can the compiler see that the condition is true.
-        always = lowerings.sharded_by_its_uses(jnp.array(True))
+        always = late_choices.sharded_by_its_uses(jnp.array(True))
         return [lax.select(always, *flat(function)(*late), *flat(function)(*arrays))]
 
     arrays = lowering.lower_all(types, leaves)
     avals = list(map(values.typeof, arrays))
-    usual = function if locally is None or lowerings.has_auto_axes(avals) else locally
+    usual = function if locally is None or late_choices.has_auto_axes(avals) else locally
     if not tracing.is_staging():
         return usual(*args)
-    return lowerings.choose(flat(usual), partitioned, _is_partitioned, *arrays)[0]
+    return late_choices.choose(flat(usual), partitioned, _is_partitioned, *arrays)[0]
 
 
-def _is_partitioned(purpose: lowerings.Purpose) -> bool:
+def _is_partitioned(purpose: late_choices.Purpose) -> bool:
     return purpose.has_auto_axes or purpose.is_placed_late

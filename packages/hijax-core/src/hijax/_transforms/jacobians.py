@@ -12,14 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from hijax._adapter import values
-from hijax._adapter.values import Tree, Type, Value, fill
-from hijax._components import split_join, tangents
-from hijax._components.opened import open_value
-from hijax._protocol import lowering
-from hijax._protocol.lowering import is_hi
+from hijax._jax import lowering, values
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Tree, Type, Value, fill
 from hijax._transforms.control import stop_gradient
 from hijax._transforms.vmap import vmap
+from hijax._types import split_join, tangents
+from hijax._types.parts import open_value
 
 Argnums = int | Sequence[int]
 

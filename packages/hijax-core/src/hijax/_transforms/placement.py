@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 import jax
 from jax import lax
 
-from hijax._adapter import tracing, values
-from hijax._adapter.values import Spec, Tree, Type, Value
-from hijax._components import split_join
-from hijax._components.opened import Opened, close_tree, open_value
-from hijax._protocol import lowering
-from hijax._protocol.lowering import is_hi
+from hijax._jax import lowering, tracing, values
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Spec, Tree, Type, Value
+from hijax._types import split_join
 from hijax._types.derived import DerivedType
+from hijax._types.parts import Opened, close_tree, open_value
 
 T = TypeVar("T")
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import jax
 from jax import lax
 
-from hijax._adapter.values import Tree
-from hijax._components.opened import close_tree
-from hijax._protocol.lowering import is_hi
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Tree
 from hijax._transforms import control
 from hijax._transforms.closures import Boundary, compiled_once
+from hijax._types.parts import close_tree
 
 
 def map(f: Callable[[Tree], Tree], xs: Tree, *, batch_size: int | None = None) -> Tree:

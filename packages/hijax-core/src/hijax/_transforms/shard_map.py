@@ -8,18 +8,17 @@ from typing import Any, ParamSpec, Required, TypedDict, TypeVar, Unpack, overloa
 
 import jax
 
-from hijax._adapter import equations, tracing, values
-from hijax._adapter.auxiliary import with_aux
-from hijax._adapter.values import Mesh, Spec, Tree, TreeDef, Type, Value
-from hijax._components.opened import Opened, close_tree, open_value
-from hijax._protocol import lowering
-from hijax._protocol.lowering import is_hi
-from hijax._protocol.specs import ComponentSpec
+from hijax._jax import equations, lowering, tracing, values
+from hijax._jax.auxiliary import with_aux
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Mesh, Spec, Tree, TreeDef, Type, Value
 from hijax._transforms.closures import Boundary, compiled_once
 from hijax._transforms.placement import per_leaf, spread_spec
 from hijax._types import partition
 from hijax._types.base import HiType
 from hijax._types.derived import DerivedType
+from hijax._types.parts import Opened, close_tree, open_value
+from hijax._types.specs import ComponentSpec
 
 _INFER: Any = inspect.signature(jax.shard_map).parameters["in_specs"].default
 

@@ -7,14 +7,14 @@ from typing import NamedTuple, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from hijax._adapter import batching, values
-from hijax._adapter.auxiliary import with_aux
-from hijax._adapter.values import Tree, TreeDef, Type, Value
-from hijax._components.opened import move_batch_axis
-from hijax._protocol import batch_dims, lowering
-from hijax._protocol.lowering import is_hi
-from hijax._protocol.specs import MappingSpec
+from hijax._jax import batching, lowering, values
+from hijax._jax.auxiliary import with_aux
+from hijax._jax.lowering import is_hi
+from hijax._jax.values import Tree, TreeDef, Type, Value
 from hijax._transforms.placement import per_leaf
+from hijax._types import batch_dims
+from hijax._types.parts import move_batch_axis
+from hijax._types.specs import MappingSpec
 
 P = ParamSpec("P")
 R = TypeVar("R")

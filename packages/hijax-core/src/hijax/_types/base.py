@@ -10,14 +10,13 @@ import jax
 import numpy as np
 
 from hijax import operations
-from hijax._adapter import refs, tracing, values
-from hijax._adapter.values import Mesh, Spec, Tree, Type, Value
-from hijax._components import opened, split_join, tangents
 from hijax._errors import PluginConflictError, UnreadableComponentError, refuse_jacobian
-from hijax._protocol import batch_dims, lowering, scope
-from hijax._protocol.lowering import records_varying_axes, retype, value_classes, varying_axes
-from hijax._protocol.specs import ComponentSpec, HiPspec, missing
-from hijax._types import blocks, guards, indexed, partition
+from hijax._jax import lowering, refs, scope, tracing, values
+from hijax._jax.lowering import records_varying_axes, retype, value_classes, varying_axes
+from hijax._jax.values import Mesh, Spec, Tree, Type, Value
+from hijax._types import batch_dims, blocks, guards, indexed, partition, split_join, tangents
+from hijax._types import parts as opened
+from hijax._types.specs import ComponentSpec, HiPspec, missing
 
 BlockSpec = TypeVar("BlockSpec")
 

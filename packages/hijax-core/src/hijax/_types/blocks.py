@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from hijax._adapter import values
-from hijax._adapter.values import Type
-from hijax._protocol import lowering
+from hijax._jax import lowering, values
+from hijax._jax.values import Type
 
 
 def resized(ty: Type, shape: Sequence[int]) -> Type:

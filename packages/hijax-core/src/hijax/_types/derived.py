@@ -11,15 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hijax._adapter import tracing, values
-from hijax._adapter.values import Mesh, Spec, Type, Value
-from hijax._components import pack_unpack, retraction
-from hijax._protocol import linearity, lowering
-from hijax._protocol.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
-from hijax._protocol.static import kinds_of
-from hijax._types import layout, notes, partition
+from hijax._jax import lowering, tracing, values
+from hijax._jax.values import Mesh, Spec, Type, Value
+from hijax._primitives.static import kinds_of
+from hijax._types import layout, linearity, notes, pack_unpack, partition, retraction
 from hijax._types.base import HiType, unreadable_component
 from hijax._types.layout import Layout, Pattern
+from hijax._types.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
 
 
 @dataclasses.dataclass(frozen=True)

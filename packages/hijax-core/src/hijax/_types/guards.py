@@ -7,9 +7,8 @@ from typing import TypeVar
 
 import jax
 
-from hijax._adapter import handover, refs, values
-from hijax._adapter.values import Type, Value
-from hijax._protocol import lowering, scope
+from hijax._jax import handover, lowering, refs, scope, values
+from hijax._jax.values import Type, Value
 
 T = TypeVar("T")
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from hijax._adapter import refs, tracing, values
-from hijax._adapter.refs import Indexer
-from hijax._adapter.values import Type, Value
-from hijax._protocol import lowering, scope
+from hijax._jax import lowering, refs, scope, tracing, values
+from hijax._jax.refs import Indexer
+from hijax._jax.values import Type, Value
 
 
 def select(ty: Type, indexers: Sequence[Indexer]) -> tuple[Type, list[list[Indexer]]]:

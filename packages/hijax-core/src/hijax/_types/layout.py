@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from hijax._adapter import values
-from hijax._adapter.values import Type
-from hijax._protocol.specs import mesh_axes
+from hijax._jax import values
+from hijax._jax.values import Type
+from hijax._types.specs import mesh_axes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hijax._adapter import values
-from hijax._adapter.values import Type
-from hijax._protocol import lowering
+from hijax._jax import lowering, values
+from hijax._jax.values import Type
 
 
 def of(ty: Type, spells_static: bool) -> list[str]:

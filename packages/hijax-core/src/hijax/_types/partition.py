@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, AxisType
 
-from hijax._adapter import values
-from hijax._adapter.values import Mesh, Spec, Type
-from hijax._protocol.batch_dims import component_dims
-from hijax._protocol.lowering import is_hi_type, retype, tangent_or_none
-from hijax._protocol.specs import ComponentSpec, mesh_axes, padded, trimmed
+from hijax._jax import values
+from hijax._jax.lowering import is_hi_type, retype, tangent_or_none
+from hijax._jax.values import Mesh, Spec, Type
+from hijax._types.batch_dims import component_dims
+from hijax._types.specs import ComponentSpec, mesh_axes, padded, trimmed
 
 
 def inferred_axes(ty: Type) -> tuple[tuple[int | None, ...], ...]:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 import jax
 from jax.typing import DTypeLike
 
-from hijax._adapter.values import Tree, Type, Value
-from hijax._protocol.lowering import result_type
+from hijax._jax.lowering import result_type
+from hijax._jax.values import Tree, Type, Value
 
 Axes: TypeAlias = tuple[int, ...]
 Examples: TypeAlias = Iterator[tuple["Operation", tuple[Value, ...]]]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from hijax._adapter.values import Value
+from hijax._jax.values import Value
 from hijax.operations._base import Examples, Operation, Sample
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hijax._adapter.values import Value
+from hijax._jax.values import Value
 from hijax.operations._base import Axes, Examples, Operation, Sample
 
 

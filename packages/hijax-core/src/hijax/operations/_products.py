@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from hijax._adapter.batching import AxisData
-from hijax._adapter.values import Type, Value
-from hijax._protocol.lowering import result_type
-from hijax._protocol.specs import padded
+from hijax._jax.batching import AxisData
+from hijax._jax.lowering import result_type
+from hijax._jax.values import Type, Value
+from hijax._types.specs import padded
 from hijax.operations._base import Axes, Examples, Operation, Sample
 
 

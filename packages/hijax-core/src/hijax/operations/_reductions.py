@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.typing import DTypeLike
 
-from hijax._adapter.values import Value
+from hijax._jax.values import Value
 from hijax.operations._base import Axes, Examples, Operation, Sample
 
 

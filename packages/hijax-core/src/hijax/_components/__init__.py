@@ -1,1 +1,0 @@
-"""The primitives that take any hi value apart, and put it together."""

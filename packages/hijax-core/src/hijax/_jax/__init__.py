@@ -1,0 +1,3 @@
+"""The only code that imports JAX's internals or looks at its version."""
+
+from hijax._jax import version as version

@@ -1,0 +1,68 @@
+"""The places where JAX takes a hi value for one of a type that it holds, without comparing them.
+
+It only asks for the value's components, and its caller's frame is the one sign of what they are
+for. Nothing is changed there, and a frame that looks unfamiliar yields nothing.
+"""
+
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from jax._src import core, stages
+from jax._src.state import primitives
+
+from hijax._jax import values
+from hijax._jax.values import Type, Value
+
+_SWAP = primitives._swap_to_lojax.__code__
+_COMPILED = stages.Compiled.call.__code__
+
+
+class Handover(NamedTuple):
+    """A value that is about to be taken for one of the type `declared`, by `receiver`."""
+
+    receiver: str
+    declared: Type
+    value: Value
+
+
+def is_jax(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("jax.")
+
+
+def under_way(caller: FrameType, ty: Type, value: Value) -> Iterator[Handover]:
+    """What JAX's function `caller` is handing over, as it calls `ty.lower_val(value)`."""
+    if caller.f_code is _SWAP:
+        known = caller.f_locals
+        if "val" in known and getattr(known.get("ref"), "_refs", None) is value:
+            yield Handover("ref", values.contents_type(known["ref"]), known["val"])
+        return
+    frame: FrameType | None = caller
+    for _ in range(3):  # A ref's type, and a list comprehension, may lie between.
+        if frame is None or not is_jax(frame):
+            break
+        if frame.f_code is _COMPILED:
+            yield from _arguments(frame, value)
+            return
+        frame = frame.f_back
+    yield Handover("program", ty, value)
+
+
+def _arguments(frame: FrameType, value: Value) -> Iterator[Handover]:
+    """Every hi argument of a compiled function, once: when the first of them is lowered."""
+    known = frame.f_locals
+    declared, args = getattr(known.get("params"), "in_types", None), known.get("hi_args_flat", ())
+    if declared is None or len(declared[1]) != len(args):
+        return
+    found = (
+        Handover("compiled", getattr(aval, "inner_aval", aval), _contents(arg))
+        for aval, arg in zip(declared[1], args)
+        if aval.is_high
+    )
+    if (first := next(found, None)) is not None and first.value is value:
+        yield first
+        yield from found
+
+
+def _contents(x: Value) -> Value:
+    return x._refs if isinstance(x, core.Ref) else x

@@ -1,0 +1,58 @@
+"""Where it is safe to put tracers inside a value class, and the guard for everywhere else."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from hijax._jax import tracing
+
+
+class _State(threading.local):
+    depth = 0
+    running = 0
+
+
+_state = _State()
+
+
+@contextlib.contextmanager
+def expanding() -> Iterator[None]:
+    """Mark code that works on components, and so may build value classes around tracers."""
+    _state.depth += 1
+    try:
+        yield
+    finally:
+        _state.depth -= 1
+
+
+@contextlib.contextmanager
+def running_primitive() -> Iterator[None]:
+    _state.running += 1
+    try:
+        yield
+    finally:
+        _state.running -= 1
+
+
+def level() -> tuple[object, int]:
+    """What differs between some code and the bodies of the primitives or functions that it calls."""
+    return tracing.current_trace(), _state.running
+
+
+def is_expanding() -> bool:
+    return _state.depth > 0
+
+
+def forbids_tracers() -> bool:
+    return not _state.depth and tracing.keeps_hi_values()
+
+
+def check_no_tracers(cls: type, components: Iterable[Any]) -> None:
+    if any(map(tracing.is_hi_level_tracer, components)):
+        raise TypeError(
+            f"A {cls.__name__} was constructed around traced arrays, outside a primitive. JAX "
+            "treats it as one constant, so the transformation would lose track of them. Call a "
+            f"primitive that returns a {cls.__name__}; only its `expand`, or the body of a "
+            "@hijax.primitive, may call the constructor on traced arrays."
+        )

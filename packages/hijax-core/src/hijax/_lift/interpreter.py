@@ -1,0 +1,119 @@
+"""The pass that evaluates a program while keeping materialized hi values lazy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hijax._jax import calls, equations, records, tracing, values
+from hijax._jax.equations import Equation
+from hijax._jax.tracing import Program
+from hijax._jax.values import Value
+from hijax._lift import deferred, lazy, report
+from hijax._lift.deferred import Deferred
+from hijax._lift.lazy import Lazy, Origin
+from hijax._lift.rules import calls as bodies
+from hijax._lift.rules import custom_derivatives, own_primitives
+from hijax._lift.rules import table as rewrite
+from hijax._lift.site import Site
+from hijax._primitives.dispatch import Application
+from hijax._types.materialize import Materialize
+from hijax._types.permute import Permute
+from hijax._types.stand_ins import Expose, Marker, Unlift
+
+
+def _primitive_of(equation: Equation) -> object:
+    rules = equation.rules
+    return rules.primitive if isinstance(rules, Application) else None
+
+
+_search = equations.Search(
+    lambda e: isinstance(_primitive_of(e), Materialize) or calls.cannot_be_lowered(e)
+)
+is_needed = _search.finds_in
+
+
+def evaluate(program: Program, args: Sequence[Any]) -> list[Any]:
+    """Run a program. Its arguments and results may be `Lazy` where it has arrays."""
+    return list(map(deferred.whole, equations.interpret(program, args, Pass())))
+
+
+def evaluate_dense(program: Program, args: Sequence[Any]) -> list[Value]:
+    return [lazy.force(out, None, "it is returned") for out in evaluate(program, args)]
+
+
+def fused_tangent(function: Callable[..., Sequence[Value]], args: Sequence[Value]) -> list[Value]:
+    """Call a flat function that computes tangents, fusing the products in it."""
+    with report.under(report.Settings(is_linear=True)):
+        return evaluate_dense(tracing.trace(function, list(map(values.typeof, args))), args)
+
+
+class Pass:
+    """Takes each equation of one program in turn."""
+
+    def __init__(self) -> None:
+        # For each hi value that was transposed: itself, and its array as one of the original, so
+        # that a product need not move data.
+        self._transposed: dict[int, tuple[Value, Lazy]] = {}
+
+    def __call__(self, equation: Equation, operands: list[Any]) -> Sequence[Any]:
+        kinds = set(map(type, operands))
+        if equation.rules is not None:
+            return self._own(equation, operands, Lazy in kinds)
+        if Lazy in kinds:
+            return self._on_lazy(Site(equation), operands)
+        if Deferred in kinds or records.builds_from_little(equation):
+            if (result := deferred.defer(equation, operands)) is not None:
+                return [result]
+            operands = list(map(deferred.whole, operands))
+        if _search.finds_inside(equation) or calls.cannot_be_lowered(equation):
+            results = self._enter(equation, operands)
+            return equation.bind(operands) if results is None else results
+        return equation.bind(operands)
+
+    def _on_lazy(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        results = rewrite.as_function(site, operands)
+        if results is None:
+            results = rewrite.as_record(site, operands)
+        if results is not None:
+            site.report_success()
+            return results
+        results = self._enter(site.equation, operands)
+        return site.equation.bind(list(map(site.force, operands))) if results is None else results
+
+    def _enter(self, equation: Equation, operands: list[Any]) -> Sequence[Any] | None:
+        call = calls.read(equation)
+        if isinstance(call, calls.Inline):
+            return equations.interpret(call.body, operands, self, caller=equation)
+        if call is None:
+            return None
+        operands = list(map(deferred.whole, operands))
+        if isinstance(call, calls.CustomDerivative):
+            return custom_derivatives.apply(equation, call, operands, evaluate)
+        return bodies.Enter(equation, evaluate)(call, operands)
+
+    def _own(self, equation: Equation, operands: list[Any], has_lazy: bool) -> Sequence[Any]:
+        """An application of a hijax primitive."""
+        primitive = _primitive_of(equation)
+        first: Any = operands[0] if operands else None
+        if isinstance(primitive, Materialize) and values.typeof(first).is_implicit:
+            return [self._array_of(first)]
+        if isinstance(primitive, Permute):
+            (result,) = equation.bind(operands)
+            self._transposed[id(result)] = (
+                result,
+                self._array_of(first).transposed(primitive.permutation),
+            )
+            return [result]
+        if has_lazy and isinstance(primitive, Unlift):
+            return [own_primitives.unlifted(equation, first)]
+        if has_lazy and isinstance(primitive, Marker):
+            is_asked = isinstance(primitive, Expose) and not first.type.is_implicit
+            return [first.dense() if is_asked else first]
+        if has_lazy and primitive is not None:
+            results = own_primitives.on_hi_values(equation.rules, operands)
+            if results is not None:
+                return results
+        return equation.bind(list(map(Site(equation).force, operands)))
+
+    def _array_of(self, value: Value) -> Lazy:
+        known = self._transposed.get(id(value))
+        return Lazy(value, Origin(path=report.settings().path)) if known is None else known[1]

@@ -1,0 +1,1 @@
+"""What `lift` does with each family of equations: which records it offers to a type's rules."""

@@ -1,1 +1,0 @@
-"""What can be learnt of any type through its methods, without knowing its class."""

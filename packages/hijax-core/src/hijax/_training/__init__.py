@@ -1,0 +1,1 @@
+"""Taking a step along a gradient, in a way that keeps each value's type."""

@@ -1,0 +1,1 @@
+"""Pytrees and Flax NNX models whose leaves may be hi values."""

@@ -1,0 +1,119 @@
+"""Functions on pytrees whose leaves may be hi values."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hijax._jax import lowering, values
+from hijax._jax.lowering import is_hi, stands_for_array
+from hijax._jax.values import Tree, Type
+from hijax._trees import graph as _graphs
+from hijax._types import split_join, stand_ins
+from hijax._types.materialize import materialize_value
+
+
+def materialize(tree: Tree) -> Tree:
+    """Replace each hi value that stands for an array by that array. Other leaves pass through."""
+
+    def visit(leaf: object) -> object:
+        is_dense = is_hi(leaf) and stands_for_array(values.typeof(leaf))
+        return materialize_value(leaf) if is_dense else stand_ins.expose(leaf)
+
+    return _graphs.map_leaves(visit, tree)
+
+
+def nbytes(tree: Tree) -> int:
+    """The bytes that a tree's arrays, and its hi values' components, take up."""
+    total = 0
+    for leaf in map(stand_ins.unlift, _graphs.leaves(tree)):
+        if is_hi(leaf) or lowering.is_hi_type(leaf):
+            arrays = (leaf if lowering.is_hi_type(leaf) else values.typeof(leaf)).lo_ty()
+        elif isinstance(leaf, bool | int | float | complex):
+            arrays = [values.typeof(leaf)]
+        else:
+            arrays = [leaf] if hasattr(leaf, "shape") and hasattr(leaf, "dtype") else []
+        total += sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+    return total
+
+
+class _Kind:
+    """A type, compared without the sizes that its components tell, as the shapes of leaves are."""
+
+    def __init__(self, ty: Type) -> None:
+        self.ty, self._key = ty, getattr(ty, "_structure", ty)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Kind) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return repr(self.ty)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Kind, (self.ty,)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True)
+class Arrays:
+    """The pytree node that `to_arrays` puts in place of a hi value.
+
+    Attributes:
+        components: The value's arrays, which are the node's leaves.
+        type: The value's type, without its sharding. It is static.
+    """
+
+    components: tuple[Any, ...]
+    type: Type
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], _Kind]:
+        return [(jax.tree_util.GetAttrKey("components"), self.components)], _Kind(self.type)
+
+    @classmethod
+    def tree_unflatten(cls, kind: _Kind, children: Sequence[Any]) -> "Arrays":
+        return cls(children[0], kind.ty)
+
+
+def to_arrays(tree: Tree) -> Tree:
+    """Replace each hi leaf by a pytree node of plain arrays, for code that knows only arrays."""
+
+    def visit(leaf: object) -> object:
+        if not is_hi(leaf := stand_ins.unlift(leaf)):
+            return leaf
+        return Arrays(
+            tuple(lowering.components_of(leaf)), lowering.unplaced(values.typeof(leaf)).normalize()
+        )
+
+    return _graphs.map_leaves(visit, tree)
+
+
+def from_arrays(tree: Tree) -> Tree:
+    """Undo `to_arrays`. The arrays may have gained or lost leading batch axes in between."""
+
+    def visit(node: object) -> object:
+        if not isinstance(node, Arrays):
+            return node
+        expected = node.type.lo_ty()
+        for part, aval in zip(node.components, expected, strict=True):
+            if not hasattr(part, "dtype") or (is_code(aval) and part.dtype != aval.dtype):
+                raise TypeError(
+                    f"A component of {node.type} should be a {aval.dtype} array, but is "
+                    f"{getattr(part, 'dtype', part)!r}. Pass the tree from `to_arrays` whole, with "
+                    "no leaf filtered out and no integer leaf converted."
+                )
+        if any(isinstance(part, values.Tracer) for part in node.components):
+            return split_join.join(node.type, node.components)
+        value = node.type.raise_val(*node.components)
+        values.typeof(value)
+        return value
+
+    def is_code(aval: Type) -> bool:
+        return isinstance(aval.dtype, np.dtype) and aval.dtype.kind in "biu"
+
+    return _graphs.map_leaves(visit, tree, is_leaf=lambda node: isinstance(node, Arrays))

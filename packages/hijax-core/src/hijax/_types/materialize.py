@@ -1,0 +1,116 @@
+"""The primitives that apply to a value of any hi type: `materialize` and `stop_gradient`."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from hijax._jax import lowering, scope, values
+from hijax._jax.batching import AxisData
+from hijax._jax.values import GradAccum, Spec, Tree, Type, Value
+from hijax._primitives import autodiff, checks
+from hijax._primitives.base import application_of
+from hijax._primitives.builtin import Builtin
+from hijax._types import batch_dims, pack_unpack, retraction, split_join, transposition
+
+
+class Materialize(Builtin):
+    def __init__(self, ty: Type) -> None:
+        ty.check_is_array()
+        super().__init__((ty,), lowering.dense_type(ty))
+
+    def expand(self, value: Value) -> Tree:
+        (ty,) = self.in_avals
+        array = checks.fit(ty.materialize(value), self.out_aval)
+        if not lowering.same_type(self.out_aval, actual := values.typeof(array)):
+            raise TypeError(
+                f"{type(value).__name__}.materialize returned {actual.str_short()}, but {ty} "
+                f"stands for {self.out_aval}. Correct it, or the axes and dtype in @hitype."
+            )
+        return array
+
+    def jvp(self, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
+        (ty,), (value,), (tangent,) = self.in_avals, primals, tangents
+        if not split_join.has_dense_tangent(ty):
+            tangent = _through_components(ty, value, tangent)
+        return self(value), tangent
+
+    def transpose(self, cotangent: Tree, total: GradAccum) -> None:
+        (ty,) = self.in_avals
+        if not lowering.is_transparent(ty):
+            raise NotImplementedError(f"Cannot transpose materializing a {ty}. Use hijax.unpack.")
+        transposition.transpose_expansion(application_of(self), cotangent, [total])
+
+    def batch(
+        self, axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec]
+    ) -> tuple[Tree, Spec]:
+        marked = lowering.dense_type(self.in_avals[0].inc_rank(batch_dims.MARKER, dims[0]))
+        return materialize_value(args[0]), batch_dims.marked_axes([marked])[0]
+
+
+def _through_components(ty: Type, value: Value, tangent: Value) -> Value:
+    if lowering.tangent_kind(ty) == "fields":
+        return pack_unpack.dense_tangent(ty, pack_unpack.unpack(value), pack_unpack.unpack(tangent))
+    if lowering.is_transparent(ty):
+        return split_join.dense_tangent(ty, *map(lowering.components_of, (value, tangent)))
+    other = values.typeof(tangent)
+    if lowering.is_declared(ty):
+        is_dense = lowering.stands_for_array(other) and other.shape == ty.shape
+        if retraction.exists(ty) or not is_dense:
+            components, dots = autodiff.push_forward(lowering.components_of, [value], [tangent])
+            return split_join.dense_tangent(ty, components, dots)
+    # A tangent that is a hi value of some other make stands for the dense tangent.
+    return materialize_value(tangent)
+
+
+_notice: contextvars.ContextVar[Callable[[Type], None] | None]
+_notice = contextvars.ContextVar("hijax_materializing", default=None)
+
+
+@contextlib.contextmanager
+def noticed_by(notice: Callable[[Type], None]) -> Iterator[None]:
+    """Tell `notice` the type of each value that is materialized here, outside any primitive."""
+    level = scope.level()
+    token = _notice.set(lambda ty: notice(ty) if scope.level() == level else None)
+    try:
+        yield
+    finally:
+        _notice.reset(token)
+
+
+def notice(ty: Type) -> None:
+    if (tell := _notice.get()) is not None:
+        tell(ty)
+
+
+def noticing(method: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """A value class's `materialize`, which a rule may call in place of `hijax.materialize`."""
+
+    @functools.wraps(method)
+    def materialize(value: Value) -> Value:
+        if _notice.get() is not None and scope.is_expanding():
+            notice(values.typeof(value))
+        return method(value)
+
+    return materialize
+
+
+def materialize_value(value: Value) -> Value:
+    notice(ty := values.typeof(value))
+    return Materialize(ty)(value)
+
+
+class StopGradient(Builtin):
+    def __init__(self, ty: Type) -> None:
+        super().__init__((ty,), ty)
+
+    def expand(self, value: Value) -> Tree:
+        return value
+
+    def jvp(self, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
+        return self(*primals), None
+
+    def batch(
+        self, axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec]
+    ) -> tuple[Tree, Spec]:
+        return StopGradient(values.typeof(args[0]))(*args), dims[0]
