@@ -19,7 +19,9 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "docs" / "examples"))
+ROOT = pathlib.Path(__file__).parents[1]
+# hijax 0.1.0 has no hijax-hub. It gets the model, which needs no hijax, from the source.
+sys.path += [str(ROOT / "docs" / "examples"), str(ROOT / "packages" / "hijax-hub" / "src")]
 
 DECODED, PROMPT = 64, 256
 ROOM = {"decode": 128, "prompt": PROMPT}  # the length of the KV cache
@@ -42,11 +44,11 @@ def quantize(folder: str, file: str, options: str) -> None:
 
 def with_hijax(folder: str, file: str, style: str) -> Begin:
     import jax
-    from llama_model import Llama
     from llamas import OtherLlama
 
     import hijax
     import hijax_qarray
+    from hijax_hub.llama import Llama
 
     if file.endswith(".gguf"):
         from hijax_hub import load_model

@@ -1,4 +1,4 @@
-"""A Llama written in other ways than docs/examples/llama_model.py, to see that the speed holds."""
+"""A Llama written in other ways than hijax_hub.llama, to see that the speed holds."""
 
 import dataclasses
 from collections.abc import Mapping

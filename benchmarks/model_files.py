@@ -14,12 +14,12 @@ import contender
 import jax
 import numpy as np
 from llama import ENDS, PROJECTIONS, fetch
-from llama_model import Llama
 from llamas import OtherLlama
 from tokenizers import Tokenizer
 
 import hijax
 from hijax_hub import load_model, save_gguf
+from hijax_hub.llama import Llama
 from hijax_qarray import QArray, Transformed, quantize_like
 
 TEXT = pathlib.Path(__file__).parents[1] / "docs" / "examples" / "text.txt"

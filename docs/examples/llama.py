@@ -4,7 +4,7 @@
     python docs/examples/llama.py [MODEL] [--prompt TEXT] [--format int4]
 
 MODEL is a GGUF file, a folder, a name on the Hugging Face Hub, or NAME/FILE.gguf there. A name on
-the Hub needs a connection each time. The model itself, in llama_model.py, is plain jax.numpy and
+the Hub needs a connection each time. The model itself, in hijax_hub.llama, is plain jax.numpy and
 knows nothing of quantization.
 """
 
@@ -16,10 +16,10 @@ import time
 
 import jax
 import numpy as np
-from llama_model import Llama
 
 import hijax
 from hijax_hub import load_adapters, load_model
+from hijax_hub.llama import Llama
 from hijax_qarray import quantize_tree, with_activations
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
