@@ -1,7 +1,7 @@
 """A pytest plugin that makes the CPU compute as an accelerator would: `nox -s imitate`.
 
 Float32 operands of products are rounded to TF32 for `--imitate gpu` and to bfloat16 for
-`--imitate tpu`, unless the highest precision is asked for, and no branch for the CPU is taken.
+`--imitate tpu`, unless the highest precision is asked for, and that platform's branches run.
 """
 
 import jax
@@ -26,7 +26,8 @@ def pytest_configure(config):
             mlir._platform_specific_lowerings["cpu"].get(primitive) or mlir._lowerings[primitive]
         )
         mlir.register_lowering(primitive, rounding(entry.rule, MANTISSA_BITS[name]), "cpu")
-    jax.lax.platform_dependent = lambda *args, default, **branches: default(*args)
+    platform = {"gpu": "cuda", "tpu": "tpu"}[name]
+    jax.lax.platform_dependent = lambda *args, default, **own: own.get(platform, default)(*args)
     _platform.matmul_error = lambda: _platform._MATMUL_ERROR[name]
 
 

@@ -20,6 +20,7 @@ MODULES = [
     "hijax.operations",
     "hijax.orbax",
     "hijax.typing",
+    "hijax_qarray.kernels",
 ]
 PUBLIC = [*MODULES, *(name for name in PLUGINS if name != "hijax_qarray_cpu")]
 # The packages that build on another's types, and whose public names they may use.

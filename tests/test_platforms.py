@@ -113,7 +113,7 @@ def operations(w, experts, kernel, x, index):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_accelerators_get_no_loop_and_no_kernel_that_is_meant_for_a_cpu(name):
+def test_accelerators_get_no_loop_over_pieces_and_no_kernel_that_is_meant_for_a_cpu(name):
     shape = lambda *sizes, dtype=jnp.float32: jax.ShapeDtypeStruct(sizes, dtype)
     weight = lambda axis, *sizes: jax.eval_shape(
         lambda w: quantize(w, name, axis=axis), shape(*sizes)
@@ -123,9 +123,10 @@ def test_accelerators_get_no_loop_and_no_kernel_that_is_meant_for_a_cpu(name):
     traced = f.trace(*weights, shape(4, 128), shape(3, dtype=jnp.int32))
     for platform in "cuda", "tpu":
         text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert "stablehlo.while" not in text and "custom_call @hijax" not in text
+        # The one loop is over the experts that get rows.
+        assert text.count("stablehlo.while") == 1 and "custom_call @hijax" not in text
     if name == "int8":
-        assert "stablehlo.while" in traced.lower(lowering_platforms=("cpu",)).as_text()
+        assert traced.lower(lowering_platforms=("cpu",)).as_text().count("stablehlo.while") > 1
 
 
 def test_a_sparse_product_has_a_loop_only_on_cpu():

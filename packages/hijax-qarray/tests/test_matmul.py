@@ -14,8 +14,6 @@ from hijax_qarray import (
     QArrayP,
     QArraySpec,
     dequantize,
-    dot_q,
-    dot_q_general,
     matmul_q,
     quantize,
 )
@@ -167,10 +165,10 @@ def test_only_the_needed_residuals_are_saved():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_get_one_dot(platform):
+def test_accelerators_sum_one_row_in_one_pass(platform):
     traced = jax.jit(matmul_q).trace(jnp.ones((1, 256)), quantize(normal(256, 256), "int4", axis=0))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert text.count("dot_general") == 1
+    assert "dot_general" not in text
     assert "while" not in text and "custom_call" not in text
 
 
@@ -181,15 +179,6 @@ def test_export_without_kernels():
     )
     with hijax.use_kernels(False):
         close(jax.export.export(f)(x, *arrays).call(x, *arrays), x @ dense(hijax.from_arrays(q)))
-
-
-def test_a_kernel_for_dot_q_is_never_shown_a_kind_that_it_could_misread():
-    dot, x = hijax.operations.Dot(((0,), (0,))), normal(32)
-    for q in quantize(normal(32, 2), scale_dtype="float16"), quantize(normal(32, 2), "int5"):
-        assert "matmul_q_general" in str(jax.make_jaxpr(matmul_q)(x, q))
-        close(dot_q_general(x, q, dot=dot), x @ dense(q))
-        with pytest.raises(TypeError, match="Use dot_q_general"):
-            dot_q(x, q, dot=dot)
 
 
 def test_mistakes():

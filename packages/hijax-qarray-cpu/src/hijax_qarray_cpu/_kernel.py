@@ -1,4 +1,4 @@
-"""Seeing a product with any dimension numbers as products of matrices, where it is that."""
+"""Choosing the products that the kernels take, and calling the library for them."""
 
 import dataclasses
 import functools
@@ -14,8 +14,9 @@ import hijax
 from hijax.operations import Dot, RaggedDot
 from hijax.typing import Type, Value
 from hijax_qarray import QArray, QArrayTy
+from hijax_qarray.kernels import Arrangement, Declined
 from hijax_qarray_cpu import _library, _matmul, _weights
-from hijax_qarray_cpu._weights import Declined, Matrices
+from hijax_qarray_cpu._weights import Layout
 
 Kernel = Callable[..., jax.Array]
 
@@ -27,44 +28,13 @@ _DTYPES = set(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
-    """A `dot` whose weight is on `side`, and has a matrix at each entry of the axes `stacked`."""
+    """`x_block` is set if the other operand is int8, and says how many of its values share a scale."""
 
-    dot: Dot
-    side: int
-    shape: tuple[int, ...]
-    stacked: tuple[int, ...]
-    layout: Matrices
+    arranged: Arrangement
+    layout: Layout
     dtype: np.dtype
     rounds: bool
     x_block: int | None = None
-
-    @property
-    def sides(self) -> tuple[int, int]:
-        return self.side, 1 - self.side
-
-    def rows(self, x: jax.Array) -> jax.Array:
-        """`x` as a matrix, with a run of rows for each matrix of the weight."""
-        partners, _ = self.dot.places(self.side, len(self.shape), x.ndim)
-        leading = [partners[axis] for axis in self.stacked if axis in partners]
-        inner = [partners[axis] for axis in sorted(partners) if axis not in self.stacked]
-        x = x.transpose(*leading, *self.dot.free(1 - self.side, x.ndim), *inner)
-        x = jnp.expand_dims(x, [n for n, axis in enumerate(self.stacked) if axis not in partners])
-        counts = [self.shape[axis] for axis in self.stacked]
-        x = jnp.broadcast_to(x, (*counts, *x.shape[len(counts) :]))
-        return x.reshape(-1, self.layout.shape[self.layout.contract])
-
-    def result(self, out: jax.Array, x_shape: Sequence[int]) -> jax.Array:
-        """The inverse, for what the matrices make of those rows."""
-        own, other = self.sides
-        shapes = {own: self.shape, other: x_shape}
-        free = {n: [(n, axis) for axis in self.dot.free(n, len(shapes[n]))] for n in shapes}
-        labels = [(own, axis) for axis in self.stacked]
-        labels += free[other] + [label for label in free[own] if label not in labels]
-        wanted = [(own, axis) for axis in self.dot.batch[own]] + free[0] + free[1]
-        summed = [label for label in labels if label not in wanted]
-        out = out.reshape([shapes[n][axis] for n, axis in labels])
-        out = out.transpose([labels.index(label) for label in summed + wanted])
-        return (out.sum(range(len(summed))) if summed else out).astype(self.dtype)
 
 
 def for_product(dot: Dot, types: Sequence[Type], result: hijax.ShapedArray) -> Kernel:
@@ -76,7 +46,7 @@ def for_product(dot: Dot, types: Sequence[Type], result: hijax.ShapedArray) -> K
     stacked = tuple(sorted(dot.batch[side]))
     layout = _weights.as_matrices(q, stacked, dot.contracting[side])
     rounds = bool(q.activations) and not all(quantized)
-    plan = _Plan(dot, side, q.shape, stacked, layout, result.dtype, rounds)
+    plan = _Plan(Arrangement(dot, side, q.shape), layout, result.dtype, rounds)
     m = x.size // (layout.shape[layout.contract] * math.prod(layout.stack))
     if isinstance(x, QArrayTy):
         if _are_exact_integers(dot, types):
@@ -95,27 +65,18 @@ def for_taken(dot: Dot, side: int, types: Sequence[Type], result: hijax.ShapedAr
     """The kernel for `dot_q_taken`, which reads the weight's matrices where they are in the stack."""
     q, x, (stack, indices) = types[side], types[1 - side], types[2:]
     _check(x, q, result, stack, indices)
-    stacked = tuple(sorted({*range(indices.ndim), *dot.batch[side]}))
-    contracted = [axis for axis in dot.contracting[side] if axis not in stacked]
-    more = stack.ndim - q.ndim
-    layout = _weights.as_matrices(
-        stack,
-        [*range(indices.ndim + more), *(axis + more for axis in stacked[indices.ndim :])],
-        [axis + more for axis in contracted],
-    )
+    arranged = Arrangement(dot, side, q.shape, indices.ndim)
+    stacked, contracted = arranged.axes_in(stack)
+    layout = _weights.as_matrices(stack, stacked, contracted)
     k = layout.shape[layout.contract]
     if q.activations and k % 32 and len(contracted) < len(dot.contracting[side]):
         raise Declined("a block of the rounded operand would span two matrices")
-    plan = _Plan(dot, side, q.shape, stacked, layout, result.dtype, bool(q.activations))
+    plan = _Plan(arranged, layout, result.dtype, bool(q.activations))
     free = dot.free(1 - side, x.ndim)
     _check_speed(math.prod(x.shape[axis] for axis in free), layout, plan.rounds)
 
     def run(left: Value, right: Value, stack: QArray, indices: jax.Array) -> jax.Array:
-        each = math.prod(q.shape[axis] for axis in stacked[indices.ndim :])
-        matrices = (
-            indices.astype(jnp.int32).reshape(-1, 1) * each + np.arange(each, dtype=np.int32)[None]
-        )
-        return _multiply(plan, (left, right)[1 - side], stack, matrices.ravel())
+        return _multiply(plan, (left, right)[1 - side], stack, arranged.places(indices))
 
     return run
 
@@ -149,7 +110,7 @@ def _check(x: Type, q: Type, result: Type, *others: Type) -> None:
         raise Declined(f"there is no kernel for {unknown.pop()}")
 
 
-def _check_speed(m: int, layout: Matrices, rounds: bool) -> None:
+def _check_speed(m: int, layout: Layout, rounds: bool) -> None:
     if rounds and _matmul.multiplies_integers(*layout[:-1]):
         return
     if reason := _matmul.why_slower(m, layout.shape, layout.format, layout.blocks):
@@ -186,8 +147,8 @@ def _readable(x: jax.Array) -> jax.Array:
 
 def _run(plan: _Plan, *operands: Value) -> jax.Array:
     count = math.prod(plan.layout.stack)
-    indices = np.arange(count, dtype=np.int32) if plan.stacked else None
-    return _multiply(plan, operands[1 - plan.side], operands[plan.side], indices)
+    indices = np.arange(count, dtype=np.int32) if plan.arranged.stacked else None
+    return _multiply(plan, operands[1 - plan.arranged.side], operands[plan.arranged.side], indices)
 
 
 def _multiply(
@@ -196,9 +157,9 @@ def _multiply(
     options: dict[str, Any] = {"rounds": plan.rounds, "indices": indices}
     options |= _weights.arguments(q, plan.layout)
     if plan.x_block:
-        rows = plan.rows(x.qvalue)
+        rows = plan.arranged.rows(x.qvalue)
         scale = x.scale.astype(jnp.float32).reshape(len(rows), -1)
         options |= {"x_scale": scale, "x_block": plan.x_block}
     else:
-        rows = _readable(plan.rows(x.materialize() if isinstance(x, QArray) else x))
-    return plan.result(_matmul.matmul(rows, **options), x.shape)
+        rows = _readable(plan.arranged.rows(x.materialize() if isinstance(x, QArray) else x))
+    return plan.arranged.result(_matmul.matmul(rows, **options), x.shape).astype(plan.dtype)

@@ -5,8 +5,8 @@ from typing import Any
 
 import hijax
 import hijax_qarray
+from hijax_qarray.kernels import Declined
 from hijax_qarray_cpu import _kernel
-from hijax_qarray_cpu._weights import Declined
 
 
 def _find(primitive: Any, platform: str) -> _kernel.Kernel | None:
@@ -14,7 +14,7 @@ def _find(primitive: Any, platform: str) -> _kernel.Kernel | None:
         return None
     is_one: Callable[[Any, Any], bool] = isinstance
     types = primitive.in_avals, primitive.out_aval
-    if is_one(primitive, (hijax_qarray.dot_q, hijax_qarray.dot_q_general)):
+    if is_one(primitive, hijax_qarray.dot_q):
         return _kernel.for_product(primitive.dot, *types)
     if is_one(primitive, hijax_qarray.dot_q_taken):
         return _kernel.for_taken(primitive.dot, primitive.side, *types)

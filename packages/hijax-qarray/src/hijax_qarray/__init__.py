@@ -7,7 +7,7 @@ from hijax_qarray._calibration.calibrate import calibrate
 from hijax_qarray._calibration.report import Cost, Costs
 from hijax_qarray._products import rules as _product_rules  # noqa: F401
 from hijax_qarray._products.activations import with_activations
-from hijax_qarray._products.dot import dot_q, dot_q_general, matmul_q
+from hijax_qarray._products.dot import dot_q, matmul_q
 from hijax_qarray._products.ragged import ragged_dot as ragged_dot_q
 from hijax_qarray._products.taken import dot_q_taken
 from hijax_qarray._rules import overloads as _overloads  # noqa: F401
@@ -28,7 +28,6 @@ __all__ = [
     "calibrate",
     "dequantize",
     "dot_q",
-    "dot_q_general",
     "dot_q_taken",
     "from_codes",
     "matmul_q",

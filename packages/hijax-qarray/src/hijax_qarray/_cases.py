@@ -18,7 +18,7 @@ from hijax_qarray._codec.formats import NF4_LEVELS
 from hijax_qarray._products import activations as _activations
 from hijax_qarray._products import convolution, lookup, taken
 from hijax_qarray._products import ragged as _ragged
-from hijax_qarray._products.dot import dot_q, dot_q_general, matmul_q
+from hijax_qarray._products.dot import dot_q, matmul_q
 from hijax_qarray._rules import moves
 from hijax_qarray._transformed import matrix
 from hijax_testing import Case
@@ -120,7 +120,7 @@ def _general(name: str, make: Callable[[Any], Any], rows: int = 32) -> Case:
         matmul_q,
         lambda key: (_normal(key, (4, rows), 1), make(key)),
         jnp.matmul,
-        primitive=dot_q_general,
+        primitive=dot_q,
         shardings=(P(), P(None, "i")),
     )
 

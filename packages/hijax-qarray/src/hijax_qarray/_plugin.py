@@ -1,16 +1,15 @@
 """The hooks through which hijax finds this package."""
 
-from collections.abc import Callable
 from typing import Any, cast
 
 import hijax
 from hijax_qarray._array import pair, quantize, rescaling
 from hijax_qarray._array import qarray as _qarray
 from hijax_qarray._products import activations, convolution, dot, lookup, ragged, taken
-from hijax_qarray._rules import moves, overloads
+from hijax_qarray._rules import moves
 from hijax_qarray._transformed import matrix
 
-_PRODUCTS = dot.dot_q, dot.dot_q_general, taken.dot_q_taken, ragged.ragged_dot
+_PRODUCTS = dot.dot_q, taken.dot_q_taken, ragged.ragged_dot
 
 
 @hijax.hookimpl
@@ -27,11 +26,6 @@ def hijax_primitives() -> list[Any]:
     rescalings = [rescaling.cast, rescaling.scale, rescaling.with_plain_scales, activations.relabel]
     parts = [moves.slice_, lookup.take, moves.move, matrix.base_of, matrix.wrap]
     return [quantize.quantize_p, *rescalings, *_PRODUCTS, convolution.convolve, *parts]
-
-
-@hijax.hookimpl
-def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[..., Any] | None:
-    return overloads.find_cast(operation, operand_types[0])
 
 
 @hijax.hookimpl(trylast=True)

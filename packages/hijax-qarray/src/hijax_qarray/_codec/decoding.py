@@ -141,9 +141,9 @@ class Coded:
         name = self.coding.definition.plain or self.coding.format
         return Coded.of(self.stored, *self.numbers(), self.coding._replace(format=name))
 
-    def wide(self, on_cpu: bool = False) -> jax.Array:
+    def wide(self, by_lookup: bool = False) -> jax.Array:
         """The numbers that this stands for, before they are rounded to its dtype."""
-        return values_of(self.codes(), *self.numbers(), self.coding, on_cpu)
+        return values_of(self.codes(), *self.numbers(), self.coding, by_lookup)
 
     def dense(self) -> jax.Array:
         return self.saturated(in_dtype(self.codes(), *self.numbers(), self.coding))
@@ -222,9 +222,9 @@ def per_element(x: jax.Array, coding: Coding) -> jax.Array:
 
 
 def _steps(
-    codes: jax.Array, shift: jax.Array | None, coding: Coding, on_cpu: bool = False
+    codes: jax.Array, shift: jax.Array | None, coding: Coding, by_lookup: bool = False
 ) -> jax.Array:
-    levels = (coding.grid.decode_on_cpu if on_cpu else coding.grid.decode)(codes, coding.wide)
+    levels = (coding.grid.looked_up if by_lookup else coding.grid.decode)(codes, coding.wide)
     return levels if shift is None or coding.additive else levels - per_element(shift, coding)
 
 
@@ -233,10 +233,10 @@ def values_of(
     scale: jax.Array,
     shift: jax.Array | None,
     coding: Coding,
-    on_cpu: bool = False,
+    by_lookup: bool = False,
 ) -> jax.Array:
     """The numbers that unpacked codes stand for, in the wide dtype."""
-    steps = _steps(codes, shift, coding, on_cpu)
+    steps = _steps(codes, shift, coding, by_lookup)
     if shift is None or not coding.additive:
         return steps * per_element(scale, coding)
     # A group that spans more than the largest float is worked out in halves.

@@ -47,8 +47,8 @@ class Grid:
     def decode(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
         raise NotImplementedError
 
-    def decode_on_cpu(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
-        """`decode`, for a piece of a weight on one CPU device."""
+    def looked_up(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """`decode`, which may index a table. That is quicker, but XLA fuses it into no dot."""
         return self.decode(codes, dtype)
 
 
@@ -148,7 +148,7 @@ class Table(Grid):
 
         return pick(self.levels) if self.bits <= 4 else _gather(self.levels, codes, dtype)
 
-    def decode_on_cpu(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
+    def looked_up(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
         return jnp.asarray(self.levels, dtype).at[codes].get(mode="promise_in_bounds")
 
 

@@ -89,6 +89,19 @@ def unpack(stored: jax.Array, axis: int, bits: int, size: int) -> jax.Array:
     return ungrouped(((words >> along(shifts)) & (2**bits - 1)).astype(jnp.uint8), axis, size)
 
 
+def lanes(stored: jax.Array, axis: int, bits: int) -> list[jax.Array]:
+    """For each place in a pack, the codes that lie there, as int32."""
+    width = bytes_per_pack(bits)
+    packs = in_groups(stored, axis, width)
+    bytes_ = [lax.index_in_dim(packs, n, axis + 1, False).astype(jnp.int32) for n in range(width)]
+
+    def lane(byte: int, shift: int) -> jax.Array:
+        low = bytes_[byte] >> shift
+        return (low | bytes_[byte + 1] << 8 - shift if shift + bits > 8 else low) & (2**bits - 1)
+
+    return [lane(*divmod(n * bits, 8)) for n in range(codes_per_pack(bits))]
+
+
 def take(stored: jax.Array, indices: jax.Array, axis: int, bits: int) -> jax.Array:
     """The unpacked codes at these positions along the packed axis."""
     indices, count = indices.astype(jnp.int32), codes_per_pack(bits)

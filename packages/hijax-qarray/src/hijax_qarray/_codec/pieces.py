@@ -48,14 +48,18 @@ def fold(
 
 
 def by_platform(
-    on_cpu: Callable[..., jax.Array], elsewhere: Callable[..., jax.Array], *args: jax.Array | Coded
+    on_cpu: Callable[..., jax.Array],
+    elsewhere: Callable[..., jax.Array],
+    *args: jax.Array | Coded,
+    **accelerators: Callable[..., jax.Array],
 ) -> jax.Array:
-    """Work in pieces on CPU. An accelerator's compiler fuses the decoding into what uses it."""
+    """Work in pieces on a CPU, and all at once elsewhere, or as given for a platform by name."""
     shapes = [x.coding.shape for x in args if isinstance(x, Coded)]
     if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
         return hijax.decode_late(elsewhere, *args)
-    locally = functools.partial(lax.platform_dependent, cpu=on_cpu, default=elsewhere)
-    return hijax.decode_late(elsewhere, *args, locally=locally)
+    at_once = functools.partial(lax.platform_dependent, default=elsewhere, **accelerators)
+    locally = functools.partial(at_once, cpu=on_cpu)
+    return hijax.decode_late(at_once if accelerators else elsewhere, *args, locally=locally)
 
 
 def _slice(x: jax.Array, axis: int, start: int | jax.Array, size: int) -> jax.Array:

@@ -20,8 +20,8 @@ from hijax_qarray._array.qarray import (
     is_quantized,
     opened,
 )
-from hijax_qarray._codec.axes import in_groups, ungrouped
-from hijax_qarray._codec.decoding import wide_dtype
+from hijax_qarray._codec.axes import in_groups, replaced, ungrouped
+from hijax_qarray._codec.decoding import Coded, Coding, wide_dtype
 
 T = TypeVar("T")
 
@@ -92,10 +92,23 @@ def rounded(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     moved = jnp.moveaxis(x.astype(wide_dtype(x.dtype)), axes, last)
     size = math.prod(moved.shape[last[0] :])
     blocks = in_groups(moved.reshape(*moved.shape[: last[0]], size), last[0], BLOCK)
-    largest = jnp.max(jnp.abs(blocks), axis=-1, keepdims=True)
-    codes = jnp.round(blocks / jnp.where(largest == 0, 1, largest) * 127)
-    values = ungrouped(codes * (largest / 127), last[0], size)
+    codes, scale = _codes_and_scale(blocks, -1)
+    values = ungrouped(codes * scale, last[0], size)
     return jnp.moveaxis(values.reshape(moved.shape), last, axes)
+
+
+def encoded(x: jax.Array, axis: int) -> Coded:
+    """What `rounded` gives along one axis, as int8 codes and their scales."""
+    codes, scale = _codes_and_scale(in_groups(x.astype(jnp.float32), axis, BLOCK), axis + 1)
+    blocks = replaced((1,) * x.ndim, axis, BLOCK)
+    coding = Coding("int8", x.shape, blocks, None, True, scale.dtype)
+    stored = ungrouped(codes, axis, x.shape[axis]).astype(jnp.int8)
+    return Coded(stored, scale.squeeze(axis + 1), coding)
+
+
+def _codes_and_scale(blocks: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    largest = jnp.max(jnp.abs(blocks), axis=axis, keepdims=True)
+    return jnp.round(blocks / jnp.where(largest == 0, 1, largest) * 127), largest / 127
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -1,4 +1,4 @@
-"""Products with a quantized operand on one device, as operations on plain arrays."""
+"""Products on one device that decode the weight: a piece at a time on a CPU, and else whole."""
 
 import dataclasses
 import functools
@@ -14,14 +14,16 @@ from hijax.operations import Dot
 from hijax_qarray._codec import packing, pieces
 from hijax_qarray._codec.axes import at_most, in_groups, ungrouped
 from hijax_qarray._codec.decoding import Coded, Coding, common_dtype, per_element
-from hijax_qarray._products import activations
+from hijax_qarray._products import accelerated, activations
+from hijax_qarray._products.chips import Chip
+from hijax_qarray._products.forms import SMALLEST
 
 Decode = Callable[[Coded], jax.Array]
 Multiply = Callable[[jax.Array, Coded, Dot, int], jax.Array]
 
 # A weight of up to SMALLEST entries is decoded whole, and a larger one in this many pieces. With
 # many rows the pieces are fewer, since each one adds to the whole result.
-SMALLEST, _LARGEST = 2**12, 2**17
+_LARGEST = 2**17
 _PIECES, _PIECES_FOR_MANY_ROWS, _MANY_ROWS = 32, 16, 64
 _PIECES_OF_BOTH = 8
 
@@ -29,13 +31,13 @@ _PIECES_OF_BOTH = 8
 _FLOAT16_OVERFLOWS = 65520
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int, chips: tuple[Chip, ...]) -> jax.Array:
     """`dot` of `x` and the quantized operand, which is on `side`."""
     coding = q.coding
 
-    def decode(q: Coded, on_cpu: bool) -> jax.Array:
-        values = q.wide(on_cpu)
+    def decode(q: Coded, by_lookup: bool) -> jax.Array:
+        values = q.wide(by_lookup)
         if coding.dtype != jnp.float16:
             return values
         return jnp.where(
@@ -65,11 +67,14 @@ def with_floats(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
         )
         return total.astype(dot.dtype)
 
-    return pieces.by_platform(in_pieces, whole, x, q)
+    fused = accelerated.branches(x, q, dot, side, chips)
+    return pieces.by_platform(in_pieces, whole, x, q, **fused)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def with_decoded(x: Coded, q: Coded, dot: Dot, side: int, multiply: Multiply) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def with_decoded(
+    x: Coded, q: Coded, dot: Dot, side: int, chips: tuple[Chip, ...], multiply: Multiply
+) -> jax.Array:
     """A product with an `x` that is quantized too. `multiply` gets a decoded piece of it at a time."""
 
     def whole(x: Coded, q: Coded, dot: Dot = dot) -> jax.Array:
@@ -100,9 +105,10 @@ def with_decoded(x: Coded, q: Coded, dot: Dot, side: int, multiply: Multiply) ->
         total = pieces.fold(add_piece, shape[axis], step, jnp.zeros_like(whole(x, q, exact)))
         return total.astype(dot.dtype)
 
+    fused = accelerated.branches(x, q, dot, side, chips)
     if at_most(math.prod(x.coding.shape), SMALLEST):
-        return whole(x, q)
-    return pieces.by_platform(in_pieces, whole, x, q)
+        return pieces.by_platform(whole, whole, x, q, **fused) if fused else whole(x, q)
+    return pieces.by_platform(in_pieces, whole, x, q, **fused)
 
 
 def _width(dtype: Any) -> tuple[bool, bool, int]:

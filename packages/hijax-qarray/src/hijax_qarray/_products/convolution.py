@@ -16,7 +16,7 @@ from hijax_qarray._codec import pieces
 from hijax_qarray._codec.axes import in_groups, replaced, ungrouped
 from hijax_qarray._codec.decoding import Coded, common_dtype
 from hijax_qarray._codec.rearranging import Unfit
-from hijax_qarray._products.blocked import SMALLEST
+from hijax_qarray._products.forms import SMALLEST
 
 _PIECES = 16
 

@@ -16,52 +16,18 @@ from hijax_qarray._array.qarray import QArray, QArrayTy, closed, coding_of, is_q
 from hijax_qarray._array.rescaling import with_plain_scales
 from hijax_qarray._codec.axes import at_most
 from hijax_qarray._codec.decoding import Coded, common_dtype
-from hijax_qarray._codec.formats import BASIC
 from hijax_qarray._products import activations, blocked
 from hijax_qarray._products.activations import exact
+from hijax_qarray._products.chips import ACCELERATORS, find_chip
 
 
-def _is_basic(ty: Type) -> bool:
-    """Whether an operand is an array, or `(code - zero_point) * scale` in one of five formats."""
-    if not isinstance(ty, QArrayTy):
-        return True
-    affine, coding = ty.components[1], ty._coding
-    plain = isinstance(affine, hijax.ShapedArray) and affine.dtype == coding.wide
-    return plain and not coding.additive and not coding.activations and coding.format in BASIC
-
-
-def _basic_type(*types: Any, dot: Dot) -> Type:
-    for ty in types:
-        if not _is_basic(ty):
-            raise TypeError(f"dot_q cannot multiply a {ty}. Use dot_q_general, or matmul_q.")
-    return dot.result_type(*types)
-
-
-# There are two primitives so that a kernel is never shown a kind of array that it did not ask for.
-@hijax.primitive(out_type=_basic_type, name="matmul_q")
+@hijax.primitive(out_type=lambda *types, dot: dot.result_type(*types), name="matmul_q")
 def dot_q(left: Value, right: Value, *, dot: Dot) -> jax.Array:
     """The primitive behind `matmul_q`: `dot(left, right)`, where either or both are quantized.
 
     A `hijax_kernel` recognises it with `isinstance(primitive, dot_q)`, and reads `primitive.dot`.
-    Its operands are int8, int4, nf4 or fp8, with float32 or float64 scales and no offsets, and
-    ask for no rounding of activations.
+    The kernel must decline every format and kind of scale that it does not know.
     """
-    return _multiply(left, right, dot)
-
-
-@hijax.primitive(out_type=lambda *types, dot: dot.result_type(*types), name="matmul_q_general")
-def dot_q_general(left: Value, right: Value, *, dot: Dot) -> jax.Array:
-    """`dot_q` for any format and any kind of scale. Its kernels must decline what they do not know."""
-    return _multiply(left, right, dot)
-
-
-def product(left: Value, right: Value, *, dot: Dot) -> jax.Array:
-    """`dot(left, right)`, by the primitive that suits these operands."""
-    basic = all(_is_basic(jax.typeof(x)) for x in (left, right))
-    return (dot_q if basic else dot_q_general)(left, right, dot=dot)
-
-
-def _multiply(left: Value, right: Value, dot: Dot) -> jax.Array:
     operands = left, right
     result = dot.result_type(*map(jax.typeof, operands))
     if any(any(_spec(x)) for x in operands) or any(result.sharding.spec.partitions):
@@ -69,55 +35,70 @@ def _multiply(left: Value, right: Value, dot: Dot) -> jax.Array:
             with_plain_scales(x) if is_quantized(x) and opened(x).is_flat else x for x in operands
         )
         return _per_shard(left, right, dot, result.sharding)
-    dot = dataclasses.replace(dot, dtype=result.dtype, out_sharding=None)
+    dot = local(dot, result)
+    chips = tuple(map(find_chip, ACCELERATORS))
     if all(map(is_quantized, operands)):
         operands = left, right = exact(left), exact(right)
         if blocked.fits_int32((coding_of(left), coding_of(right)), dot):
             return blocked.with_integers((opened(left), opened(right)), dot)
         side = int(at_most(left.size, right.size))
         smaller, larger = opened(operands[1 - side]), opened(operands[side])
-        return blocked.with_decoded(smaller, larger, dot, side, _with_piece)
+        return blocked.with_decoded(smaller, larger, dot, side, chips, _with_piece)
     side = int(is_quantized(right))
     x = hijax.materialize(operands[1 - side])
-    return blocked.with_floats(x, opened(operands[side]), dot, side)
+    return blocked.with_floats(x, opened(operands[side]), dot, side, chips)
+
+
+def local(dot: Dot, result: Type) -> Dot:
+    """The product as one device computes it."""
+    return dataclasses.replace(dot, dtype=result.dtype, out_sharding=None)
 
 
 def _with_piece(x: jax.Array, q: Coded, dot: Dot, side: int) -> jax.Array:
-    return product(x, closed(q), dot=dot) if side else product(closed(q), x, dot=dot)
+    return dot_q(x, closed(q), dot=dot) if side else dot_q(closed(q), x, dot=dot)
 
 
 def _spec(x: Value) -> list[Any]:
     return list(jax.typeof(x).sharding.spec.partitions)
 
 
-def _names(entry: Any) -> tuple[Any, ...]:
+def names(entry: Any) -> tuple[Any, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def shard_specs(types: Sequence[Type], dot: Dot) -> tuple[list[Any], list[Any]]:
+    """How both operands are sharded for the product. The weight stays, and the other suits it."""
+    side = int(isinstance(types[1], QArrayTy))
+    weight, other = (list(types[n].sharding.spec.partitions) for n in (side, 1 - side))
+    used = {name for entry in weight for name in names(entry)}
+    other = [None if used.intersection(names(entry)) else entry for entry in other]
+    for axes in dot.contracting, dot.batch:
+        for own, theirs in zip(axes[side], axes[1 - side]):
+            other[theirs] = weight[own]
+    return (other, weight) if side else (weight, other)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _per_shard(left: Value, right: Value, dot: Dot, result: Any) -> jax.Array:
-    """Multiply on each device. The other operand is resharded to suit the weight, which stays."""
+    """Multiply on each device."""
     operands, side = [left, right], int(is_quantized(right))
-    weight, other = _spec(operands[side]), _spec(operands[1 - side])
-    used = {name for entry in weight for name in _names(entry)}
-    other = [None if used.intersection(_names(entry)) else entry for entry in other]
-    for axes in dot.contracting, dot.batch:
-        for own, theirs in zip(axes[side], axes[1 - side]):
-            other[theirs] = weight[own]
-    specs = (other, weight) if side else (weight, other)
-    summed = tuple(name for axis in dot.contracting[side] for name in _names(weight[axis]))
+    specs = shard_specs(list(map(jax.typeof, operands)), dot)
+    weight = specs[side]
+    summed = tuple(name for axis in dot.contracting[side] for name in names(weight[axis]))
     free = [specs[n][axis] for n in (0, 1) for axis in dot.free(n, len(specs[n]))]
     out_spec = jax.P(*(weight[axis] for axis in dot.batch[side]), *free)
 
-    def local(left: Value, right: Value) -> jax.Array:
-        part = product(left, right, dot=dataclasses.replace(dot, out_sharding=None))
+    def on_shards(left: Value, right: Value) -> jax.Array:
+        part = dot_q(left, right, dot=dataclasses.replace(dot, out_sharding=None))
         return lax.psum(part, summed) if summed else part
 
     mesh, in_specs = result.mesh, tuple(jax.P(*spec) for spec in specs)
     with jax.sharding.use_abstract_mesh(mesh):
         operands = hijax.reshard(operands, list(in_specs))
-        names = set(mesh.explicit_axes)
-        sharded = hijax.shard_map(local, in_specs=in_specs, out_specs=out_spec, axis_names=names)
+        manual = set(mesh.explicit_axes)
+        sharded = hijax.shard_map(
+            on_shards, in_specs=in_specs, out_specs=out_spec, axis_names=manual
+        )
         return jax.reshard(sharded(*operands), result.spec)
 
 
@@ -134,7 +115,7 @@ def term(side: int, tangent: jax.Array, result: jax.Array, *operands: Value, dot
         other = activations.straight_through(other, activations.axes_of(dot, side))
     left, right = (other, tangent) if side else (tangent, other)
     if is_quantized(other):
-        return product(left, right, dot=dot)
+        return dot_q(left, right, dot=dot)
     dtype = common_dtype(left.dtype, right.dtype)
     return dot(left.astype(dtype), right.astype(dtype))
 
@@ -158,7 +139,7 @@ def transpose(cotangent: jax.Array, left: Any, right: Any, *, dot: Dot) -> None:
         out_sharding=jax.NamedSharding(meshes[0], spec) if meshes else None,
         dtype=common_dtype(cotangent.dtype, q.dtype),
     )
-    own_ct = product(cotangent, exact(q), dot=backward)
+    own_ct = dot_q(cotangent, exact(q), dot=backward)
     if not jnp.issubdtype(total.aval.dtype, jnp.complexfloating):
         own_ct = own_ct.real
     total.accum(
@@ -170,17 +151,18 @@ def _dot_batch(
     axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec], *, dot: Dot
 ) -> tuple[Tree, Spec]:
     dot, out_dim = dot.batched(axis_data, args, dims)
-    return product(*args, dot=dot), out_dim
+    return dot_q(*args, dot=dot), out_dim
 
 
-for _primitive in dot_q, dot_q_general:
-    _primitive.defjvps(functools.partial(term, 0), functools.partial(term, 1))
-    _primitive.deftranspose(transpose)
-    _primitive.defbatch(_dot_batch)
+dot_q.defjvps(functools.partial(term, 0), functools.partial(term, 1))
+dot_q.deftranspose(transpose)
+dot_q.defbatch(_dot_batch)
 
 
 def matmul_q(x: Value, q: Any, *, out_sharding: Any = None, precision: Any = None) -> jax.Array:
-    """`x @ q` as `jnp.matmul` defines it, without building the dense weight on CPU.
+    """`x @ q` as `jnp.matmul` defines it, without building the dense weight where it can.
+
+    A CPU never builds it. An accelerator may, chiefly for many rows, and `hijax.explain` says when.
 
     Either operand, or both, may be quantized. Two symmetric int8 operands whose scales are shared
     along the whole contracted axis are multiplied as integers, and accumulate in int32.
@@ -203,4 +185,4 @@ def matmul_q(x: Value, q: Any, *, out_sharding: Any = None, precision: Any = Non
         broadcasting = functools.partial(jnp.matmul, precision=precision, out_sharding=out_sharding)
         return hijax.lift(broadcasting)(x, q)
     x, q = (y if is_quantized(y) else y.astype(dot.dtype) for y in (x, q))
-    return product(x, q, dot=dot)
+    return dot_q(x, q, dot=dot)

@@ -1,4 +1,4 @@
-"""`ragged_dot` with a quantized stack of experts, of which a CPU decodes only those that get rows."""
+"""`ragged_dot` with a quantized stack of experts, which reads only those that get rows."""
 
 import dataclasses
 import functools
@@ -20,6 +20,8 @@ from hijax_qarray._products import dot as _dot
 from hijax_qarray._products.activations import exact
 
 _MOST_ROWS = 512
+# With more rows, an accelerator decodes the whole stack for one `ragged_dot` of its own.
+FEW_ROWS = 64
 
 
 @hijax.primitive(name="ragged_dot_q")
@@ -53,7 +55,18 @@ def _multiply(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> ja
     if jax.sharding.get_abstract_mesh().explicit_axes:  # JAX's own has no rule for these.
         return by_tiles(x, q, sizes)
     is_symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
+    if not is_symbolic and x.shape[ragged.ragged] <= FEW_ROWS:
+        return hijax.decode_late(whole, x, q, sizes, locally=by_tiles)
     return pieces.by_platform(whole if is_symbolic else by_tiles, whole, x, q, sizes)
+
+
+def of_one_expert(ragged: RaggedDot) -> Dot:
+    contracted = tuple(axis - (axis > (ragged.group or 0)) for axis in ragged.contracting[1])
+    return Dot((ragged.contracting[0], contracted), dtype=ragged.dtype, precision=ragged.precision)
+
+
+def tile_size(rows: int, experts: int) -> int:
+    return min(rows, _MOST_ROWS, 2 ** math.ceil(math.log2(max(rows / experts, 1))))
 
 
 def _by_tiles(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> jax.Array:
@@ -61,9 +74,7 @@ def _by_tiles(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> ja
     group, rows = ragged.group or 0, x.shape[ragged.ragged]
     q = q.with_plain_scales() if q.is_flat else q
     shape = q.coding.shape
-    contracted = tuple(axis - (axis > group) for axis in ragged.contracting[1])
-    dot = Dot((ragged.contracting[0], contracted), dtype=ragged.dtype, precision=ragged.precision)
-    tile = min(rows, _MOST_ROWS, 2 ** math.ceil(math.log2(max(rows / shape[group], 1))))
+    dot, tile = of_one_expert(ragged), tile_size(rows, shape[group])
 
     # A negative size would keep the loop from ending.
     ends = jnp.minimum(jnp.cumsum(jnp.maximum(sizes.astype(jnp.int32), 0), dtype=jnp.int32), rows)
@@ -76,7 +87,7 @@ def _by_tiles(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> ja
         )
         first = jnp.minimum(start, rows - tile)
         part = lax.dynamic_slice_in_dim(x, first, tile, ragged.ragged)
-        return first, _dot.product(part, closed(weight), dot=dot), ends[expert]
+        return first, _dot.dot_q(part, closed(weight), dot=dot), ends[expert]
 
     def add_tile(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         start, total = carry

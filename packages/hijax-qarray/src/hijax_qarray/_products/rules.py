@@ -31,7 +31,7 @@ def dot(op: ops.Dot, left: Operand, right: Operand) -> Answer:
     is_known = all(is_quantized(x) or is_array(x) for x in (left, right))
     if not is_known or not (op.dtype is None or jnp.issubdtype(op.dtype, jnp.inexact)):
         return NotImplemented
-    return _dot.product(left, right, dot=op)
+    return _dot.dot_q(left, right, dot=op)
 
 
 @hijax.overload(QArray, ops.TakenDot)

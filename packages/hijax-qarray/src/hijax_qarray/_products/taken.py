@@ -19,12 +19,12 @@ from hijax_qarray._products import dot as _dot
 def dot_q_taken(
     left: Value, right: Value, stack: QArray, indices: jax.Array, *, dot: Dot, side: int
 ) -> jax.Array:
-    """`dot_q_general` with the operands of a `hijax.operations.TakenDot`.
+    """`dot_q` with the operands of a `hijax.operations.TakenDot`.
 
     The operand on `side` is quantized, and the other is an array. If a kernel reads `stack` in
     place of the first, the compiler never makes that copy.
     """
-    return _dot.product(left, right, dot=dot)
+    return _dot.dot_q(left, right, dot=dot)
 
 
 def _term(
@@ -46,8 +46,8 @@ def _batch(
     axis_data: AxisData, args: Sequence[Value], dims: Sequence[int | None], *, dot: Dot, side: int
 ) -> tuple[jax.Array, int | None]:
     if dims[0] is None and dims[1] is None:
-        return _dot.product(*args[:2], dot=dot), None
+        return _dot.dot_q(*args[:2], dot=dot), None
     dot, out_dim = dot.batched(axis_data, args[:2], dims[:2])
     if all(dims[n] is None for n in (side, 2, 3)):
         return dot_q_taken(*args, dot=dot, side=side), out_dim
-    return _dot.product(*args[:2], dot=dot), out_dim
+    return _dot.dot_q(*args[:2], dot=dot), out_dim

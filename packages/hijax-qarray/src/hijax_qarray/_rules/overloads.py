@@ -3,9 +3,6 @@
 Core already transposes them, and moves their entries along axes where each has its own scale.
 """
 
-import functools
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
@@ -20,14 +17,14 @@ from hijax_qarray._rules import moves, writes
 # Casts and scalings
 
 
-def find_cast(op: ops.Operation, ty: object) -> Callable[[QArray], QArray] | None:
-    """This rule is given by the hook, since hijax-rank1 asks the hook about it."""
-    if not isinstance(op, ops.Cast) or not isinstance(ty, QArrayTy) or not is_real(op.dtype):
-        return None
+@hijax.overload(QArray, ops.Cast)
+def cast(op: ops.Cast, q: QArray) -> Answer:
+    if not is_real(op.dtype):
+        return NotImplemented
     # A cast only relabels, so widening from 16 bits would undo the rounding to them.
-    source, target = jnp.finfo(ty.dtype).bits, jnp.finfo(op.dtype).bits
+    source, target = jnp.finfo(q.dtype).bits, jnp.finfo(op.dtype).bits
     is_exact = target == 16 if source == 16 else target >= 16
-    return functools.partial(rescaling.cast, dtype=jnp.dtype(op.dtype)) if is_exact else None
+    return rescaling.cast(q, dtype=jnp.dtype(op.dtype)) if is_exact else NotImplemented
 
 
 @hijax.overload(QArray, ops.Scale)

@@ -141,12 +141,13 @@ def convolution(op: ops.Convolution, x: Value, w: Value) -> Answer:
 
 @hijax.overload(Transformed, ops.Cast)
 def cast(op: ops.Cast, w: Transformed) -> Answer:
-    if (rule := overloads.find_cast(op, jax.typeof(w).components[0])) is None:
+    if not jnp.issubdtype(op.dtype, jnp.floating):
         return NotImplemented
     if jnp.finfo(op.dtype).maxexp < jnp.finfo(w.dtype).maxexp:
         return NotImplemented  # The base's entries can be far larger than the matrix's.
     base, basis = taken_apart(w)
-    return put_together(rule(base), basis)
+    base = overloads.cast(op, base)
+    return base if base is NotImplemented else put_together(base, basis)
 
 
 @hijax.overload(Transformed, ops.Scale)

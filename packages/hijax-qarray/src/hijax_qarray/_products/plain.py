@@ -1,0 +1,69 @@
+"""What becomes of each of the package's products on an accelerator when no kernel takes it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from hijax.operations import Dot, RaggedDot
+from hijax.typing import Type
+from hijax_qarray._array.qarray import QArrayTy
+from hijax_qarray._codec.axes import at_most, replaced
+from hijax_qarray._codec.decoding import Coding
+from hijax_qarray._products import convolution, dot, forms, ragged, taken
+from hijax_qarray._products.chips import Chip
+from hijax_qarray._products.forms import Form, Method, Product
+
+
+def plain_form(primitive: Any, chip: Chip) -> Form | None:
+    """The form of one application of a primitive in plain XLA, or None if it is no product."""
+    is_one: Callable[[object, Any], bool] = isinstance
+    if is_one(primitive, (dot.dot_q, taken.dot_q_taken)):
+        return _of_dot(primitive.in_avals[:2], primitive.dot, primitive.out_aval, chip)
+    if is_one(primitive, ragged.ragged_dot):
+        return _of_ragged(*primitive.in_avals[:2], primitive.ragged, chip)
+    if is_one(primitive, convolution.convolve):
+        is_small = at_most(primitive.in_avals[1].size, forms.SMALLEST)
+        return Form(Method.DECODED, why_dense=None if is_small else "XLA fuses nothing into it")
+    return None
+
+
+def _of_dot(types: Sequence[Type], op: Dot, result: Type, chip: Chip) -> Form:
+    def on_one_device(ty: Type, spec: list[Any]) -> Coding | jax.ShapeDtypeStruct:
+        sizes = [math.prod(result.sharding.mesh.shape[n] for n in dot.names(e)) for e in spec]
+        shape = tuple(n // parts for n, parts in zip(ty.shape, sizes))
+        if isinstance(ty, QArrayTy):
+            return ty._coding._replace(shape=shape)
+        return jax.ShapeDtypeStruct(shape, ty.dtype)
+
+    operands = list(map(on_one_device, types, dot.shard_specs(types, op)))
+    side, op = int(isinstance(operands[1], Coding)), dot.local(op, result)
+    if all(isinstance(ty, Coding) for ty in operands):
+        side = int(at_most(*(math.prod(ty.shape) for ty in operands)))
+    x, weight = operands[1 - side], operands[side]
+    assert isinstance(weight, Coding)
+    if isinstance(x, Coding):
+        weight = weight._replace(activations=None)
+        if (form := forms.choose(Product(x, weight, op, side), chip)).method != Method.DECODED:
+            return form
+        x = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return forms.choose(Product(x, weight, op, side), chip)
+
+
+def _of_ragged(x: Type, q: QArrayTy, op: RaggedDot, chip: Chip) -> Form:
+    rows, group = x.shape[op.ragged], op.group or 0
+    if not at_most(rows, ragged.FEW_ROWS):
+        why = f"with {rows} rows, the stack is decoded for one ragged dot"
+        return Form(Method.DECODED, why_dense=why if q.size > forms.SMALLEST else None)
+    tile = replaced(x.shape, op.ragged, ragged.tile_size(rows, q.shape[group]))
+    shape, blocks, packed = q.shape, q.blocks, q._coding.packed_axis
+    expert = q._coding._replace(
+        shape=replaced(shape, group),
+        blocks=replaced(blocks, group),
+        packed_axis=None if packed in (None, group) else packed - (packed > group),
+    )
+    product = Product(jax.ShapeDtypeStruct(tile, x.dtype), expert, ragged.of_one_expert(op), 1)
+    form = forms.choose(product, chip)
+    # The loop over experts copies the codes of each.
+    return Form(form.method, form.group, why_dense=form.why_dense)
