@@ -106,8 +106,10 @@ def test_a_gguf_file_serves_as_the_source_just_as_its_folder_does(example, folde
     save_gguf(path := folder / "model.gguf", hijax.load(folder), source=folder)
     weights = example.quantized(load_model(path).weights, "int4")
     save_gguf(wanted := folder / "wanted.gguf", weights, source=folder)
-    save_gguf(path, weights, source=path)
-    assert path.read_bytes() == wanted.read_bytes()
+    save_gguf(found := folder / "found.gguf", weights, source=path)
+    assert found.read_bytes() == wanted.read_bytes()
+    with pytest.raises(ValueError, match="it is the source, whose weights would be lost"):
+        save_gguf(path, weights, source=path)
 
 
 @pytest.mark.parametrize("save", [save_gguf, save_compressed_tensors])
@@ -155,8 +157,8 @@ def test_the_command_reports_bytes_and_speed(example, folder, monkeypatch, capsy
         ({"model_type": "gpt2"}, {}, "'gpt2'.*`metadata`"),
         ({"num_key_value_heads": 4}, {}, r"k_proj.weight' has the shape \[16, 32\]"),
         ({"tie_word_embeddings": False}, {}, "lacks 'lm_head.weight'"),
-        ({"rope_scaling": {"rope_type": "dynamic"}}, {}, "'dynamic' rope scaling"),
-        ({"rope_scaling": {"rope_type": "linear"}}, {}, "must give factor as float"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, {}, "'dynamic' rope scaling"),
+        ({"rope_scaling": {"rope_type": "linear"}}, {}, "config.json has no rope_scaling.factor"),
         ({}, {"extra": np.ones(2)}, "no place for 'extra'"),
     ],
 )
@@ -178,5 +180,7 @@ def test_a_name_on_the_hub_is_not_a_path():
 
 
 def test_a_file_that_is_gguf_only_by_its_name(folder):
+    with pytest.warns(UserWarning, match="despite its name"):
+        hijax.save(path := folder / "model.gguf", hijax.load(folder))
     with pytest.raises(ValueError, match="no GGUF file of a model"):
-        load_model((folder / "model.safetensors").rename(folder / "model.gguf"))
+        load_model(path)

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import hijax
 from hijax._cli import main
 from hijax_hub import Permuted, save_gguf
-from hijax_qarray import Transformed, from_codes, quantize
+from hijax_qarray import Transformed, from_codes, quantize, to_codes
 from hijax_rank1 import lora
 
 TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
+BOOKS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
 LLAMA = {"general.architecture": "llama"}
 HALF = {"axis": -1, "group_size": 32, "scale_dtype": "float16"}
 
@@ -74,11 +75,58 @@ def test_each_type_equals_the_makers_decoder_and_is_written_back(rng, path, in_p
     assert_array_equal(tensor.data, data)
 
 
+def test_every_type_that_the_package_decodes_is_tested():
+    tested = {*TYPES, *BOOKS, "TQ1_0", "TQ2_0", "NVFP4", "BF16"}
+    assert {kind.name for kind in gguf.quants._type_traits} == tested
+
+
+@pytest.mark.parametrize("name", [*BOOKS, "TQ1_0", "TQ2_0", "NVFP4"])
+def test_the_small_types_stay_small_multiply_and_are_written_back(rng, path, in_pieces, name):
+    data = random_blocks(rng, name, (20, 512))
+    if name == "NVFP4":
+        data.reshape(-1, 36)[:, :4] &= 0x7F  # Its scales have no sign.
+    w, dense = hijax.load(write(path, {"w": (data, name)}))["w"], gguf.dequantize(data, Type[name])
+    assert_array_equal(hijax.materialize(w), dense, strict=True)
+    assert hijax.nbytes(w) <= 1.5 * data.nbytes
+
+    model = lambda w, x: (hijax.materialize(w[np.array([19, 0])]), x @ w.T)
+    rows, columns = hijax.jit(hijax.lift(model, strict=True))(w, np.eye(512, dtype="f4")[299:302])
+    assert_array_equal(rows, dense[[19, 0]])
+    assert_allclose(columns, dense.T[299:302], rtol=1e-6)
+
+    save_gguf(path, {"w": w}, metadata=LLAMA)
+    assert decoded(path)["w"][0] == name.replace("TQ1", "TQ2")
+    assert_array_equal(decoded(path)["w"][1], dense)
+
+
+def test_a_step_moves_a_codebook_to_words_that_gguf_can_hold(rng, path):
+    data, other = (random_blocks(rng, "IQ2_XXS", (2, 256)) for _ in range(2))
+    other[:, :2], other[:, 9::8] = data[:, :2], other[:, 9::8] & 15 | data[:, 9::8] & 240
+    w = hijax.load(write(path, {"w": (data, "IQ2_XXS")}))["w"]
+    old, target = (gguf.dequantize(x, Type.IQ2_XXS) for x in (data, other))
+    step = hijax.jit(hijax.apply_tangent)
+    jax.tree.map(assert_array_equal, *hijax.to_arrays((step(w, target, 0.0), w)))
+    assert_array_equal(hijax.materialize(step(w, target - old, 1.0)), target)
+    halfway = step(w, target - old, 0.6)
+    distance = lambda x: np.linalg.norm(x - (0.4 * old + 0.6 * target))
+    assert distance(hijax.materialize(halfway)) < min(distance(old), distance(target))
+    save_gguf(path, {"w": halfway}, metadata=LLAMA)
+    assert_array_equal(decoded(path)["w"][1], hijax.materialize(halfway))
+
+
+def test_codes_that_have_left_their_book_are_refused(rng, path):
+    w = hijax.load(write(path, {"w": (random_blocks(rng, "IQ3_S", (1, 256)), "IQ3_S")}))["w"]
+    parts = to_codes(w)._asdict() | {"codes": np.full(w.shape, 7, "u1")}
+    with pytest.raises(ValueError, match="no longer words of IQ3_S's code book"):
+        save_gguf(path, {"w": from_codes(**parts)}, metadata=LLAMA)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "IQ2_XXS", "IQ1_M"])
 @pytest.mark.parametrize("shape", [(256,), (3, 2, 256)])
-def test_vectors_and_stacks_of_experts(rng, path, in_pieces, shape):
-    data = random_blocks(rng, "Q4_K", shape)
-    w = hijax.load(write(path, {"w": (data, "Q4_K")}))["w"]
-    assert_array_equal(hijax.materialize(w), gguf.dequantize(data, Type.Q4_K), strict=True)
+def test_vectors_and_stacks_of_experts(rng, path, in_pieces, shape, name):
+    data = random_blocks(rng, name, shape)
+    w = hijax.load(write(path, {"w": (data, name)}))["w"]
+    assert_array_equal(hijax.materialize(w), gguf.dequantize(data, Type[name]), strict=True)
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
@@ -212,8 +260,8 @@ def test_a_false_byte_anywhere_in_the_header_is_a_value_error_or_harmless(small)
 
 
 def test_an_unsupported_type_names_the_tensor(path):
-    write(path, {"blk.0.w": (np.zeros((1, 66), np.uint8), "IQ2_XXS")})
-    with pytest.raises(ValueError, match="model.gguf: .*'blk.0.w' has the type IQ2_XXS.*Q4_K_M"):
+    write(path, {"blk.0.w": (np.zeros((1, 292), np.uint8), "Q8_K")})
+    with pytest.raises(ValueError, match="model.gguf: .*'blk.0.w' has the type Q8_K.*Q4_K_M"):
         hijax.load(path)
 
 
@@ -225,7 +273,7 @@ def test_a_big_endian_file_is_refused(path):
 
 def test_a_file_that_is_replaced_is_not_mixed_with_its_successor(small):
     entry = hijax.read_contents(small).entries["b"]
-    save_gguf(small, {"b": jnp.zeros(8)}, metadata=LLAMA)
+    save_gguf(small, {"b": jnp.zeros(8)}, metadata=hijax.read_contents(small).metadata)
     with pytest.raises(ValueError, match="changed before 'b' was read"):
         entry.read()
 
@@ -301,7 +349,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(small, monkeypatch):
     before = small.read_bytes()
     monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", fail)
     with pytest.raises(OSError, match="nothing was saved or replaced"):
-        save_gguf(small, {"b": jnp.zeros(8)}, metadata=LLAMA)
+        save_gguf(small, {"b": jnp.zeros(8)}, metadata=hijax.read_contents(small).metadata)
     assert (small.read_bytes(), list(small.parent.iterdir())) == (before, [small])
 
 
@@ -310,6 +358,28 @@ def test_the_file_and_then_its_name_reach_the_disk(path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, path.exists())))
     save_gguf(path, {"b": jnp.zeros(8)}, metadata=LLAMA)
     assert synced == [(path.stat().st_ino, False), (path.parent.stat().st_ino, True)]
+
+
+def test_no_writer_takes_a_files_tokenizer_or_another_kind_of_file(small, tmp_path):
+    before, tree = small.read_bytes(), hijax.load(small)
+    with pytest.raises(ValueError, match="GGUF file, whose tokenizer and config would be lost"):
+        hijax.save(small, tree)
+    with pytest.raises(ValueError, match="holds a model's tokenizer, which would be lost"):
+        save_gguf(small, tree, metadata=LLAMA)
+    (other := tmp_path / "config.json").write_text("{}")
+    with pytest.raises(ValueError, match="file of another kind"):
+        save_gguf(other, tree, metadata=LLAMA)
+    assert (small.read_bytes(), other.read_text()) == (before, "{}")
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"llama.block_count": 2}, {"llama.embedding_length": 3}, {"tokenizer.ggml.tokens": ["a"]}],
+)
+def test_metadata_must_agree_with_the_tensors(path, wrong):
+    tree = {"token_embd.weight": jnp.ones((2, 4)), "blk.0.w": jnp.ones(4)}
+    with pytest.raises(ValueError, match=f"for {next(iter(wrong))}, and the tensors"):
+        save_gguf(path, tree, metadata=LLAMA | wrong)
 
 
 def test_mistaken_arguments(path):

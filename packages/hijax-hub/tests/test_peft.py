@@ -93,11 +93,12 @@ def test_whole_modules_and_biases(adapter, normal):
 @pytest.mark.parametrize(
     ("name", "config", "message"),
     [
-        ("fc", {"use_dora": True}, "use_dora.*merge_and_unload"),
+        ("fc", {"use_dora": True}, "use_dora=True, and 'fc' has no magnitude"),
+        ("fc", {"use_qalora": True}, "use_qalora=True.*merge_and_unload"),
+        ("fc", {"something_new": 2}, "adapter_config.json has something_new=2"),
         ("fc", {"peft_type": "IA3"}, "'IA3'"),
         ("fc", {"init_lora_weights": "pissa"}, "changes the base model"),
         ("fc", {"r": 8}, "gives 'fc' rank 8"),
-        ("fc", {"fan_in_fan_out": True}, r"matrix of \[8, 6\].*fan_in_fan_out"),
         ("other", {}, "adapts 'other.weight', and the tree has no such tensor"),
     ],
 )
@@ -200,6 +201,153 @@ def test_only_a_head_or_an_embedding_may_change_its_size(adapter, normal):
     for name, value in ("m.norm.weight", normal(1)), ("score.weight", normal(2, 7)):
         with pytest.raises(ValueError, match=f"'{name}' is .* but the model's is"):
             load_adapters(adapter(factors | {name: value}), tree)
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_each_layer_has_its_own_orientation_whatever_the_last_ones_was(adapter, normal, flag):
+    tree = {
+        "h.0.c_attn.weight": normal(8, 24),
+        "h.0.c_proj.weight": normal(8, 8),
+        "lm_head.weight": normal(8, 8),
+    }
+    a, b = normal(4, 8), normal(8, 4)
+    path = adapter(
+        pair("transformer.h.0.c_proj", a, b) | pair("lm_head", a, b), fan_in_fan_out=flag
+    )
+    found = load_adapters(path, tree)
+    close(found["h.0.c_proj.weight"], tree["h.0.c_proj.weight"] + 4 * (b @ a).T)
+    close(found["lm_head.weight"], tree["lm_head.weight"] + 4 * b @ a)
+    tree["h.0.c_attn.weight"] = normal(24, 8)
+    close(load_adapters(path, tree)["h.0.c_proj.weight"], tree["h.0.c_proj.weight"] + 4 * b @ a)
+
+
+def test_an_orientation_that_nothing_shows_is_refused(adapter, normal):
+    a, b = normal(4, 8), normal(8, 4)
+    tree = dict.fromkeys(["c_proj.weight", "lm_head.weight"], normal(8, 8))
+    with pytest.raises(ValueError, match="'c_proj' is square"):
+        load_adapters(adapter(pair("c_proj", a, b) | pair("lm_head", a, b)), tree)
+    with pytest.raises(ValueError, match=r"matrix of \[8, 8\], but the model's is \[8, 6\]"):
+        load_adapters(adapter(pair("fc", a, b)), {"fc.weight": normal(8, 6)})
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("model.language_model.", "language_model.model."),
+        ("model.language_model.", "model."),
+        ("", "model."),
+        ("", "bert."),
+    ],
+)
+def test_names_in_memory_fit_the_checkpoint_and_are_written_back(adapter, normal, theirs, ours):
+    tensors = pair(f"{theirs}layers.0.q", normal(4, 8), normal(6, 4))
+    tensors[f"{theirs}layers.0.LayerNorm.bias"] = normal(8)
+    tree = {f"{ours}layers.0.q.weight": normal(6, 8), f"{ours}layers.0.LayerNorm.beta": normal(8)}
+    found = load_adapters(path := adapter(tensors), tree)
+    assert list(found) == list(tree)
+    assert_array_equal(
+        found[f"{ours}layers.0.LayerNorm.beta"], tensors[f"{theirs}layers.0.LayerNorm.bias"]
+    )
+    save_adapters(path / "again", found)
+    assert stored(path / "again").keys() == stored(path).keys()
+
+
+def stored(folder):
+    return safetensors.numpy.load_file(folder / "adapter_model.safetensors")
+
+
+def test_no_tensor_is_parked_under_a_name_that_no_model_reads(adapter, normal):
+    tree, factors = {"fc.weight": normal(6, 8)}, pair("fc", normal(4, 8), normal(6, 4))
+    with pytest.raises(ValueError, match="'model.norm.weight', and the tree has no such tensor"):
+        load_adapters(adapter(factors | {"model.norm.weight": normal(8)}), tree)
+    copies = {f"lm_head.{at}bias": normal(3) for at in ("", "original_module.")}
+    found = load_adapters(adapter(factors | copies, modules_to_save=["lm_head"]), tree)
+    assert list(found) == ["fc.weight", "lm_head.bias"]
+    assert_array_equal(found["lm_head.bias"], copies["lm_head.bias"])
+    twins = {f"{side}.layers.0.fc.weight": normal(6, 8) for side in ("encoder", "decoder")}
+    with pytest.raises(ValueError, match="could be the tree's"):
+        load_adapters(adapter(pair("layers.0.fc", normal(4, 8), normal(6, 4))), twins)
+
+
+def test_a_resized_embedding_is_also_the_head_that_is_tied_to_it(adapter, normal):
+    name, grown = "model.embed_tokens", normal(12, 8)
+    tensors = {f"{name}.lora_embedding_A": normal(4, 12), f"{name}.lora_embedding_B": normal(8, 4)}
+    base = {f"{name}.weight": normal(10, 8)}
+    found = load_adapters(path := adapter(tensors | {f"{name}.base_layer.weight": grown}), base)
+    assert_array_equal(found["lm_head.weight"], grown)
+    save_adapters(path / "again", found)
+    again = load_adapters(path / "again", base)
+    jax.tree.map(assert_array_equal, *hijax.materialize((again, found)))
+    with pytest.raises(ValueError, match="resizes .* and not 'lm_head.weight'"):
+        load_adapters(path, base | {"lm_head.weight": normal(10, 8)})
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_what_was_trained_on_a_tied_embedding_reaches_the_head_too(tmp_path, normal, is_whole):
+    name = "model.embed_tokens.weight"
+    base = {name: normal(10, 8), "model.fc.weight": normal(8, 8)}
+    tree = {key: lora(w, normal(len(w), 2), normal(2, 8)) for key, w in base.items()}
+    tree |= {name: normal(10, 8)} if is_whole else {}
+    save_adapters(tmp_path, tree, modules_to_save=["embed_tokens"] * is_whole)
+    found = load_adapters(tmp_path, base)
+    for key in (name, "lm_head.weight"):
+        close(found[key], hijax.materialize(tree[name]))
+
+
+def test_a_head_and_biases_are_saved_again_after_training(adapter, normal, tmp_path):
+    base = {"fc.weight": normal(6, 8), "fc.bias": normal(6), "up.weight": normal(6, 8)}
+    tensors = pair("fc", normal(4, 8), normal(6, 4)) | pair("up", normal(4, 8), normal(6, 4))
+    tensors |= {"fc.base_layer.bias": normal(6), "up.lora_B.bias": normal(6)}
+    path = adapter(
+        tensors | {"score.weight": normal(2, 8)}, modules_to_save=["classifier", "score"]
+    )
+    trained = load_adapters(path, base)
+    trained = jax.tree.map(lambda x: x + 1 if isinstance(x, jax.Array) else x, trained)
+    save_adapters(tmp_path / "again", trained)
+    assert stored(tmp_path / "again").keys() == stored(path).keys()
+    jax.tree.map(close, load_adapters(tmp_path / "again", base), hijax.materialize(trained))
+    with pytest.raises(ValueError, match="holds '.*' whole.*would not be written"):
+        save_adapters(tmp_path / "again", {"".join(key): x for key, x in trained.items()})
+
+
+@pytest.mark.parametrize("kind", ["linear", "flipped", "embedding"])
+def test_dora_keeps_its_base_quantized_and_is_written_back(adapter, normal, kind):
+    name = "m.word_embeddings" if kind == "embedding" else "m.fc"
+    q = quantize(normal(*(6, 8)[:: 1 if kind == "linear" else -1]), "int4", axis=-1, group_size=2)
+    a, b, magnitude = normal(4, 8), normal(6, 4), normal(6)
+    ends = "lora_embedding_A", "lora_embedding_B"
+    tensors = (
+        pair(name, a, b)
+        if kind != "embedding"
+        else dict(zip((f"{name}.{x}" for x in ends), (a, b)))
+    )
+    tensors[f"{name}.lora_magnitude_vector"] = magnitude
+    path = adapter(tensors, use_dora=True, fan_in_fan_out=kind == "flipped")
+    [w] = (tree := load_adapters(path, {f"{name}.weight": q})).values()
+
+    turn = (lambda x: x) if kind == "linear" else np.transpose
+    summed = turn(np.asarray(hijax.materialize(q))) + 4 * b @ a
+    expected = turn(summed * (magnitude / np.linalg.norm(summed, axis=1))[:, None])
+    x = normal(3, w.shape[1])
+    products = lambda w: (x @ w.T, w[np.array([5, 1])] @ x.T)
+    jax.tree.map(close, hijax.jit(hijax.lift(products, strict=True))(w), products(expected))
+    assert jax.typeof(w.base.base) == jax.typeof(q)
+    save_adapters(path / "again", tree)
+    jax.tree.map(close, stored(path / "again"), stored(path))
+
+
+def test_an_adapter_with_notes_that_an_earlier_release_wrote(adapter, normal):
+    written = {
+        "use_rslora": False,
+        "rank_pattern": {},
+        "alpha_pattern": {},
+        "fan_in_fan_out": False,
+    }
+    written |= {"target_modules": ["fc"], "modules_to_save": None, "my_note": "first run"}
+    path = adapter(pair("fc", normal(4, 8), normal(6, 4)), **written)
+    tree = load_adapters(path, {"fc.weight": normal(6, 8)})
+    with pytest.raises(ValueError, match="`config` has use_qalora=True"):
+        save_adapters(path, tree, config={"use_qalora": True})
 
 
 def test_learned_positions_are_an_embedding(tmp_path, normal):

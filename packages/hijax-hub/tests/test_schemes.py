@@ -34,7 +34,8 @@ def check(path, expected):
     [(name, w)] = hijax.load(path).items()
     assert name == "fc.weight"
     assert_array_equal(hijax.materialize(w), expected, strict=True)
-    stored = sum(x.nbytes for x in hijax.read_contents(path / "model.safetensors").entries.values())
+    data = (path / "model.safetensors").read_bytes()
+    stored = len(data) - 8 - int.from_bytes(data[:8], "little")
     assert hijax.nbytes(w) <= 1.05 * stored
     return w
 
@@ -292,11 +293,11 @@ def test_mlx(rng, folder, in_pieces, bits):
         ({"bits": 8}, None, r"'fc.qweight' is int32\[16, 72\], where its config calls for"),
         ({"group_size": 64}, None, r"'fc.scales' is float16\[4, 72\].*\[2, 72\]"),
         ({"group_size": 0}, None, "must be positive"),
-        ({"group_size": "32"}, None, "group_size as int"),
-        ({"bits": 5}, None, "in the layer 'fc', .*bits=5.*only bits of 2, 3, 4, 8"),
+        ({"group_size": "32"}, None, "config.json has quantization_config.group_size='32'"),
+        ({"bits": 5}, None, "config.json has quantization_config.bits=5: .*2, 3, 4 or 8"),
         ({"checkpoint_format": "marlin"}, None, "checkpoint_format='marlin'"),
         ({"dynamic": {"(": {}}}, None, "bad pattern"),
-        ({"quant_method": "hqq"}, None, "quant_method 'hqq', as in 'fc.q.*reads awq"),
+        ({"quant_method": "hqq"}, None, "quant_method='hqq': .*reads auto-round, awq"),
         ({"quant_method": "awq"}, None, "'fc.scales' is float16"),
         ({"quant_method": "fp8"}, None, "'fc.qweight' holds codes and not weights"),
         ({}, "fc.scales", "'fc.scales' is missing"),
@@ -309,6 +310,128 @@ def test_a_config_that_disagrees_with_its_tensors(rng, folder, changes, without,
     tensors.pop(without, None)
     with pytest.raises(ValueError, match=f"Cannot load .*model: .*{message}"):
         hijax.load(folder(tensors, settings | changes))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rotation": "hadamard"},
+        {"adapter": {"name": "lora"}},
+        {"is_marlin_format": True},
+        {"pack_dtype": "int16"},
+        {"something_new": 0},
+        {"dynamic": {"fc": {"rotation": "random"}}},
+    ],
+)
+@pytest.mark.parametrize("file", ["config.json", "quantize_config.json"])
+def test_a_setting_that_may_change_the_numbers_is_refused_by_name(rng, folder, changes, file):
+    tensors, settings, _ = gptq(rng)
+    path = folder(tensors, settings | (changes if file == "config.json" else {}))
+    if file != "config.json":
+        (path / file).write_text(json.dumps(settings | changes))
+    with pytest.raises(ValueError, match=rf": {file} has (\w+\.)?{next(iter(changes))}"):
+        hijax.load(path)
+
+
+def test_settings_that_are_off_or_only_record_the_calibration(rng, folder):
+    tensors, settings, expected = gptq(rng)
+    notes = {"damp_percent": 0.1, "iters": 50, "dataset": "c4", "lm_head": True, "rotation": None}
+    check(folder(tensors, settings | notes | {"something_new": False, "more": {}}), expected)
+
+
+def test_a_side_file_fills_in_the_config_and_may_not_contradict_it(rng, folder):
+    tensors, settings, expected = gptq(rng, less=0)
+    side = (path := folder(tensors, settings)) / "quantize_config.json"
+    side.write_text(json.dumps({"checkpoint_format": "gptq_v2", "desc_act": True}))
+    check(path, expected)
+    side.write_text(json.dumps({"bits": 8}))
+    with pytest.raises(ValueError, match="config.json has bits=4, and quantize_config.json has 8"):
+        hijax.load(path)
+
+
+@pytest.mark.parametrize(("label", "less"), [("gptq", 0), ("gptq_v2", 1)])
+def test_symmetric_zeros_show_their_format_whatever_the_label(rng, folder, label, less):
+    tensors, settings, expected = gptq(rng, zeros=8, less=less)
+    check(folder(tensors, settings | {"sym": True, "checkpoint_format": label}), expected)
+
+
+@pytest.mark.parametrize(("packing", "less"), [("auto_round:auto_gptq", 1), ("auto_round", 0)])
+@pytest.mark.parametrize("key", ["fc", ".*c"])
+def test_auto_round(rng, folder, packing, less, key):
+    tensors, _, expected = gptq(rng, less=less)
+    settings = {"quant_method": "auto-round", "packing_format": packing, "bits": 2, "iters": 9}
+    own = {"extra_config": {"head": {"bits": 16, "data_type": "fp"}, key: {"bits": 4}}}
+    check(folder(tensors, settings | own | {"group_size": 32}), expected)
+
+
+def test_modelopt_with_its_own_file(rng, folder, in_pieces):
+    codes = rng.integers(0, 16, (N, K))
+    scales = rng.uniform(1, 400, (N, 8)).astype(jnp.float8_e4m3fn)
+    tensors = layer(
+        weight=words(codes, 4).view("u1"), weight_scale=scales, weight_scale_2=np.float32(0.003)
+    )
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
+    ((path := folder(tensors, dtype="float32")) / "hf_quant_config.json").write_text(
+        json.dumps(settings)
+    )
+    check(path, E2M1[codes] * (scales.astype("f4") * np.float32(0.003)).repeat(16, 1))
+    folder(tensors | layer(pre_quant_scale=np.ones(K, "f4")))
+    with pytest.raises(ValueError, match="also has the tensor 'pre_quant_scale'"):
+        hijax.load(path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "shape", "power"),
+    [
+        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, "weight_scale", (N, 1), 1),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "weight_scale", (), 1),
+        (
+            {"quant_method": "fp8", "weight_scale_semantics": "inverse"},
+            "weight_scale_inv",
+            (N,),
+            -1,
+        ),
+    ],
+)
+def test_fp8_under_other_labels(rng, folder, settings, name, shape, power):
+    codes = rng.normal(size=(N, K)).astype(jnp.float8_e4m3fn)
+    scales = np.float32(2.0 ** rng.integers(1, 5, shape))
+    path = folder(layer(weight=codes, **{name: scales}), settings, dtype="float32")
+    check(path, codes.astype("f4") * scales.reshape(-1, 1) ** np.float32(power))
+
+
+@pytest.mark.parametrize(("block", "shape"), [([2, 4], (3, 2, 2)), (None, (3, 1, 1))])
+def test_stacked_fp8_experts_keep_their_name(rng, folder, block, shape):
+    codes = rng.normal(size=(3, 4, 8)).astype(jnp.float8_e4m3fn)
+    scales = rng.normal(size=shape).astype("f4")
+    settings = {"quant_method": "fp8", "weight_block_size": block}
+    tree = hijax.load(folder({"up": codes, "up_scale_inv": scales}, settings, dtype="float32"))
+    spread = scales.repeat(4 // shape[1], 1).repeat(8 // shape[2], 2)
+    assert list(tree) == ["up"]
+    assert_array_equal(hijax.materialize(tree["up"]), codes.astype("f4") * spread)
+
+
+def test_a_lone_file_follows_the_config_beside_it(rng, folder):
+    tensors, settings, expected = gptq(rng)
+    tree = hijax.load((path := folder(tensors, settings)) / "model.safetensors")
+    assert_array_equal(hijax.materialize(tree["fc.weight"]), expected)
+    hijax.save(path / "ours.safetensors", tensors)
+    assert hijax.load(path / "ours.safetensors").keys() == tensors.keys()
+
+
+def test_mlx_shards_under_the_source_models_index(folder):
+    ((path := folder({}, quantization={"bits": 4, "group_size": 8})) / "model.safetensors").unlink()
+    ones = np.ones((2, 1), "f4")
+    for n in (1, 2):
+        tensors = {"weight": np.full((2, 1), 0x33333333, "u4"), "scales": ones, "biases": n * ones}
+        named = {f"fc{n}.{key}": x for key, x in tensors.items()}
+        safetensors.numpy.save_file(named, path / f"model-0000{n}-of-00002.safetensors")
+    stale = {"weight_map": {"fc1.weight": "model-00001-of-00005.safetensors"}}
+    (path / "model.safetensors.index.json").write_text(json.dumps(stale))
+    assert_array_equal(hijax.materialize(hijax.load(path)["fc2.weight"]), np.full((2, 8), 5))
+    (path / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(ValueError, match="missing. Download"):
+        hijax.load(path)
 
 
 def test_codes_that_are_wider_than_their_config_says(folder):
@@ -325,7 +448,7 @@ def test_groups_of_unequal_sizes_are_refused(rng, folder):
 
 
 @pytest.mark.parametrize("make", [gptq, fp8])
-def test_codes_never_pass_for_weights_except_from_a_lone_file(rng, folder, make):
+def test_codes_pass_for_weights_only_from_a_file_that_no_config_explains(rng, folder, make):
     tensors, _, _ = make(rng)
     with pytest.raises(ValueError, match="holds codes and not weights, but no quantization_config"):
         hijax.load(path := folder(tensors))
@@ -338,6 +461,7 @@ def test_codes_never_pass_for_weights_except_from_a_lone_file(rng, folder, make)
         ("experts.up", "experts.up_scale_inv", "float8_e4m3fn"),
         ("experts.up", "experts.up.absmax", "bfloat16"),
         ("fc.weight", "fc.qscale_weight", "float8_e4m3fn"),
+        ("experts.up", "experts.up_weight_scale", "float8_e4m3fn"),
         ("fc.kernel", "fc.kernel_scale", "int8"),
     ],
 )
@@ -351,7 +475,10 @@ def test_codes_under_unknown_names_are_known_by_their_scales(folder, codes, scal
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"transform_config": {"config_groups": {"u": {}}}}, "rotations"),
+        (
+            {"transform_config": {"config_groups": {"u": {}}}},
+            "transform_config.config_groups=.*cannot apply",
+        ),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ({"format": "marlin-24"}, "marlin-24"),
         ({}, "symmetric, but its weight_zero_point is not zero"),
@@ -497,6 +624,15 @@ def test_a_models_own_folder_is_not_written_over(tmp_path):
     with pytest.raises(ValueError, match="holds a model, whose config and weights would be lost"):
         save_compressed_tensors(tmp_path, {"m.weight": np.ones((2, 2), "f4")})
     assert [file.read_text() for file in tmp_path.iterdir()] == [config]
+
+
+def test_float_weights_are_not_replaced_by_their_own_codes(folder):
+    path = folder({"fc.weight": np.eye(4, dtype="f4")}, model_type="other")
+    tree, config = {"fc.weight": quantize(jnp.eye(4))}, {"model_type": "other"}
+    with pytest.raises(ValueError, match="weights would be lost"):
+        save_compressed_tensors(path, tree, config=config)
+    for _ in range(2):
+        save_compressed_tensors(path / "out", tree, config=config)
 
 
 def test_the_settings_of_a_models_text_part(tmp_path):

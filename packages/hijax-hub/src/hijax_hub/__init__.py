@@ -4,15 +4,20 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hijax_hub._adapters import load_adapters, save_adapters
+    from hijax_hub._codebook import Codebook
     from hijax_hub._gguf.writing import save_gguf
     from hijax_hub._models import Model, load_model
+    from hijax_hub._peft.loading import load_adapters
+    from hijax_hub._peft.saving import save_adapters
     from hijax_hub._permuted import Permuted
     from hijax_hub._save_compressed import save_compressed_tensors
+    from hijax_hub._scaled import Scaled
 
 __all__ = [
+    "Codebook",
     "Model",
     "Permuted",
+    "Scaled",
     "load_adapters",
     "load_model",
     "save_adapters",
@@ -23,11 +28,13 @@ __all__ = [
 # Every program that uses hijax imports this package to find its plugin, and few of them read a
 # model. So each name is imported when it is first used, and with it pydantic and gguf.
 _HOMES = {
+    "Codebook": "_codebook",
     "Model": "_models",
     "Permuted": "_permuted",
-    "load_adapters": "_adapters",
+    "Scaled": "_scaled",
+    "load_adapters": "_peft.loading",
     "load_model": "_models",
-    "save_adapters": "_adapters",
+    "save_adapters": "_peft.saving",
     "save_compressed_tensors": "_save_compressed",
     "save_gguf": "_gguf.writing",
 }

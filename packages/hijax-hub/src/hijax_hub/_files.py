@@ -26,13 +26,23 @@ def read_json(path: pathlib.Path) -> Json:
     return document
 
 
-def read_config(source: PathLike) -> Json:
-    if not (path := pathlib.Path(source, "config.json")).is_file():
+def read_text(path: pathlib.Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise ValueError(f"{path.name} is not UTF-8 ({error}). Download it again.") from None
+
+
+def source_folder(source: PathLike) -> pathlib.Path:
+    """The folder of a model that is given as `hijax.load` takes it: as that, or as its index."""
+    path = pathlib.Path(source)
+    folder = path.parent if path.name.endswith(".index.json") else path
+    if not folder.is_dir():
         raise ValueError(
             f"the source {source} is no folder with a config.json. Give the model's folder, as it is "
             "on the Hub."
         )
-    return read_json(path)
+    return folder
 
 
 def write_json(path: pathlib.Path, document: Json) -> None:
@@ -126,18 +136,22 @@ def replacing_files(path: PathLike, config: str) -> Iterator[pathlib.Path]:
     with _scratch(path, target if target.exists() else target.parent) as scratch:
         (staged := scratch / "new").mkdir()
         yield staged
-        for file in staged.iterdir():
-            _settle(file, target / file.name)
+        written = [str(file.relative_to(staged)) for file in staged.rglob("*") if file.is_file()]
+        for name in written:
+            _settle(staged / name, target / name)
         if not target.exists():
             staged.rename(target)
             return
         is_same = lambda old, new: old.is_file() and filecmp.cmp(old, new, shallow=False)
-        names = [new.name for new in staged.iterdir() if not is_same(target / new.name, new)]
+        names = [name for name in written if not is_same(target / name, staged / name)]
+        for name in names:
+            (target / name).parent.mkdir(exist_ok=True)
         if len(names) == 1:
             (staged / names[0]).replace(target / names[0])
         elif names:
             names = [config, *(name for name in names if name != config)]
-            moves = [(target / n, scratch / n) for n in names if (target / n).is_file()]
+            old = [target / name for name in names if (target / name).is_file()]
+            moves = [(file, scratch / str(number)) for number, file in enumerate(old)]
             _move_all(moves + [(staged / n, target / n) for n in reversed(names)])
 
 

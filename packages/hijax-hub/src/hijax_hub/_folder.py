@@ -1,31 +1,103 @@
 """A model's folder or index: its shards, its configuration, and the scheme that they follow."""
 
+import contextvars
 import pathlib
 import re
+from collections.abc import Iterable
+
+import jax.numpy as jnp
+import numpy as np
 
 import hijax
 from hijax_hub import _schemes
+from hijax_hub._described import Described, Section
 from hijax_hub._files import Json, read_json
+from hijax_hub._schemes.layer import FLOATS
 
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
-# Before Transformers knew these schemes, their makers kept the settings in files of their own.
-_OLDER_SETTINGS = {
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-    "hf_quant_config.json": "modelopt",
+# The makers of these schemes keep settings in files of their own, with or without a copy in
+# config.json. Where only such a file is there, it stands for the first of its schemes.
+SIDE_FILES = {
+    "quantize_config.json": ("gptq", "awq", "fp8", "auto-round"),
+    "quant_config.json": ("awq",),
+    "quantization_config.json": ("auto-round", "gptq", "awq"),
+    "hf_quant_config.json": ("modelopt",),
 }
+_NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
+# Core offers this plugin a safetensors file that lies beside a config, so it would offer each shard.
+_wants_raw = contextvars.ContextVar("wants_raw", default=False)
+
+
+class _Index(Described):
+    weight_map: dict[str, str]
+
+
+class _Places(Described):
+    """Where config.json may say how the model is quantized."""
+
+    # MLX's settings come first, since its converter may leave the source model's in place.
+    quantization: Json | None = None
+    quantization_config: Json | None = None
+    compression_config: Json | None = None
+    text_config: Json | None = None
+
+
+class _Method(Described):
+    quant_method: str
 
 
 def read(path: pathlib.Path) -> hijax.Contents:
     folder = path if path.is_dir() else path.parent
-    source = _source(folder) if path.is_dir() else path
-    tensors = _indexed(source) if source.suffix == ".json" else _shard(source)
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    settings = _settings(folder, config)
-    entries = _schemes.combine(tensors, settings, config)
-    scheme = f" quantized by {settings['quant_method']}" if settings else ""
+    config = _config(folder)
+    method, sections = _settings(folder, config)
+    # mlx-lm never reads the index, so many of its folders have the source model's.
+    if path.is_dir() and method == "mlx" and (shards := _whole_set(folder)):
+        tensors = _joined(shards)
+    else:
+        source = _source(folder) if path.is_dir() else path
+        tensors = _indexed(source) if source.suffix == ".json" else raw(source)
+    entries = _schemes.combine(tensors, method, sections, _dtype(config))
+    scheme = f" quantized by {method}" if method else ""
     return hijax.Contents(f"a model's folder{scheme}", entries, config)
+
+
+def read_file(path: pathlib.Path) -> hijax.Contents | None:
+    """One safetensors file, if it holds codes that a config beside it explains."""
+    if _wants_raw.get() or not any(_schemes.codes_among(tensors := raw(path), True)):
+        return None
+    config = _config(path.parent)
+    method, sections = _settings(path.parent, config)
+    if method is None:
+        return None
+    entries = _schemes.combine(tensors, method, sections, _dtype(config))
+    return hijax.Contents(f"a safetensors file quantized by {method}", entries, config)
+
+
+def _config(folder: pathlib.Path) -> Json:
+    return read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+
+
+def _dtype(config: Json) -> np.dtype:
+    settings = config | (config.get("text_config") or {})
+    name = settings.get("dtype") or settings.get("torch_dtype")
+    return jnp.dtype(name if name in FLOATS else "bfloat16")
+
+
+def _whole_set(folder: pathlib.Path) -> list[pathlib.Path]:
+    """The folder's numbered shards, if they are one model's and none is missing."""
+    files = sorted(folder.glob("model-*-of-*.safetensors"))
+    counts = {found[2] if (found := _NUMBERED.fullmatch(file.name)) else "0" for file in files}
+    return files if [int(count) for count in counts] == [len(files)] else []
+
+
+def _joined(shards: Iterable[pathlib.Path]) -> dict[str, hijax.Entry]:
+    tensors: dict[str, hijax.Entry] = {}
+    for shard in shards:
+        for name, entry in raw(shard).items():
+            if tensors.setdefault(name, entry) is not entry:
+                raise ValueError(f"the tensor {name!r} is in two shards. Download them again.")
+    return dict(sorted(tensors.items()))
 
 
 def _source(folder: pathlib.Path) -> pathlib.Path:
@@ -54,18 +126,24 @@ def _source(folder: pathlib.Path) -> pathlib.Path:
     )
 
 
-def _shard(path: pathlib.Path) -> dict[str, hijax.Entry]:
+def raw(path: pathlib.Path) -> dict[str, hijax.Entry]:
+    """The tensors of a safetensors file, as they are stored."""
     if not path.is_file():
         raise ValueError(f"{path.name} is not a regular file. Download it again.")
-    return dict(hijax.read_contents(path).entries)
+    token = _wants_raw.set(True)
+    try:
+        return dict(hijax.read_contents(path).entries)
+    finally:
+        _wants_raw.reset(token)
 
 
 def _indexed(index: pathlib.Path) -> dict[str, hijax.Entry]:
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(x, str) for x in places.values()):
-        raise ValueError(
-            f"{index.name} has no weight_map from tensors to files. Download it again."
-        )
+    places = _Index.read(Section(read_json(index), index.name)).weight_map
+    present = _whole_set(index.parent)
+    if present and {file.name for file in present}.isdisjoint(places.values()):
+        found = _joined(present)
+        if found.keys() >= places.keys():  # The model was cut up again, and its index was kept.
+            return found
     shards: dict[str, dict[str, hijax.Entry]] = {}
     for name, file in places.items():
         where = f"{index.name} puts the tensor {name!r} in {file!r}"
@@ -81,7 +159,7 @@ def _indexed(index: pathlib.Path) -> dict[str, hijax.Entry]:
                 raise ValueError(f"{where}, which is not a .safetensors file. Convert the model.")
             if not (index.parent / file).exists():
                 raise ValueError(f"{where}, which is missing. Download that shard.")
-            shards[file] = _shard(index.parent / file)
+            shards[file] = raw(index.parent / file)
         if name not in shards[file]:
             raise ValueError(f"{where}, which lacks it. Download the index and the shards again.")
     held = {name: entry for shard in shards.values() for name, entry in shard.items()}
@@ -90,21 +168,43 @@ def _indexed(index: pathlib.Path) -> dict[str, hijax.Entry]:
     )
 
 
-def _settings(folder: pathlib.Path, config: Json) -> Json | None:
-    """How the model is quantized, with a `quant_method`, or None if it is not."""
-    text = config.get("text_config")
-    # MLX's settings come first, since its converter may leave the source model's in place.
+def _settings(folder: pathlib.Path, config: Json) -> tuple[str | None, list[Section]]:
+    """The scheme that the model is quantized by, if any, and each place that has its settings."""
+    top = Section(config, "config.json")
+    places = _Places.read(top)
+    text = _Places.read(top.within("text_config", values=places.text_config or {}))
     candidates = [
-        (config.get("quantization"), "mlx"),
-        (config.get("quantization_config"), None),
-        (config.get("compression_config"), "compressed-tensors"),
-        (text.get("quantization_config") if isinstance(text, dict) else None, None),
+        ("quantization", places.quantization, "mlx"),
+        ("quantization_config", places.quantization_config, None),
+        ("compression_config", places.compression_config, "compressed-tensors"),
+        ("text_config.quantization_config", text.quantization_config, None),
     ]
-    for settings, method in candidates:
-        if isinstance(settings, dict) and settings:
-            is_bnb = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-            return {"quant_method": "bitsandbytes" if is_bnb else method, **settings}
-    for file, method in _OLDER_SETTINGS.items():
-        if (folder / file).exists():
-            return {"quant_method": method, **read_json(folder / file)}
-    return None
+    method, sections = None, []
+    for key, values, implied in candidates:
+        if values:
+            sections.append(top.within(key, values=values))
+            method = _method(sections[0], implied)
+            break
+    for file, methods in SIDE_FILES.items():
+        if method in (None, *methods) and (folder / file).exists():
+            sections.append(Section(read_json(folder / file), file))
+            method = method or _method(sections[0], methods[0])
+    return method, [
+        _unwrapped(section) if method == "modelopt" else section for section in sections
+    ]
+
+
+def _method(section: Section, implied: str | None) -> str:
+    values = section.values
+    if values.get("load_in_4bit") or values.get("load_in_8bit"):
+        implied = "bitsandbytes"
+    elif "quant_algo" in values:
+        implied = "modelopt"
+    default = section._replace(values={"quant_method": implied})
+    return _Method.read(section, default).quant_method.lower()
+
+
+def _unwrapped(section: Section) -> Section:
+    """ModelOpt's own file has its settings one level down, beside a note on what wrote it."""
+    inner = section.values.get("quantization")
+    return section.within("quantization", values=inner) if isinstance(inner, dict) else section

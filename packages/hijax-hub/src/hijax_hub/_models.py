@@ -8,9 +8,11 @@ import jax
 import numpy as np
 
 import hijax
-from hijax_hub import _files
+from hijax_hub import _files, _tokenizer
+from hijax_hub._described import Section
+from hijax_hub._family import Config
 from hijax_hub._files import Json, PathLike
-from hijax_hub._gguf import architectures, reading, vocabulary
+from hijax_hub._gguf import architectures, reading, settings, vocabulary
 
 
 class Model(NamedTuple):
@@ -31,8 +33,8 @@ class Model(NamedTuple):
 def load_model(path: PathLike) -> Model:
     """Read a model's folder, its index or a GGUF file, with its config and its tokenizer.
 
-    A GGUF file of the Llama family (Llama, Mistral, Qwen2 or Qwen3) comes back as its folder would:
-    with the Hub's names, and the Hub's order of the rows of q and k. So one model's code serves
+    A GGUF file of the Llama family (Llama, Mistral, Qwen2, Qwen3 or SmolLM) comes back as its folder
+    would: with the Hub's names, and the Hub's order of the rows of q and k. So one model's code serves
     every format, and PEFT's adapters fit. For a file's own names, or `like=`, use `hijax.load`.
     """
     path = pathlib.Path(path)
@@ -41,41 +43,46 @@ def load_model(path: PathLike) -> Model:
             f"There is no file or folder {path.absolute()}. Check the path. If it is a name on the "
             "Hub, download it first, as with huggingface_hub.snapshot_download(name), and pass its folder."
         )
-    metadata = hijax.read_contents(path).metadata
-    if reading.is_gguf(path):
-        with _files.naming("load", path):
-            if "general.architecture" not in metadata:
-                raise ValueError(
-                    "it is no GGUF file of a model, since it names no architecture. hijax.load "
-                    "reads its tensors, and save_gguf writes a model."
-                )
-            architectures.known(metadata["general.architecture"])
-            return _from_gguf(hijax.load(path), dict(metadata))
-    if not path.is_dir() and path.suffix != ".json":
-        raise ValueError(f"Cannot load {path}: it has no config. Give the folder that holds it.")
-    file = (path if path.is_dir() else path.parent) / "tokenizer.json"
-    return Model(
-        hijax.load(path), dict(metadata), file.read_text("utf-8") if file.exists() else None
-    )
+    contents = hijax.read_contents(path)
+    with _files.naming("load", path):
+        if reading.is_gguf(path):
+            return _from_gguf(path, contents)
+        if not path.is_dir() and path.suffix != ".json":
+            raise ValueError("it has no config. Give the folder that holds it.")
+        file = (path if path.is_dir() else path.parent) / _tokenizer.FILE
+        tokenizer = _files.read_text(file) if file.exists() else None
+    return Model(hijax.load(path), dict(contents.metadata), tokenizer)
 
 
-def _from_gguf(tensors: dict[str, Any], metadata: dict[str, Any]) -> Model:
-    config = architectures.to_config(metadata, tensors)
-    tensors.pop(architectures.ROPE_FACTORS, None)
-    if config["num_hidden_layers"] > len(tensors):
-        raise ValueError("it has fewer tensors than its block_count calls for. Download it again.")
-    ours = {theirs: name for name, theirs in architectures.names(config).items()}
-    if unknown := [name for name in tensors if name not in ours]:
-        raise ValueError(f"the Hub's model has no place for {unknown[0]!r}. Use hijax.load.")
-    weights = {ours[name]: tensors.pop(name) for name in list(tensors)}
-    for name, theirs in architectures.gguf_names(config, weights).items():
+def _from_gguf(path: pathlib.Path, contents: hijax.Contents) -> Model:
+    values = settings.of_file(contents)
+    config = Config.read(Section(values, path.name))
+    ours = {theirs: name for name, theirs in architectures.modules(config).items()}
+    names, factors = {}, {}
+    for name in contents.entries:
+        module, _, kind = name.rpartition(".")
+        if module in ours and kind in ("weight", "bias"):
+            names[f"{ours[module]}.{kind}"] = name
+        elif module in ours and kind == "scale" and contents.entries[name].type.size == 1:
+            factors[f"{ours[module]}.weight"] = name  # An NVFP4 block has no room for this one.
+        elif name != architectures.ROPE_FACTORS and not (module in ours and kind == "input_scale"):
+            raise ValueError(f"the Hub's model has no place for {name!r}. Use hijax.load.")
+    config.check({name: contents.entries[theirs].type for name, theirs in names.items()})
+    tokenizer = vocabulary.to_tokenizer(contents.metadata)
+
+    tensors, weights = hijax.load(path), {}
+    for name, theirs in names.items():
+        value = tensors.pop(theirs)
         if not isinstance(order := architectures.row_order(config, theirs), slice):
-            weights[name] = _take_rows(weights[name], np.argsort(order))
-    tokenizer = vocabulary.to_tokenizer(metadata)
-    return Model(weights, config, None if tokenizer is None else json.dumps(tokenizer))
+            value = _take_rows(value, np.argsort(order))
+        if name in factors:
+            factor = np.asarray(tensors[factors[name]]).item()
+            value = hijax.lift(lambda w, factor=factor: w * factor, strict=True)(value)
+        weights[name] = value
+    return Model(weights, values, None if tokenizer is None else json.dumps(tokenizer))
 
 
 def _take_rows(value: Any, rows: np.ndarray) -> Any:
-    """Every component of a tensor from GGUF has the tensor's rows."""
-    take = lambda array: jax.device_put(np.asarray(array)[rows])
+    """Every component of a tensor from GGUF has the tensor's rows, or is one number."""
+    take = lambda array: jax.device_put(np.asarray(array)[rows]) if array.ndim else array
     return hijax.from_arrays(jax.tree.map(take, hijax.to_arrays(value)))

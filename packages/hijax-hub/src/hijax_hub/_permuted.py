@@ -47,9 +47,18 @@ class Permuted(hijax.HiArray):
         sources = jnp.argsort(self.order)[..., None, :]
         return jnp.take_along_axis(hijax.materialize(self.base), sources, axis=-1)
 
-    def apply_tangent(self, tangent: jax.Array, step: ArrayLike) -> "Permuted":
-        ordered = jnp.take_along_axis(tangent, self.order[..., None, :], axis=-1)
-        return Permuted(hijax.apply_tangent(self.base, ordered, step), self.order)
+    def apply_tangent(self, tangent: jax.Array, step: ArrayLike, **rounding: object) -> "Permuted":
+        moved = hijax.apply_tangent(self.base, self._as_stored(tangent), step, **rounding)
+        return Permuted(moved, self.order)
+
+    def reconciled(self, master: jax.Array) -> jax.Array:
+        """An optimizer's float copy, without whatever has gone stale in it."""
+        if not hasattr(self.base, "reconciled"):
+            return hijax.materialize(self).astype(master.dtype)
+        return Permuted(self.base.reconciled(self._as_stored(master)), self.order).materialize()
+
+    def _as_stored(self, dense: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(dense, self.order[..., None, :], axis=-1)
 
 
 def _apply(dot: operations.Dot, side: int, w: Any, x: Any) -> jax.Array:

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import jax.numpy as jnp
 import numpy as np
 
-from hijax_hub import _bits, _exact, _files
+from hijax_hub import _agreement, _bits, _exact, _files, _usage
+from hijax_hub._described import Section
 from hijax_hub._files import Json, PathLike
 from hijax_hub._folder import WEIGHTS
 from hijax_hub._schemes.layer import is_embedding
@@ -23,6 +24,7 @@ _ADVICE = (
 _COMPANIONS = (
     *("generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "chat_template.*", "*processor_config.json"),
+    f"{_usage.TEMPLATES}/*.jinja",
 )
 Tensors = dict[str, np.ndarray]
 
@@ -45,14 +47,17 @@ def save_compressed_tensors(
         config: Entries for config.json, beside those of `source` and the `quantization_config`.
 
     Raises:
-        ValueError: The format cannot hold a value exactly. The message says how to quantize it.
+        ValueError: The format cannot hold a value exactly, the config does not describe the tree,
+            or a model in the folder would be lost. Nothing has been written.
     """
     from tqdm import tqdm
 
     _files.check_arguments("save_compressed_tensors", path, tree)
     with _files.naming("save", path):
-        _check_folder(pathlib.Path(path), source)
-        settings = {} if source is None else _files.read_config(source)
+        folder = None if source is None else _files.source_folder(source)
+        _check_folder(pathlib.Path(path), folder)
+        file = folder / "config.json" if folder else None
+        settings = _files.read_json(file) if file and file.is_file() else {}
         tensors: Tensors = {}
         groups: dict[str, list[str]] = {}
         for name, value in tqdm(tree.items(), unit="tensor", leave=False, disable=None):
@@ -65,9 +70,10 @@ def save_compressed_tensors(
             if taken := [name + suffix for suffix in parts if name + suffix in tensors]:
                 raise ValueError(f"two tensors would be named {taken[0]!r}. Leave one out.")
             tensors |= {name + suffix: part for suffix, part in parts.items()}
-        settings |= config or {}
-        settings = _unquantized(settings)
-        _check_config(pathlib.Path(path, "config.json"), settings)
+        given = "`config`" if file is None else f"{file}, with `config`," if config else str(file)
+        settings = _unquantized(settings | dict(config or {}))
+        settings = _agreement.reconciled(Section(settings, given), tree)
+        _check_config(pathlib.Path(path, "config.json"), settings, bool(groups))
         if groups:
             settings["quantization_config"] = _config(groups, tree)
         for name, value in tree.items():
@@ -80,13 +86,19 @@ def save_compressed_tensors(
 
         with _files.replacing_files(path, "config.json") as staged:
             _files.write_json(staged / "config.json", settings)
-            for pattern in _COMPANIONS if source is not None else ():
-                for file in filter(pathlib.Path.is_file, pathlib.Path(source or "").glob(pattern)):
-                    shutil.copyfile(file, staged / file.name)
+            if folder is not None:
+                _copy_companions(folder, staged)
             _files.write_tensors(staged / WEIGHTS, tensors)
 
 
-def _check_folder(folder: pathlib.Path, source: PathLike | None) -> None:
+def _copy_companions(source: pathlib.Path, target: pathlib.Path) -> None:
+    for pattern in _COMPANIONS:
+        for file in filter(pathlib.Path.is_file, source.glob(pattern)):
+            (copy := target / file.relative_to(source)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+
+
+def _check_folder(folder: pathlib.Path, source: pathlib.Path | None) -> None:
     if source is not None and folder.exists() and folder.samefile(source):
         raise ValueError(
             "it is the source's own folder, whose weights would be lost. Name another."
@@ -104,9 +116,13 @@ def _unquantized(settings: Json) -> Json:
     }
 
 
-def _check_config(file: pathlib.Path, settings: Json) -> None:
-    earlier = _unquantized(_files.read_json(file)) if file.is_file() else {}
-    if "model_type" in earlier and "model_type" not in settings:
+def _check_config(file: pathlib.Path, settings: Json, is_quantized: bool) -> None:
+    """Only what this function could have written is replaced, and only by another whole model."""
+    earlier = _files.read_json(file) if file.is_file() else {}
+    scheme = earlier.get("quantization_config")
+    is_ours = isinstance(scheme, dict) and scheme.get("quant_method") == "compressed-tensors"
+    is_original = is_quantized and not is_ours and file.with_name(WEIGHTS).exists()
+    if "model_type" in earlier and ("model_type" not in settings or is_original):
         raise ValueError(
             "it holds a model, whose config and weights would be lost. Name another folder, and "
             "give this one as `source`."

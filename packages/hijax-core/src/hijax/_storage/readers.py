@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -45,8 +46,8 @@ class Contents:
 
 
 def ask(path: str) -> Contents | None:
-    """A plugin's reading of `path`, or None if it is for core. Safetensors files load no plugin."""
-    if container.is_safetensors(path):
+    """A plugin's reading of `path`, or None if it is for core. Most safetensors files load no plugin."""
+    if container.is_safetensors(path) and not _has_settings_beside(path):
         return None
     with container.naming(path):
         for plugin, found in manager.answers("hijax_reader", path=path):
@@ -61,13 +62,26 @@ def ask(path: str) -> Contents | None:
     return None
 
 
+def _has_settings_beside(path: str) -> bool:
+    """Whether another tool wrote this file, and a config that may say what its tensors stand for."""
+    folder = pathlib.Path(path).parent
+    if not (folder / "config.json").exists() and not any(folder.glob("*quant*config.json")):
+        return False
+    with container.reading(path) as file:
+        return file.metadata is None
+
+
+def is_gguf(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(4) == b"GGUF"
+
+
 def _well_known(path: str) -> str | None:
     """The formats that people try first deserve a better answer than "not a safetensors file"."""
     if os.path.isdir(path):
         return "it is not a regular file but a folder"
     if path.endswith(".index.json"):
         return "it is the index of a sharded model"
-    if os.path.isfile(path):
-        with open(path, "rb") as file:
-            return "it is a GGUF file" if file.read(4) == b"GGUF" else None
-    return None
+    return "it is a GGUF file" if is_gguf(path) else None

@@ -12,7 +12,7 @@ import numpy as np
 from hijax._jax import lowering, values
 from hijax._jax.lowering import is_hi, stands_for_array
 from hijax._jax.values import Tree, Type, Value
-from hijax._storage import container, contents, dtypes, encoding, paths
+from hijax._storage import container, contents, dtypes, encoding, paths, readers
 from hijax._storage.encoding import refusal
 from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path
@@ -28,7 +28,7 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
 
     Raises:
         TypeError: `path` is not a path, or a leaf or key cannot be stored. Nothing has been written.
-        ValueError: The tree is too deep, or its description too large.
+        ValueError: The tree is too deep, or its description too large, or `path` is a GGUF file.
         OSError: The file cannot be written.
     """
     if not isinstance(path, str | bytes | os.PathLike):
@@ -37,6 +37,11 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
             f"type {type(path).__name__}."
         )
     path = os.fsdecode(path)
+    if readers.is_gguf(path):
+        raise ValueError(
+            f"Cannot save {path}: it is a GGUF file, whose tokenizer and config would be lost. Name "
+            "another file, or use hijax_hub.save_gguf."
+        )
     if path.endswith(".gguf"):
         warnings.warn(
             f"{path} will be a safetensors file, despite its name. For a file that llama.cpp opens, "

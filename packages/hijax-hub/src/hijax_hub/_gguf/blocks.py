@@ -1,12 +1,14 @@
 """GGML's quantized types, as data: where each block keeps its codes and scales."""
 
 import dataclasses
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hijax_hub import _bits
+from hijax_hub._gguf import books
 from hijax_qarray import from_codes
 
 
@@ -127,8 +129,7 @@ class BlockType:
         return filter(None, (self.scale, self.offset))
 
 
-def decode(rows: np.ndarray, *, name: str) -> Any:
-    """The `QArray` of a tensor's bytes, which are `[..., bytes in a row]`."""
+def _decode(rows: np.ndarray, *, name: str) -> Any:
     kind = TYPES[name]
     blocks = rows.reshape(*rows.shape[:-1], rows.shape[-1] // kind.size, kind.size)
     return from_codes(
@@ -177,6 +178,50 @@ TYPES = {
         Factor(0, field("int6", planes(4, 4, 4, 1), planes(2, 2, 2, 1))),
     ),
     "MXFP4": BlockType(17, field("mxfp4", planes(1, 16, 4, 16)), Factor(0, dtype=np.uint8)),
+}
+
+
+def _ternary(blocks: np.ndarray, digits: np.ndarray) -> Any:
+    """The entries are `(digit - 1) * d`. TQ2_0 also has the digit 3, and `int2` has -2 but no 2."""
+    codes = 1 - digits.astype(np.int8).reshape(*blocks.shape[:-2], -1)
+    return from_codes(
+        codes, -Factor(blocks.shape[-1] - 2).read(blocks), format="int2", blocks=(256,)
+    )
+
+
+def _tq1(rows: np.ndarray) -> Any:
+    """A byte is a fraction in base 3, and multiplying by 3 brings its next digit to the front."""
+    blocks = rows.reshape(*rows.shape[:-1], -1, 54)
+    runs = (0, 32, 5), (32, 16, 5), (48, 4, 4)
+    places = [(at + i, 3**n) for at, run, count in runs for n in range(count) for i in range(run)]
+    where, powers = np.array(places).T
+    powers = powers.astype(np.uint8).reshape((1,) * (blocks.ndim - 1) + (-1,))
+    return _ternary(blocks, (blocks.take(where, axis=-1) * powers).astype(np.uint16) * 3 >> 8)
+
+
+TQ2 = BlockType(66, field("uint2", planes(0, 64, 2, 32)), Factor(64))
+NVFP4_CODES = field("nvfp4", planes(4, 32, 4, 8))
+
+
+def _tq2(rows: np.ndarray) -> Any:
+    blocks = rows.reshape(*rows.shape[:-1], -1, TQ2.size)
+    return _ternary(blocks, TQ2.codes.read(blocks))
+
+
+def _nvfp4(rows: np.ndarray) -> Any:
+    """Four scales, as 8-bit floats without their signs, and four groups of 16 codes."""
+    blocks = rows.reshape(*rows.shape[:-1], -1, 36)
+    stored = blocks[..., :4].reshape(*rows.shape[:-1], -1)
+    sizes = rows.__array_namespace__().where(stored == 0x7F, 0, stored & 0x7F)  # NaN counts as 0.
+    scales = from_codes(sizes, 1.0, format="fp8_e4m3", blocks=(None,) * rows.ndim)
+    return from_codes(NVFP4_CODES.read(blocks), scales, format="nvfp4", blocks=(16,))
+
+
+# From a tensor's bytes, as `[..., bytes in a row]`, to its value.
+DECODERS: dict[str, Callable[[np.ndarray], Any]] = {
+    **{name: functools.partial(_decode, name=name) for name in TYPES},
+    **{name: functools.partial(books.decode, name=name) for name in books.TYPES},
+    **{"TQ1_0": _tq1, "TQ2_0": _tq2, "NVFP4": _nvfp4},
 }
 
 PLAIN = {

@@ -2,12 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
+import jax.numpy as jnp
 import numpy as np
 
+import hijax
 from hijax_hub import _exact
-from hijax_hub._gguf.blocks import PLAIN, TYPES, BlockType, Factor
+from hijax_hub._codebook import Codebook
+from hijax_hub._gguf import books
+from hijax_hub._gguf.blocks import NVFP4_CODES, PLAIN, TQ2, TYPES, BlockType, Factor
 from hijax_qarray import QArray, to_codes
 
 _ADVICE = (
@@ -28,14 +32,20 @@ class Encoding(NamedTuple):
 
 def choose(name: str, value: Any) -> Encoding:
     """Check all that can fail. The bytes come later, so that a writer holds one tensor at a time."""
+    if isinstance(value, QArray | Codebook) and (kinds := books.candidates(value)):
+        for kind in kinds:
+            if books.encode(kind, value) is not None:
+                return Encoding(kind.name, value.shape, functools.partial(_words, kind, value))
+        reason = f"its codes are no longer words of {kinds[0].name}'s code book"
+        _exact.refuse(name, value, reason, _ADVICE)
     if isinstance(value, QArray):
         return _quantized(name, value)
     _exact.check_is_array(name, value, _ADVICE)
     # The name leaves out the byte order, so an array of the other order is converted.
     dtype = value.dtype.name
     encode = lambda: np.atleast_1d(np.asarray(value, dtype, order="C")).view(np.uint8)
-    for kind in (kind for kind, plain in PLAIN.items() if plain == dtype):
-        return Encoding(kind, value.shape, encode)
+    for label in (label for label, plain in PLAIN.items() if plain == dtype):
+        return Encoding(label, value.shape, encode)
     raise ValueError(
         f"{name!r} is {value.dtype}, which GGUF lacks. Convert it to float32 or int32."
     )
@@ -50,7 +60,7 @@ def _quantized(name: str, q: QArray) -> Encoding:
             f"{name!r} has the shape {list(q.shape)}, and GGUF quantizes only rows that are a "
             "multiple of 32 long. Leave this tensor in floats."
         )
-    if (nested := _two_level(q)) is not None:
+    if (nested := _two_level(q) or _nvfp4(q)) is not None:
         return nested
     if (q.blocks[-1] or 32) % 32:
         refuse("needs each 32 entries of a row to share a scale")
@@ -69,6 +79,9 @@ def _quantized(name: str, q: QArray) -> Encoding:
             if (half := _exact.converted(numbers, np.float16)) is None:
                 refuse(f"has float16 {what}, which would round these")
             factors.append((spread(half), None))
+    if (q.format_name, q.blocks[-1], q.symmetric) == ("int2", 256, True) and not q.shape[-1] % 256:
+        negated = -factors[0][0][..., ::8]
+        return Encoding("TQ2_0", q.shape, lambda: _blocks(TQ2, 1 - _codes(q), [(negated, None)]))
     if q.format_name == "iq4_nl" and q.symmetric:
         return Encoding("IQ4_NL", q.shape, lambda: _blocks(TYPES["IQ4_NL"], _codes(q), factors))
     if (span := _exact.integer_range(q)) is None:
@@ -112,6 +125,28 @@ def _two_level(q: QArray) -> Encoding | None:
             parts = [part for part in stored if isinstance(part, QArray)]
             return Encoding(name, q.shape, functools.partial(_nested, kind, q, parts))
     return None
+
+
+def _nvfp4(q: QArray) -> Encoding | None:
+    """NVFP4, if it has no factor for the whole tensor, for which GGUF's blocks have no room."""
+    along_rows = (1,) * (q.ndim - 1) + (16,)
+    if (q.format_name, q.blocks, q.symmetric) != ("nvfp4", along_rows, True) or q.shape[-1] % 64:
+        return None
+    sizes = _exact.converted(hijax.materialize(to_codes(q).scale), jnp.float8_e4m3fn)
+    if sizes is None or (sizes.view(np.uint8) >= 0x7F).any():
+        return None
+
+    def encode() -> np.ndarray:
+        blocks = np.zeros((*q.shape[:-1], q.shape[-1] // 64, 36), np.uint8)
+        blocks[..., :4] = sizes.view(np.uint8).reshape(*blocks.shape[:-1], 4)
+        NVFP4_CODES.write(blocks, _codes(q))
+        return blocks.reshape(*q.shape[:-1], -1)
+
+    return Encoding("NVFP4", q.shape, encode)
+
+
+def _words(kind: books.BookType, value: QArray | Codebook) -> np.ndarray:
+    return cast(np.ndarray, books.encode(kind, value))
 
 
 def _nested(kind: BlockType, q: QArray, parts: list[QArray]) -> np.ndarray:

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 from hijax_hub._gguf import metadata
-from hijax_hub._gguf.blocks import PLAIN, TYPES
+from hijax_hub._gguf.blocks import DECODERS, PLAIN
 
 _AGAIN = "so it is truncated or damaged. Download it again."
 _MAX_AXES = 4
@@ -81,14 +81,14 @@ def _tensor(field: gguf.ReaderField, data_start: int) -> Tensor:
     *_, sizes, code, offset = (part.tolist() for part in field.parts)
     names = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
     kind, shape = names.get(code[0], f"number {code[0]}"), tuple(reversed(sizes))
-    if kind not in TYPES and kind not in PLAIN:
+    if kind not in DECODERS and kind not in PLAIN:
         raise _Refused(
             f"the tensor {field.name!r} has the type {kind}, and hijax-hub reads floats and "
-            f"{', '.join(TYPES)}. Use another quantization of the model, such as Q4_K_M."
+            f"{', '.join(DECODERS)}. Use another quantization of the model, such as Q4_K_M."
         )
     block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     fits = len(shape) <= _MAX_AXES and max(shape, default=0) < 2**40
-    if not fits or (shape or [1])[-1] % block or (kind in TYPES and 0 in shape):
+    if not fits or (shape or [1])[-1] % block or (kind in DECODERS and 0 in shape):
         raise _Refused(f"the {kind} tensor {field.name!r} has the shape {list(shape)}, {_AGAIN}")
     return Tensor(field.name, kind, shape, data_start + offset[0], math.prod(shape) // block * size)
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hijax_hub._described import Section
+
 if TYPE_CHECKING:
     import gguf
 
@@ -36,6 +38,16 @@ def plain(stored: list[str] | np.ndarray | np.generic) -> Any:
         return stored
     value = stored.tolist()
     return value if _implied(value).dtype == stored.dtype else stored.copy()
+
+
+def section(metadata: Mapping[str, object], name: str) -> Section:
+    """The keys that start with a name, as plain Python, to be validated."""
+    values = {
+        key.removeprefix(f"{name}."): x.tolist() if isinstance(x, np.ndarray | np.generic) else x
+        for key, x in metadata.items()
+        if key.startswith(f"{name}.")
+    }
+    return Section(values, "the file's metadata", name)
 
 
 def write(writer: "gguf.GGUFWriter", values: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A GGUF model, in one file or several, as entries."""
 
 import functools
+import math
 import os
 import pathlib
 import re
@@ -30,7 +31,7 @@ def read(path: pathlib.Path) -> hijax.Contents:
     from hijax_hub._gguf import header  # Importing gguf takes longer than most programs can spare.
 
     given = header.read(path)
-    files = _parts(path, given[0])
+    files = parts(path, given[0])
     entries: dict[str, hijax.Entry] = {}
     metadata: dict[str, Any] = {}
     for number, file in enumerate(files):
@@ -56,7 +57,7 @@ def read(path: pathlib.Path) -> hijax.Contents:
     return hijax.Contents(description, entries, metadata)
 
 
-def _parts(path: pathlib.Path, values: dict[str, Any]) -> list[pathlib.Path]:
+def parts(path: pathlib.Path, values: dict[str, Any]) -> list[pathlib.Path]:
     count = values.get("split.count", 0)
     if not isinstance(count, int | np.integer) or count <= 1:
         return [path]
@@ -77,17 +78,15 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _entry(path: pathlib.Path, version: tuple[int, ...], tensor: "Tensor") -> hijax.Entry:
-    if kind := blocks.TYPES.get(tensor.type):
-        *rows, width = tensor.shape
-        ty = jax.ShapeDtypeStruct((*rows, width // kind.codes.count * kind.size), np.uint8)
+    if decode := blocks.DECODERS.get(tensor.type):
+        rows = tensor.shape[:-1]
+        ty = jax.ShapeDtypeStruct((*rows, tensor.nbytes // math.prod(rows)), np.uint8)
     else:
         ty = jax.ShapeDtypeStruct(tensor.shape, jnp.dtype(blocks.PLAIN[tensor.type]))
     stored = hijax.Entry(ty, tensor.nbytes, functools.partial(_read, path, version, tensor, ty))
-    if kind is None:
+    if decode is None:
         return stored
-    return assemble(
-        blocks.decode, [Part(stored)], tensor.type, at_once=ty.ndim < 2, name=tensor.type
-    )
+    return assemble(decode, [Part(stored)], tensor.type, at_once=ty.ndim < 2)
 
 
 def _read(

@@ -3,6 +3,7 @@
 import functools
 import math
 import pathlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,15 +11,15 @@ import numpy as np
 
 import hijax
 from hijax_hub import _files
-from hijax_hub._files import PathLike
-from hijax_hub._gguf import architectures, encoding, reading, vocabulary
+from hijax_hub._described import Section
+from hijax_hub._family import Config
+from hijax_hub._files import Json, PathLike
+from hijax_hub._gguf import architectures, encoding, reading, settings, vocabulary
 from hijax_hub._gguf import metadata as typed
 from hijax_hub._gguf.encoding import Encoding
 
 _MAX_NAME_BYTES = 63
 _MAX_AXES = 4
-# A model's config, its metadata, and the tensors that GGUF has in place of settings.
-_Source = tuple[_files.Json, dict[str, Any], dict[str, np.ndarray]]
 
 
 def save_gguf(
@@ -36,14 +37,15 @@ def save_gguf(
     Args:
         path: The file.
         tree: The tensors, with each matrix as `[out, in]`.
-        source: The Hugging Face folder or the GGUF file of a Llama, Mistral, Qwen2 or Qwen3 model.
+        source: The Hugging Face folder or the GGUF file of a Llama, Mistral, Qwen or SmolLM model.
             Its config and tokenizer become the metadata, and the tensors, which are named as
             `load_model` names them, get the names and the order of rows that llama.cpp expects.
         metadata: Keys and values to add. Without `source` this must be all that llama.cpp needs, as
             `hijax.read_contents(file).metadata` is, and the tensors keep their names.
 
     Raises:
-        ValueError: GGUF cannot hold a value exactly. The message says how to quantize it.
+        ValueError: GGUF cannot hold a value exactly, llama.cpp would run another model than the
+            source's, or the file's earlier contents would be lost. Nothing has been written.
     """
     import gguf
     from tqdm import tqdm
@@ -60,6 +62,8 @@ def save_gguf(
                 "a GGUF file needs its architecture. Pass the model's folder as `source`, or "
                 '`metadata` with a "general.architecture".'
             )
+        _check_sizes(typed.section(values, architecture), values, tensors)
+        _check_target(pathlib.Path(path), source, values)
         values.pop("general.alignment", None)
         values.setdefault("general.quantization_version", gguf.GGML_QUANT_VERSION)
         writer = gguf.GGUFWriter(None, architecture)
@@ -88,13 +92,32 @@ def save_gguf(
 
 def _converted(
     source: pathlib.Path, tree: Mapping[str, Any], given: Mapping[str, Any]
-) -> tuple[dict[str, Encoding], dict[str, Any]]:
+) -> tuple[dict[str, Encoding], Json]:
     """The tensors as llama.cpp names and orders them, and the metadata of the model in `source`."""
-    config, values, extra = (
-        _of_file(source) if reading.is_gguf(source) else _of_folder(source, given)
-    )
+    if reading.is_gguf(source):
+        contents = hijax.read_contents(source)
+        with _files.naming("load", source):
+            config = Config.read(Section(settings.of_file(contents), str(source)))
+        names = architectures.gguf_names(config, tree)
+        values = dict(contents.metadata)
+        values.pop("general.file_type", None)  # It says how the old weights were quantized.
+        kept = contents.entries.keys() & {architectures.ROPE_FACTORS}
+        extra = {name: contents.entries[name].read() for name in kept}
+    else:
+        folder = _files.source_folder(source)
+        if not (file := folder / "config.json").is_file():
+            raise ValueError(f"{folder} has no config.json, which llama.cpp needs. Download it.")
+        section = Section(_files.read_json(file), str(file))
+        with _files.naming("convert", f"the model_type of {file}"):
+            architectures.known(section.values.get("model_type"))
+        config = Config.read(section)
+        values, extra = settings.to_metadata(config, section, given)
+        # The tree is checked first, so that a false vocab_size allocates nothing.
+        with _files.naming("match", file):
+            names = architectures.gguf_names(config, tree)
+        values |= vocabulary.to_metadata(folder, config.vocab_size, given)
     tensors = {name: encoding.choose(name, value) for name, value in extra.items()}
-    for old, new in architectures.gguf_names(config, tree).items():
+    for old, new in names.items():
         value, order = tree[old], architectures.row_order(config, new)
         if value.ndim == 1:  # llama.cpp multiplies and adds vectors only in float32.
             value, order = np.asarray(hijax.materialize(value), np.float32)[order], slice(None)
@@ -103,19 +126,46 @@ def _converted(
     return tensors, values | dict(given)
 
 
-def _of_folder(source: pathlib.Path, given: Mapping[str, Any]) -> _Source:
-    config = _files.read_config(source)
-    values, extra = architectures.to_metadata(config)
-    return config, values | vocabulary.to_metadata(source, config["vocab_size"], given), extra
+def _check_sizes(own: Section, values: Json, tensors: Mapping[str, Encoding]) -> None:
+    """What every architecture's metadata says of its tensors, for metadata that the user gave."""
+    found: dict[str, tuple[object, int]] = {}
+    if layers := [int(x[1]) for name in tensors if (x := re.match(r"blk\.(\d+)\.", name))]:
+        found[own.key("block_count")] = own.values.get("block_count"), max(layers) + 1
+    if (embedding := tensors.get("token_embd.weight")) and len(embedding.shape) == 2:
+        rows, columns = embedding.shape
+        found[own.key("vocab_size")] = own.values.get("vocab_size"), rows
+        found[own.key("embedding_length")] = own.values.get("embedding_length"), columns
+        if isinstance(tokens := values.get(f"{vocabulary.PREFIX}tokens"), list | tuple):
+            found[f"{vocabulary.PREFIX}tokens"] = len(tokens), rows
+    for key, (stated, size) in found.items():
+        if stated not in (None, size):
+            raise ValueError(
+                f"the metadata has {stated} for {key}, and the tensors {size}. Correct it."
+            )
 
 
-def _of_file(source: pathlib.Path) -> _Source:
-    contents = hijax.read_contents(source)
-    entries, values = contents.entries, dict(contents.metadata)
-    values.pop("general.file_type", None)  # It says how the old weights were quantized.
-    extra = {name: entries[name].read() for name in entries.keys() & {architectures.ROPE_FACTORS}}
-    shapes = {name: entry.type for name, entry in entries.items()}
-    return architectures.to_config(values, shapes | extra), values, extra
+def _check_target(path: pathlib.Path, source: PathLike | None, values: Json) -> None:
+    """Refuse to replace the source, a file of another kind, or settings that would have no copy."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    if not reading.is_gguf(path):
+        raise ValueError("it is a file of another kind, which would be lost. Name a .gguf file.")
+    from hijax_hub._gguf import header
+
+    is_file = source is not None and reading.is_gguf(origin := pathlib.Path(source))
+    if is_file and any(map(path.samefile, reading.parts(origin, header.read(origin)[0]))):
+        raise ValueError("it is the source, whose weights would be lost. Name another file.")
+    try:
+        earlier = header.read(path)[0]
+    except ValueError:
+        return  # No tool could open it.
+    for what, suffix in ("tokenizer", f"{vocabulary.PREFIX}tokens"), ("config", ".block_count"):
+        had, has = (any(key.endswith(suffix) for key in each) for each in (earlier, values))
+        if had and not has:
+            raise ValueError(
+                f"it holds a model's {what}, which would be lost. Name another file, or pass "
+                "metadata=hijax.read_contents(path).metadata."
+            )
 
 
 def _in_order(tensor: Encoding, order: np.ndarray | slice) -> np.ndarray:

@@ -1,69 +1,110 @@
 """The ways in which a safetensors folder holds quantized layers.
 
-A scheme is a module with `MARKERS`, the suffixes of the tensors that mark a quantized layer, and
-`read(layer, settings)`, which takes that layer's tensors and returns the entry of its weight.
+A scheme is a module with three names:
+
+- `MARKERS` maps the suffix of a tensor that marks a quantized layer to the suffix of its weight.
+- `Settings` describes its config, and refuses a key that may change the numbers.
+- `read(layer, settings)` takes a layer's tensors and returns the entry of its weight.
 """
 
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import hijax
-from hijax_hub._files import Json
-from hijax_hub._schemes import awq, bitsandbytes, compressed, fp8, gptq, mlx, mxfp4
-from hijax_hub._schemes.layer import Layer, Settings
+from hijax_hub._described import Described, Section, refuse
+from hijax_hub._schemes import (
+    auto_round,
+    awq,
+    bitsandbytes,
+    compressed,
+    fp8,
+    gptq,
+    mlx,
+    modelopt,
+    mxfp4,
+)
+from hijax_hub._schemes.layer import Layer
 
-SCHEMES = {
+SCHEMES: dict[str, ModuleType] = {
+    "auto-round": auto_round,
     "awq": awq,
     "bitsandbytes": bitsandbytes,
     "compressed-tensors": compressed,
+    "fbgemm_fp8": fp8,
     "fp8": fp8,
     "gptq": gptq,
     "mlx": mlx,
+    "modelopt": modelopt,
     "mxfp4": mxfp4,
 }
-_SCALES = re.compile(r"(.*)[._](?:q?scales?|scale_inv|q?scale_weight|absmax)")
+# What a quantized layer may have beside its weight: a bias, and numbers for rounding activations.
+_COMPANIONS = re.compile(r"bias|(input|output|act|activation|[qkv]|kv)_\w+|weight_(shape|format)")
+_SCALES = re.compile(r"(.*?)(?:_weight)?[._](?:q?scales?|scale_inv|q?scale_weight|absmax)")
 _WEIGHTS = re.compile(r"(weight(_packed|_compressed|\.?_data)?|[._]blocks|\.W_q|\.codes|qzeros)$")
 
 
 def combine(
-    tensors: dict[str, hijax.Entry], settings: Json | None, config: Json
+    tensors: dict[str, hijax.Entry],
+    method: str | None,
+    sections: Sequence[Section],
+    dtype: np.dtype,
 ) -> dict[str, hijax.Entry]:
-    """The entries, with each quantized layer's tensors made into one `NAME.weight`."""
+    """The entries, with each quantized layer's tensors made into one weight."""
     rest, weights = dict(tensors), {}
-    if settings is not None:
-        method = str(settings["quant_method"]).lower()
+    if method is not None:
         if method not in SCHEMES:
-            example = next((f", as in {name!r}" for name in _codes_among(rest, True)), "")
-            raise ValueError(
-                f"its config has the quant_method {settings['quant_method']!r}{example}, and "
-                f"hijax-hub reads {', '.join(SCHEMES)}. Use a copy of the model in one of those."
-            )
+            known = f"hijax-hub reads {', '.join(SCHEMES)}"
+            refuse(sections[0], "quant_method", known, "Use a copy of the model in one of those.")
         scheme = SCHEMES[method]
+        settings = _agreed(scheme.Settings, sections)
         for tensor in tensors:
-            for marker in scheme.MARKERS:
-                if tensor in rest and tensor.endswith(marker):
-                    layer = Layer(tensor.removesuffix(marker), marker, rest, config)
-                    with _naming(layer):
-                        entry = scheme.read(layer, Settings(settings))
-                    if entry is not None:
-                        read = _naming(layer)(entry.read)
-                        weights[f"{layer.name}.weight"] = dataclasses.replace(entry, read=read)
+            marker = next(filter(tensor.endswith, scheme.MARKERS), None)
+            if marker is not None and tensor in rest:
+                layer = Layer(tensor.removesuffix(marker), marker, rest, dtype)
+                with _naming(layer):
+                    entry = scheme.read(layer, settings)
+                if entry is not None:
+                    entry = dataclasses.replace(entry, read=_naming(layer)(entry.read))
+                    weights[layer.name + scheme.MARKERS[marker]] = entry
     for name in rest.keys() & weights.keys():
         raise ValueError(f"it holds {name!r} both quantized and plain. Download it again.")
-    for name in _codes_among(rest, settings is not None):
+    for name in codes_among(rest, method is not None):
         cause = "no quantization_config says how to decode them"
-        if settings is not None:
-            cause = f"is no part of a whole {settings['quant_method']} layer that hijax-hub knows"
+        if method is not None:
+            cause = f"is no part of a whole {method} layer that hijax-hub knows"
         raise ValueError(
             f"the tensor {name!r} holds codes and not weights, but {cause}. Check that the folder "
             "has the model's own config.json and every shard, or use a copy of it in GGUF."
         )
+    for name in rest:
+        owner, _, own = name.rpartition(".")
+        if f"{owner}.weight" in weights and not _COMPANIONS.fullmatch(own):
+            raise ValueError(
+                f"the {method} layer {owner!r} also has the tensor {own!r}, which hijax-hub cannot "
+                "apply, and which may change the numbers. Use a copy of the model without it."
+            )
     return dict(sorted((rest | weights).items()))
+
+
+def _agreed(description: type[Described], sections: Sequence[Section]) -> Described:
+    """The settings of config.json and a side file. Tools differ in which they prefer."""
+    settings = description.read(*sections)
+    if len(sections) > 1:
+        other = description.read(*reversed(sections))
+        for key, field in description.model_fields.items():
+            if not field.exclude and getattr(settings, key) != getattr(other, key):
+                raise ValueError(
+                    f"{sections[0].file} has {key}={getattr(settings, key)!r}, and "
+                    f"{sections[-1].file} has {getattr(other, key)!r}. Correct the wrong one."
+                )
+    return settings
 
 
 @contextlib.contextmanager
@@ -76,7 +117,7 @@ def _naming(layer: Layer) -> Iterator[None]:
         raise ValueError(f"in the layer {layer.name!r}, {error}") from None
 
 
-def _codes_among(tensors: dict[str, hijax.Entry], quantized: bool) -> Iterator[str]:
+def codes_among(tensors: dict[str, hijax.Entry], quantized: bool) -> Iterator[str]:
     """The tensors that are no weights as they stand, judging by their dtypes and their names."""
     scales = {found[1] for name in tensors if (found := _SCALES.fullmatch(name))}
     for name, entry in tensors.items():

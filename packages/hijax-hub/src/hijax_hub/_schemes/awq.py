@@ -1,27 +1,52 @@
 """AWQ's GEMM layout: `qweight` and `qzeros` packed along the outputs, and `scales`."""
 
 from fractions import Fraction
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+import pydantic
 
 import hijax
 from hijax_hub import _bits
 from hijax_hub._assembly import Part, assemble, spec
-from hijax_hub._schemes import grouped
-from hijax_hub._schemes.layer import FLOATS, Layer, Settings, cover
+from hijax_hub._described import ANY_CASE, Fault
+from hijax_hub._schemes import grouped, makers
+from hijax_hub._schemes.layer import FLOATS, Layer, cover
 
-MARKERS = [".qweight"]
+MARKERS = {".qweight": ".weight"}
+_Gemm = Annotated[Literal["gemm"], ANY_CASE]
+
+
+class Settings(makers.Grouped):
+    # The zero points are stored and subtracted, whatever `zero_point` says.
+    harmless = f"""{makers.Grouped.harmless} zero_point do_fuse fuse_max_seq_len modules_to_fuse"""
+
+    version: _Gemm = "gemm"
+    format: _Gemm = "gemm"
+    checkpoint_format: _Gemm = "gemm"
+    backend: str = ""
+
+    @pydantic.model_validator(mode="after")
+    def _is_gemm(self) -> "Settings":
+        if self.backend == "llm-awq":
+            raise Fault("backend", "it packs its codes in another order")
+        return self
 
 
 def read(layer: Layer, settings: Settings) -> hijax.Entry:
-    older = "w_bit" in settings.values
-    settings.choice("w_bit" if older else "bits", [4])
-    for key in ("version", "format", "checkpoint_format"):
-        settings.choice(key, ["gemm"], "gemm")
+    own = settings.for_layer(layer.name)
+    return weight(layer, own.bits or settings.bits, own.group_size or settings.group_size)
+
+
+def weight(layer: Layer, bits: int, group_size: int) -> hijax.Entry:
+    if bits != 4:
+        raise ValueError(
+            f"its config has bits={bits}, and hijax-hub reads only AWQ's 4-bit layout. Use a copy of "
+            "the model that is quantized so."
+        )
     packed = layer.take(".qweight", ["int32"], [None, None])
     inputs, words = spec(packed).shape
-    group = settings.group("q_group_size" if older else "group_size", inputs)
+    group = grouped.group_of(group_size, inputs)
     scales = layer.take(".scales", FLOATS, [cover(inputs, group), words * 8])
     zeros = layer.take(".qzeros", ["int32"], [cover(inputs, group), words])
     eighth = Fraction(1, 8)

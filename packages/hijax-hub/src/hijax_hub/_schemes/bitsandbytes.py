@@ -4,17 +4,44 @@ import functools
 import json
 import math
 from fractions import Fraction
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
+import pydantic
 
 import hijax
 from hijax_hub._assembly import Part, assemble, constant, spec
-from hijax_hub._schemes.layer import FLOATS, Layer, Settings, cover
+from hijax_hub._described import Closed, Section, Size
+from hijax_hub._schemes.layer import FLOATS, Layer, cover
 from hijax_qarray import from_codes
 
-MARKERS = [".weight.quant_state.bitsandbytes__nf4", ".weight.quant_state.bitsandbytes__fp4", ".SCB"]
+MARKERS = dict.fromkeys(
+    (".weight.quant_state.bitsandbytes__nf4", ".weight.quant_state.bitsandbytes__fp4", ".SCB"),
+    ".weight",
+)
+
+
+class Settings(Closed):
+    # Each weight carries its own settings, in a tensor.
+    harmless = """
+        quant_method load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype
+        bnb_4bit_quant_storage bnb_4bit_quant_type bnb_4bit_use_double_quant llm_int8_threshold
+        llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight llm_int8_skip_modules
+    """
+
+
+class _State(Closed):
+    harmless = "quant_type nested_dtype"
+
+    shape: Annotated[list[Size], pydantic.Field(min_length=2, max_length=2)]
+    blocksize: Size
+    dtype: Literal["float16", "bfloat16", "float32"]
+
+
+class _NestedState(_State):
+    nested_blocksize: Size
+    nested_offset: float
 
 
 def read(layer: Layer, settings: Settings) -> hijax.Entry:
@@ -24,7 +51,7 @@ def read(layer: Layer, settings: Settings) -> hijax.Entry:
             "nf4 and fp4. Use a 4-bit copy of the model, or quantize the original."
         )
     state = _state(layer)
-    shape, block = state.sizes("shape", 2), state.size("blocksize")
+    shape, block = state.shape, state.blocksize
     count = math.prod(shape)
     packed = layer.take(".weight", ["uint8", *FLOATS], [None, 1])
     if packed.nbytes != cover(count, 2):
@@ -34,33 +61,34 @@ def read(layer: Layer, settings: Settings) -> hijax.Entry:
     options: dict[str, Any] = {
         "inputs": shape[1],
         "block": block,
-        "dtype": jnp.dtype(state.choice("dtype", FLOATS)),
+        "dtype": jnp.dtype(state.dtype),
         "levels": _table(layer, ".weight.quant_map", 16),
     }
-    nested = "nested_blocksize" in state.values
+    nested = isinstance(state, _NestedState)
     absmax = layer.take(".weight.absmax", ["uint8" if nested else "float32"], [cover(count, block)])
     parts = [
         Part(packed, 0, Fraction(shape[1], 2 * spec(packed).dtype.itemsize)),
         Part(absmax, 0, Fraction(shape[1], block)),
     ]
-    if nested:
-        run = state.size("nested_blocksize")
+    if isinstance(state, _NestedState):
+        run = state.nested_blocksize
         outer = layer.take(".weight.nested_absmax", ["float32"], [cover(spec(absmax).size, run)])
         parts.append(Part(outer, 0, Fraction(shape[1], block * run)))
         table = _table(layer, ".weight.nested_quant_map", 256)
-        offset = np.float32(state.get("nested_offset", float))
+        offset = np.float32(state.nested_offset)
         parts.append(constant(np.asarray(offset), 0))
         options |= {"run": run, "nested_levels": table}
     return assemble(_build, parts, **options)
 
 
-def _state(layer: Layer) -> Settings:
+def _state(layer: Layer) -> _State:
+    tensor = f"the tensor {layer.name + layer.marker!r}"
+    data = layer.take(layer.marker, ["uint8"], [None]).read().tobytes()
     try:
-        return Settings(
-            dict(json.loads(layer.take(layer.marker, ["uint8"], [None]).read().tobytes()))
-        )
-    except (TypeError, UnicodeError, json.JSONDecodeError, RecursionError):
-        layer.refuse(f"the tensor {layer.name + layer.marker!r} does not hold a JSON object")
+        values = dict(json.loads(data))
+    except (TypeError, ValueError, RecursionError):
+        layer.refuse(f"{tensor} does not hold a JSON object")
+    return (_NestedState if "nested_blocksize" in values else _State).read(Section(values, tensor))
 
 
 def _table(layer: Layer, suffix: str, size: int) -> tuple[float, ...]:

@@ -1,78 +1,146 @@
 """compressed-tensors, whose config gives each group of layers a format and a layout of scales."""
 
+import functools
 from fractions import Fraction
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
 import jax.numpy as jnp
 import numpy as np
+import pydantic
 
 import hijax
 from hijax_hub import _bits
 from hijax_hub._assembly import Part, assemble, spec
-from hijax_hub._schemes import grouped
-from hijax_hub._schemes.layer import FLOATS, FP8, Layer, Settings, cover, is_embedding, matches
+from hijax_hub._described import ANY_CASE, Closed, Described, Fault
+from hijax_hub._patterns import Patterns, compiled
+from hijax_hub._schemes import grouped, makers
+from hijax_hub._schemes.layer import FLOATS, FP8, Block, Layer, cover, is_embedding
 from hijax_qarray import from_codes
 
-MARKERS = [".weight_scale"]
+MARKERS = {".weight_scale": ".weight"}
 Blocks = tuple[int | None, int | None]
+_Format = Literal[
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "nvfp4-pack-quantized",
+    "mixed-precision",
+    "dense",
+]
+_Strategy = Literal["tensor", "channel", "group", "tensor_group", "block"]
+
+
+class _Weights(Closed):
+    harmless = "dynamic actorder observer observer_kwargs scale_dtype zp_dtype"
+
+    num_bits: Literal[2, 3, 4, 5, 6, 7, 8] = 8
+    type: Annotated[Literal["int", "float"], ANY_CASE] = "int"
+    symmetric: bool = True
+    group_size: grouped.GroupSize | None = None
+    strategy: Annotated[_Strategy, ANY_CASE] | None = None
+    block_structure: Block | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _whole(self) -> Self:
+        if self.strategy == "block" and self.block_structure is None:
+            raise Fault("block_structure", "the strategy 'block' needs it")
+        if self.strategy in ("group", "tensor_group") and self.group_size is None:
+            raise Fault("group_size", f"the strategy {self.strategy!r} needs it")
+        return self
+
+
+def _target(text: str) -> str:
+    if text.startswith("re:"):
+        compiled(text.removeprefix("re:"))
+    return text
+
+
+class _Group(Closed):
+    harmless = "input_activations output_activations"
+
+    targets: list[Annotated[str, pydantic.AfterValidator(_target)]]
+    weights: _Weights | None = None
+    format: _Format | None = None
+
+
+class _Sparsity(Described):
+    format: Literal["dense"] = "dense"
+
+
+class Settings(Closed):
+    harmless = f"""
+        {makers.AUTO_ROUND} version quantization_status global_compression_ratio ignore dequantize
+        kv_cache_scheme run_compressed use_optimized_inference
+    """
+
+    config_groups: dict[str, _Group] = pydantic.Field(default_factory=dict)
+    format: _Format = "dense"
+    sparsity_config: _Sparsity | None = None
+    # Its groups are rotations, which the activations would need too.
+    transform_config: Closed | None = None
+
+    @functools.cached_property
+    def targets(self) -> dict[str, _Group]:
+        groups = [group for group in self.config_groups.values() if group.weights]
+        return {target: group for group in groups for target in group.targets}
+
+    @functools.cached_property
+    def patterns(self) -> tuple[Patterns, list[str]]:
+        targets = sorted(target for target in self.targets if target.startswith("re:"))
+        return Patterns(target.removeprefix("re:") for target in targets), targets
+
+    def group_of(self, name: str) -> _Group | None:
+        """The group that targets a layer: by its name, by a pattern, or else by its class."""
+        if name in self.targets:
+            return self.targets[name]
+        patterns, targets = self.patterns
+        if (found := patterns.first(name)) is not None:
+            return self.targets[targets[found]]
+        groups = [group for group in self.config_groups.values() if group.weights]
+        kind = "Embedding" if is_embedding(name) else "Linear"
+        return self.targets.get(kind, groups[0] if len(groups) == 1 else None)
 
 
 def read(layer: Layer, settings: Settings) -> hijax.Entry | None:
-    if Settings(settings.get("transform_config", dict, {})).values.get("config_groups"):
-        raise ValueError(
-            "its config has a transform_config, whose rotations hijax-hub cannot apply. Use a copy "
-            "of the model that was quantized without transforms."
-        )
-    Settings(settings.get("sparsity_config", dict, {})).choice("format", ["dense"], "dense")
     if ".weight" in layer and spec(layer.peek(".weight")).dtype.name in FLOATS:
         return None  # Its scales have been chosen, but it was saved uncompressed.
-    scheme = _scheme(layer, settings)
-    own = scheme if scheme.values.get("format") else settings
-    reader = _FORMATS[own.choice("format", _FORMATS)]
-    return reader(layer, Settings(scheme.get("weights", dict)))
+    if (group := settings.group_of(layer.name)) is None or group.weights is None:
+        layer.refuse("the weight is quantized, but none of config.json's config_groups targets it")
+    if (format := group.format or settings.format) not in _FORMATS:
+        layer.refuse(f"the weight is quantized, but config.json gives it the format {format!r}")
+    return _FORMATS[format](layer, group.weights)
 
 
-def _scheme(layer: Layer, settings: Settings) -> Settings:
-    """The group that targets a layer: by its name, by a pattern, or else by its class."""
-    groups = Settings(settings.get("config_groups", dict))
-    schemes = [Settings(groups.get(key, dict)) for key in groups.values]
-    schemes = [scheme for scheme in schemes if scheme.values.get("weights")]
-    targets = {str(target): scheme for scheme in schemes for target in scheme.get("targets", list)}
-    if layer.name in targets:
-        return targets[layer.name]
-    for target in sorted(targets):
-        if target.startswith("re:") and matches(target.removeprefix("re:"), layer.name):
-            return targets[target]
-    if (kind := "Embedding" if is_embedding(layer.name) else "Linear") in targets:
-        return targets[kind]
-    if len(schemes) != 1:
-        layer.refuse("the weight is quantized, but none of the config_groups targets it")
-    return schemes[0]
+def _require(layer: Layer, args: _Weights, **allowed: tuple[object, ...]) -> None:
+    for key, options in allowed.items():
+        if (value := getattr(args, key)) not in options:
+            layer.refuse(f"config.json has {key}={value!r}, which its format cannot hold")
 
 
 def _scales(
-    layer: Layer, args: Settings, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS
+    layer: Layer, args: _Weights, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS
 ) -> tuple[hijax.Entry, Blocks]:
     """The scales, and how many rows and columns share each."""
-    (outputs, inputs), size = shape, args.get("group_size", int, 0)
-    implied = "group" if size > 0 else "channel" if size < 0 else "tensor"
-    strategy = args.choice(
-        "strategy", ("tensor", "channel", "group", "tensor_group", "block"), implied
-    )
+    outputs, inputs = shape
+    strategy = args.strategy or ("group" if args.group_size else "tensor")
     if strategy == "tensor":
         single = [1] * spec(layer.peek(".weight_scale")).ndim
         return layer.take(".weight_scale", dtypes, single), (None, None)
-    if strategy == "block":
-        height, width = args.sizes("block_structure", 2)
+    if strategy == "block" and args.block_structure:
+        height, width = args.block_structure
     else:
-        height, width = 1, inputs if strategy == "channel" else args.group("group_size", inputs)
+        size = -1 if strategy == "channel" else args.group_size or -1
+        height, width = 1, grouped.group_of(size, inputs)
     sizes = [cover(outputs, height), cover(inputs, width)]
     return layer.take(".weight_scale", dtypes, sizes), (height, width)
 
 
-def _packed_integers(layer: Layer, args: Settings) -> hijax.Entry:
-    args.choice("type", ["int"], "int")
-    bits = args.choice("num_bits", range(2, 9), 8)
+def _packed_integers(layer: Layer, args: _Weights) -> hijax.Entry:
+    _require(layer, args, type=("int",))
+    bits = args.num_bits
     outputs, inputs = layer.take(".weight_shape", ["int32", "int64"], [2]).read().tolist()
     packed = layer.take(".weight_packed", ["int32"], [outputs, _bits.words(inputs, bits)])
     scales, (height, group) = _scales(layer, args, (outputs, inputs))
@@ -81,7 +149,7 @@ def _packed_integers(layer: Layer, args: Settings) -> hijax.Entry:
         blocks = height, group
         return assemble(_blocked, parts, at_once=True, bits=bits, inputs=inputs, blocks=blocks)
     parts = [Part(packed), Part(scales)]
-    symmetric = args.get("symmetric", bool, True)
+    symmetric = args.symmetric
     if symmetric:
         _no_zeros(layer)
     else:
@@ -103,8 +171,8 @@ def _no_zeros(layer: Layer) -> None:
         del layer.tensors[f"{layer.name}.weight_zero_point"]
 
 
-def _plain_zeros(layer: Layer, args: Settings, scales: hijax.Entry) -> list[Part]:
-    if not args.get("symmetric", bool, True):
+def _plain_zeros(layer: Layer, args: _Weights, scales: hijax.Entry) -> list[Part]:
+    if not args.symmetric:
         return [Part(layer.take(".weight_zero_point", ["int8"], spec(scales).shape))]
     _no_zeros(layer)
     return []
@@ -132,10 +200,11 @@ def _blocked(packed: np.ndarray, *rest: np.ndarray, bits: int, inputs: int, bloc
     return _scaled(codes, *rest, format=f"int{bits}", blocks=blocks)
 
 
-def _bytes(layer: Layer, args: Settings) -> hijax.Entry:
+def _bytes(layer: Layer, args: _Weights) -> hijax.Entry:
     """One code in each byte: an integer, or an 8-bit float."""
-    is_float = args.choice("type", ["int", "float"], "int") == "float"
-    bits = args.choice("num_bits", [8] if is_float else range(2, 9), 8)
+    is_float, bits = args.type == "float", args.num_bits
+    if is_float:
+        _require(layer, args, num_bits=(8,))
     weight = layer.take(".weight", FP8 if is_float else ["int8"], [None, None])
     scales, blocks = _scales(layer, args, spec(weight).shape)
     if ".weight_g_idx" in layer:
@@ -166,12 +235,11 @@ def _scaled(
     )
 
 
-def _microscaled(layer: Layer, args: Settings) -> hijax.Entry:
+def _microscaled(layer: Layer, args: _Weights) -> hijax.Entry:
     """MXFP4, MXFP8 and NVFP4: small floats, whose scales are 8-bit floats too."""
-    args.choice("type", ["float"])
-    args.choice("symmetric", [True], True)
-    bits = args.choice("num_bits", [4, 8])
-    group = args.choice("group_size", [16, 32] if bits == 4 else [32])
+    bits, group = args.num_bits, args.group_size
+    groups = (16, 32) if bits == 4 else (32,)
+    _require(layer, args, type=("float",), symmetric=(True,), num_bits=(4, 8), group_size=groups)
     suffix, dtype = (".weight_packed", "uint8") if bits == 4 else (".weight", "float8_e4m3fn")
     packed = layer.take(suffix, [dtype], [None, None])
     outputs, width = spec(packed).shape

@@ -1,8 +1,9 @@
 """Integers in groups, as GPTQ, AWQ and compressed-tensors all hold them once unpacked."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import pydantic
 
 import hijax
 from hijax_hub import _bits
@@ -10,6 +11,20 @@ from hijax_hub._assembly import Part, constant
 from hijax_hub._permuted import Permuted
 from hijax_hub._schemes.layer import Layer
 from hijax_qarray import from_codes
+
+
+def _group(size: int) -> int:
+    if size < 1 and size != -1:
+        raise ValueError("it must be positive, or -1 for a whole row")
+    return size
+
+
+GroupSize = Annotated[int, pydantic.AfterValidator(_group)]
+
+
+def group_of(size: int, inputs: int) -> int:
+    """How many of a row's inputs share a scale."""
+    return inputs if size == -1 else min(size, inputs)
 
 
 def weight(

@@ -1,92 +1,34 @@
-"""A quantized layer's tensors and settings, each checked as it is taken."""
+"""A quantized layer's tensors, each checked as it is taken."""
 
 import dataclasses
 import re
 from collections.abc import Collection, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Annotated, NoReturn
 
-import jax.numpy as jnp
 import numpy as np
+import pydantic
 
 import hijax
 from hijax_hub._assembly import spec
-from hijax_hub._files import Json
+from hijax_hub._described import Size
 
-T = TypeVar("T")
 FLOATS = ("float16", "bfloat16", "float32")
 FP8 = {"float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """A JSON object of a config. A null counts as absent."""
-
-    values: Json
-
-    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """The setting, which is required if there is no default."""
-        value = self.values.get(key)
-        if value is None and default is not None:
-            return default
-        if isinstance(value, bool) != (kind is bool) or not isinstance(value, kind):
-            raise ValueError(
-                f"its config must give {key} as {kind.__name__}, but has {value!r}. Restore the "
-                "config that came with the weights."
-            )
-        return value
-
-    def choice(self, key: str, allowed: Collection[T], default: T | None = None) -> T:
-        """The setting, which must be one of those that hijax-hub can read."""
-        found = self.values.get(key)
-        value = default if found is None else found.lower() if isinstance(found, str) else found
-        for option in allowed:
-            if option == value:
-                return option
-        raise ValueError(
-            f"its config has {key}={found!r}, and hijax-hub reads only {key} of "
-            f"{', '.join(map(repr, allowed))}. Use a copy of the model that is quantized so."
-        )
-
-    def size(self, key: str, default: int | None = None) -> int:
-        if (value := self.get(key, int, default)) < 1:
-            raise ValueError(f"its config has {key}={value}, which must be positive. Correct it.")
-        return value
-
-    def number(self, key: str) -> float:
-        return float(self.get(key, int if type(self.values.get(key)) is int else float))
-
-    def sizes(self, key: str, count: int) -> tuple[int, ...]:
-        found = self.get(key, list)
-        if len(found) != count or not all(type(n) is int and n > 0 for n in found):
-            raise ValueError(f"its config has {key}={found}, not {count} sizes. Correct it.")
-        return tuple(found)
-
-    def group(self, key: str, inputs: int) -> int:
-        """How many inputs share a scale. -1 means all of them."""
-        return inputs if self.values.get(key) == -1 else min(self.size(key), inputs)
-
-    def updated(self, changes: Any) -> "Settings":
-        return Settings(self.values | changes) if isinstance(changes, dict) else self
-
-
-def matches(pattern: str, name: str) -> bool:
-    """Whether a regular expression from a config matches the start of a name."""
-    try:
-        return re.match(pattern, name) is not None
-    except re.error as error:
-        raise ValueError(
-            f"its config has the bad pattern {pattern!r} ({error}). Correct it."
-        ) from None
+# How many rows and columns share a scale.
+Block = Annotated[list[Size], pydantic.Field(min_length=2, max_length=2)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """The tensors whose names start with `name`. Taking one removes it from `tensors`."""
+    """The tensors whose names start with `name`. Taking one removes it from `tensors`.
+
+    `dtype` is the model's own, for schemes whose scales do not tell it.
+    """
 
     name: str
     marker: str
     tensors: dict[str, hijax.Entry]
-    config: Json
+    dtype: np.dtype
 
     def __contains__(self, suffix: str) -> bool:
         return self.name + suffix in self.tensors
@@ -116,13 +58,6 @@ class Layer:
         raise ValueError(
             f"{reason}. Check that the config and every shard come from the same download."
         )
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The model's own dtype, for schemes whose scales do not tell it."""
-        settings = Settings(self.config).updated(self.config.get("text_config")).values
-        name = settings.get("dtype") or settings.get("torch_dtype")
-        return jnp.dtype(name if name in FLOATS else "bfloat16")
 
 
 def is_embedding(name: str) -> bool:

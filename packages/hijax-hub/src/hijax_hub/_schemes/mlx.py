@@ -1,24 +1,56 @@
 """MLX: `weight` packed along the inputs, with `scales` and, in its affine mode, `biases`."""
 
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
+import pydantic
 
 import hijax
 from hijax_hub import _bits
 from hijax_hub._assembly import Part, assemble, spec
-from hijax_hub._schemes.layer import FLOATS, Layer, Settings
+from hijax_hub._described import Closed, Described, Fault, Size
+from hijax_hub._schemes.layer import FLOATS, Layer
 from hijax_qarray import from_codes
 
-MARKERS = [".scales"]
-_MODES = {"affine": (2, 3, 4, 5, 6, 8), "mxfp4": (4,), "mxfp8": (8,), "nvfp4": (4,)}
+MARKERS = {".scales": ".weight"}
+_Mode = Literal["affine", "mxfp4", "mxfp8", "nvfp4"]
+_Bits = Literal[2, 3, 4, 5, 6, 8]
+_BITS_OF_FLOATS = {"mxfp4": 4, "mxfp8": 8, "nvfp4": 4}
+
+
+class _Own(Closed):
+    """One layer's settings. It takes the model's sizes, but not its mode."""
+
+    mode: _Mode = "affine"
+    bits: _Bits | None = None
+    group_size: Size | None = None
+
+
+class Settings(Described):
+    """Every other key is a layer's name, with its settings or with whether it is quantized."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, _Own | bool] = pydantic.Field(init=False)
+
+    quant_method: str = "mlx"
+    mode: _Mode = "affine"
+    bits: _Bits
+    group_size: Size
+
+    @pydantic.model_validator(mode="after")
+    def _names_layers(self) -> Self:
+        for key, value in self.__pydantic_extra__.items():
+            if value is True and "." not in key and key != "lm_head":
+                raise Fault(key, "it is no layer, and may change the numbers")
+        return self
 
 
 def read(layer: Layer, settings: Settings) -> hijax.Entry:
-    if isinstance(own := settings.values.get(layer.name), dict):
-        settings = settings.updated({"mode": "affine"} | own)
-    mode = settings.choice("mode", _MODES, "affine")
-    bits, group = settings.choice("bits", _MODES[mode]), settings.size("group_size")
+    if not isinstance(own := settings.__pydantic_extra__.get(layer.name), _Own):
+        own = _Own(mode=settings.mode)
+    mode, bits, group = own.mode, own.bits or settings.bits, own.group_size or settings.group_size
+    if _BITS_OF_FLOATS.get(mode, bits) != bits:
+        layer.refuse(f"config.json has mode={mode!r} with bits={bits}, which MLX does not have")
     if ".global_scale" in layer:
         raise ValueError(
             "there is a global_scale, which hijax-hub does not read from MLX. "

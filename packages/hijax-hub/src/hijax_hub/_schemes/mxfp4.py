@@ -7,10 +7,15 @@ import numpy as np
 import hijax
 from hijax_hub import _bits
 from hijax_hub._assembly import Part, assemble, spec
-from hijax_hub._schemes.layer import Layer, Settings
+from hijax_hub._described import Closed
+from hijax_hub._schemes.layer import Layer
 from hijax_qarray import from_codes
 
-MARKERS = ["_blocks", ".blocks"]
+MARKERS = {"_blocks": ".weight", ".blocks": ".weight"}
+
+
+class Settings(Closed):
+    harmless = "quant_method modules_to_not_convert dequantize"
 
 
 def read(layer: Layer, settings: Settings) -> hijax.Entry:
