@@ -59,7 +59,7 @@ def test_filter_jit_of_a_method():
             return self.weight @ x
 
     q = quantize(jnp.outer(X, X))
-    close(Layer(q)(X), np.asarray(q) @ X)
+    close(Layer(q)(X), hijax.materialize(q) @ X)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import helpers
 import hijax
 from hijax_qarray import dequantize, matmul_q, quantize
 
@@ -177,7 +178,7 @@ def scaled_head(q, scale=1.0, rows=8):
     "wrap", [lambda f: f, lambda f: lambda *a, **k: jax.jit(lambda: f(*a, **k))()]
 )
 def test_a_negative_static_number_counts_from_the_last_parameter(wrap):
-    f, dense = wrap(hijax.jit(scaled_head, static_argnums=-1)), np.asarray(weight())
+    f, dense = wrap(hijax.jit(scaled_head, static_argnums=-1)), helpers.wide(weight())
     close(f(weight(), 2.0, 3), 2 * dense[:3].sum())
     close(f(weight(), rows=3), dense[:3].sum())
     close(f(weight(), jnp.float32(2), rows=3), 2 * dense[:3].sum())
@@ -215,12 +216,12 @@ def test_out_shardings_follow_a_change_of_configuration(nested):
 
 
 def test_in_shardings_of_none_allows_keywords():
-    close(hijax.jit(scaled_head, in_shardings=None)(q=weight()), np.asarray(weight()).sum())
+    close(hijax.jit(scaled_head, in_shardings=None)(q=weight()), helpers.wide(weight()).sum())
 
 
 def test_options_that_are_iterators_or_name_nothing():
     f = hijax.jit(scaled_head, static_argnames=iter(["rows"]))
-    close(f(weight(), rows=1), np.asarray(weight())[0].sum())
+    close(f(weight(), rows=1), helpers.wide(weight())[0].sum())
     with pytest.raises(ValueError, match="does not take these args|invalid argnames"):
         hijax.jit(scaled_head, static_argnames="columns")
 
@@ -228,7 +229,7 @@ def test_options_that_are_iterators_or_name_nothing():
 def test_a_type_by_keyword_ahead_of_time():
     f, ty = hijax.jit(scaled_head, static_argnames="rows"), jax.typeof(weight())
     assert f.eval_shape(q=ty, rows=2).shape == ()
-    close(f.lower(q=ty, rows=2).compile()(q=weight()), np.asarray(weight())[:2].sum())
+    close(f.lower(q=ty, rows=2).compile()(q=weight()), helpers.wide(weight())[:2].sum())
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda f: pickle.loads(pickle.dumps(f))])
@@ -253,6 +254,6 @@ def test_a_ref_beside_another_hi_value(options):
 
     ref, rows = jax.new_ref(weight()), weight(100)
     found = hijax.jit(write, **options)(ref, rows)
-    close(np.asarray(ref[...]), [*np.asarray(rows)[2:4], *np.asarray(weight())[2:]])
-    close(np.asarray(found["rows"]), 2 * np.asarray(rows))
-    close(found["sum"], np.asarray(rows).sum(0))
+    close(helpers.wide(ref[...]), [*helpers.wide(rows)[2:4], *helpers.wide(weight())[2:]])
+    close(helpers.wide(found["rows"]), 2 * helpers.wide(rows))
+    close(found["sum"], helpers.wide(rows).sum(0))

@@ -185,7 +185,7 @@ LIMITS = {
     in_shardings: None if JAX < (0, 11) else NotImplementedError,
     out_shardings: None if JAX < (0, 11) else NotImplementedError,
     put: AttributeError if JAX < (0, 11) else NotImplementedError,
-    fetched: AssertionError,
+    fetched: hijax.MaterializationError,
     resharded: AssertionError if JAX < (0, 12) else None,
     constrained: NotImplementedError,
     plain_spec: TypeError,

@@ -214,13 +214,12 @@ def test_unlift_gives_the_value_behind_an_array(q):
         assert isinstance(jax.typeof(hijax.unlift(q)), QArray.Type)
         assert hijax.unlift(q, Rank1) is q
 
-        def row(_, x):
-            assert hijax.unlift(x) is x and isinstance(
-                jax.typeof(hijax.unlift(x, QArray)), QArray.Type
-            )
-            return (), dequantize(hijax.unlift(x, QArray))
+        def row(x):
+            assert isinstance(jax.typeof(hijax.unlift(x, QArray)), QArray.Type)
+            return dequantize(x)
 
-        return jax.lax.scan(row, (), q)[1]
+        jax.lax.map(lambda x: 1 / (hijax.unlift(x, QArray) is x), q)  # A loop hides the value.
+        return jax.vmap(row)(q)
 
     assert_array_equal(hijax.lift(model)(q), dequantize(q))
 

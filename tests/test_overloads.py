@@ -160,10 +160,10 @@ def test_any_type_moves_along_its_batch_axes(name):
     assert all(map(is_hi, jax.tree.leaves(agrees(f, a, b))))
 
 
-@pytest.mark.parametrize("name", sorted(ON_BATCH_AXES.keys() - {"reverse"}))
-def test_plain_lift_still_returns_arrays_for_a_type_without_rules(name):
-    shapes = jax.eval_shape(hijax.lift(ON_BATCH_AXES[name]), rows(4, 3, 5), rows(4, 3, 5))
-    assert all(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(shapes))
+@pytest.mark.parametrize("name", ON_BATCH_AXES)
+def test_strict_changes_no_type(name):
+    f, a = ON_BATCH_AXES[name], rows(4, 3, 5)
+    assert jax.eval_shape(hijax.lift(f), a, a) == jax.eval_shape(hijax.lift(f, strict=True), a, a)
 
 
 def test_repeated_writes_take_one_whole_value():
@@ -243,17 +243,6 @@ def test_a_function_of_the_same_name_is_not_the_target():
         return a @ b
 
     agrees(solve, positive(), normal(4))
-
-
-def test_a_target_that_lift_cannot_see_warns():
-    @hijax.hitype("...", tangent="self")
-    class Box:
-        x: jax.Array = hijax.component("...")
-        materialize = lambda self: self.x
-
-    hijax.overload(Box, lambda x: jnp.sin(x) + 1)(lambda x: x)
-    with pytest.warns(UserWarning, match="cannot see calls"):
-        hijax.lift(jnp.sin)(Box(jnp.ones(2)))
 
 
 @pytest.mark.parametrize(
@@ -378,10 +367,10 @@ def test_a_window_is_no_lookup_of_rows():
         hijax.lift(lambda w: jnp.sin(window(w)), strict=True)(q)
 
 
-def test_plain_lift_returns_an_array_from_a_shard_map_of_a_type_without_rules():
+def test_a_type_without_rules_comes_out_of_a_shard_map():
     mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
     f = jax.shard_map(lambda a: a[::-1], mesh=mesh, in_specs=P("i"), out_specs=P("i"))
-    assert not is_hi(hijax.lift(f)(rows(4, 3))) and is_hi(agrees(f, rows(4, 3)))
+    assert is_hi(hijax.lift(f)(rows(4, 3))) and is_hi(agrees(f, rows(4, 3)))
 
 
 CONTROL = {
@@ -557,7 +546,7 @@ class Trace(hijax.HiPrim):
         (lambda a: hijax.unpack(a), lambda d: d),
         (lambda a: hijax.to_arrays(a[::-1]).components, lambda d: d[::-1]),
         (jax.vmap(logdet), lambda d: np.log(d).sum(1)),
-        (lambda a: lax.scan(lambda c, a: (c, logdet(a)), (), a)[1], lambda d: np.log(d).sum(1)),
+        (lambda a: hijax.map(logdet, hijax.unlift(a)), lambda d: np.log(d).sum(1)),
     ],
 )
 def test_a_types_own_functions_take_what_stands_in_for_it(f, of_entries):
@@ -574,9 +563,10 @@ def test_gradients_and_long_form_primitives_on_stand_ins():
     close(hijax.lift(lambda q: matmul_q(x, q[0].T))(q), x @ hijax.materialize(q)[0].T)
 
 
-def test_an_array_that_stands_in_for_nothing_is_an_error():
-    with pytest.raises(TypeError, match="stands in for no such value"):
-        hijax.lift(lambda a: logdet(jnp.sin(a)))(positive())
+@pytest.mark.parametrize("f", [lambda a: logdet(jnp.sin(a[0])), lambda a: lax.map(logdet, a)])
+def test_an_array_that_stands_in_for_nothing_is_an_error(f):
+    with pytest.raises(AttributeError, match="give the loop hijax.unlift of the value"):
+        hijax.lift(f)(Diagonal(normal(2, 4)))
 
 
 def test_a_type_that_is_not_implicit():
@@ -649,7 +639,7 @@ def test_what_a_primitive_does_inside_is_its_own_affair():
 def test_rows_of_a_table_are_legal_and_matrices_are_not():
     table, stack = rows(6, 5), Diagonal(normal(4, 3))
     found = agrees(lambda t: jnp.sin(t[jnp.arange(12).reshape(3, 4) % 6]) + t[2][None, None], table)
-    assert not is_hi(found) and not is_hi(hijax.lift(lambda t: t[I], strict=True)(table))
+    assert not is_hi(found) and is_hi(hijax.lift(lambda t: t[I], strict=True)(table))
     assert isinstance(hijax.lift(lambda s: s[I], strict=True)(stack), Diagonal)
     with pytest.raises(hijax.MaterializationError, match="`sin`"):
         hijax.lift(lambda s: jnp.sin(s[I]), strict=True)(stack)
@@ -670,8 +660,8 @@ def test_an_expert_out_of_bounds_gives_no_other_a_derivative(make):
     agrees(lambda w: jnp.where((i < 3)[:, None], products(w), 0), make(), strict=False)
 
 
-@pytest.mark.parametrize(("name", "expected"), [("early", 7), ("zealous", 4)])
-def test_a_types_rules_take_the_turn_of_its_plugin(name, expected):
+@pytest.mark.parametrize("name", ["early", "zealous"])
+def test_a_hook_is_asked_before_a_types_own_rules(name):
     class Hooks:
         @hijax.hookimpl
         def hijax_overload(self, operation, operand_types):
@@ -679,32 +669,9 @@ def test_a_types_rules_take_the_turn_of_its_plugin(name, expected):
 
     hijax.register_plugin(Hooks(), name)
     try:
-        assert quantize(jnp.ones(4)) @ jnp.ones(4) == pytest.approx(expected)
+        assert quantize(jnp.ones(4)) @ jnp.ones(4) == 7
     finally:
         hijax.unregister_plugin(name)
-
-
-def test_a_hook_that_takes_any_record_is_asked_only_the_first_eight():
-    @hijax.hitype("... n", tangent="self")
-    class Half:
-        twice: jax.Array = hijax.component("... n")
-        materialize = lambda self: self.twice / 2
-
-    class Hooks:
-        @hijax.hookimpl
-        def hijax_overload(self, operation, operand_types):
-            if isinstance(operand_types[0], Half.Type) and not isinstance(
-                operation, ops.Dot | ops.Add
-            ):
-                return lambda h, *rest: hijax.pack(Half, operation(*hijax.unpack(h), *rest))
-
-    hijax.register_plugin(Hooks(), "half")
-    try:
-        h = Half(normal(4))
-        assert isinstance(3 * h, Half)
-        close(hijax.lift(jnp.exp)(h), jnp.exp(h.twice / 2))
-    finally:
-        hijax.unregister_plugin("half")
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ EXPRESSIONS = [
     lambda a: a.reshape(2, 10).sum(axis=0),
     lambda a: jnp.tanh(a),
     lambda a: (a == 0) & (a >= 0),
-    lambda a: jnp.stack(list(a)),
+    lambda a: jnp.stack(hijax.materialize(list(a))),
     lambda a: -abs(a).astype(jnp.float16),
 ]
 
@@ -135,12 +135,12 @@ EXPRESSIONS = [
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_values_and_tracers_act_as_arrays(expression, wrap):
     a = one_hot(*sparse(jax.random.key(0)), n=5)
-    close(wrap(expression)(a), expression(jnp.asarray(np.asarray(a))))
+    close(hijax.materialize(wrap(expression)(a)), expression(hijax.materialize(a)))
 
 
 def test_methods_and_static_fields_work_on_tracers():
     a = one_hot(*sparse(jax.random.key(0)), n=5)
-    close(jax.jit(lambda a: a.doubled() * a.n)(a), 10 * np.asarray(a))
+    close(hijax.materialize(jax.jit(lambda a: a.doubled() * a.n)(a)), 10 * hijax.materialize(a))
 
 
 def test_batch_axes_can_be_mapped_sliced_and_moved():

@@ -156,9 +156,8 @@ def test_equinox_serialisation_needs_to_arrays(tmp_path):
     eqx.tree_serialise_leaves(file, hijax.to_arrays(model))
     loaded = eqx.tree_deserialise_leaves(file, hijax.to_arrays(template))
     assert_same(hijax.from_arrays(loaded), model)
-    eqx.tree_serialise_leaves(file, model)
     with pytest.raises(RuntimeError, match="Error at leaf with path.*weight"):
-        eqx.tree_deserialise_leaves(file, template)
+        eqx.tree_serialise_leaves(file, model)
     eqx.tree_serialise_leaves(file, make_tup(jnp.ones(2)))
     assert eqx.tree_deserialise_leaves(file, make_tup(jnp.zeros(2)))[0].tolist() == [0, 0]
 

@@ -76,7 +76,8 @@ def test_a_gradient_with_integers_is_a_value_like_any_other():
     expected = jnp.zeros(7).at[PLACES].set(3 * X[PLACES])
     close(hijax.materialize(gradient), expected)
     close(hijax.materialize(doubled(gradient)), 2 * expected)
-    close(SPIKES - 0.1 * gradient, hijax.materialize(hijax.apply_tangent(SPIKES, gradient, -0.1)))
+    dense = hijax.materialize(SPIKES) - 0.1 * hijax.materialize(gradient)
+    close(dense, hijax.materialize(hijax.apply_tangent(SPIKES, gradient, -0.1)))
 
 
 def test_each_member_of_a_batch_keeps_its_own_integers():

@@ -9,7 +9,7 @@ from hijax._define.bases import HiArray, HiValue
 from hijax._define.hitype import component, hitype
 from hijax._define.overload import overload, overloads_of
 from hijax._define.primitive import primitive
-from hijax._errors import MaterializationError, PluginConflictError, PluginWarning
+from hijax._errors import DenseWarning, MaterializationError, PluginConflictError, PluginWarning
 from hijax._jax import tracing as _tracing
 from hijax._jax import values as _values
 from hijax._jax.values import (
@@ -29,6 +29,7 @@ from hijax._jax.values import (
     is_undefined_primal,
 )
 from hijax._jit.jitted import jit
+from hijax._jit.lifting import lifting
 from hijax._lift.explain import explain, explanation
 from hijax._lift.lift import lift
 from hijax._plugins import manager as _manager
@@ -104,6 +105,7 @@ __all__ = [
     "AbstractRef",
     "AbstractValue",
     "Contents",
+    "DenseWarning",
     "DerivedType",
     "Entry",
     "GradAccum",
@@ -157,6 +159,7 @@ __all__ = [
     "jit",
     "jvp_from_lin",
     "lift",
+    "lifting",
     "linearize_from_jvp",
     "load",
     "map_selected",

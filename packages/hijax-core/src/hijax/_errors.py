@@ -7,12 +7,16 @@ class PluginWarning(UserWarning):
     """An installed plugin could not be loaded, and is left out."""
 
 
+class DenseWarning(UserWarning):
+    """Plain JAX built the dense array of a large hi value, which `lift` might have spared."""
+
+
 class PluginConflictError(RuntimeError):
     """Two packages claim the same class, name or rule."""
 
 
 class MaterializationError(TypeError):
-    """An operation needed a hi value's array, which `strict=True` or `implicit=False` forbids."""
+    """An operation needed a hi value's array, which nobody asked for, or `strict=True` forbids."""
 
 
 class UnreadableComponentError(AttributeError):

@@ -83,7 +83,7 @@ product.defjvps(
 )
 
 
-@hijax.overload(Permuted, operations.Dot)
+@hijax.overload(Permuted, operations.Dot, traced=True)
 def _dot(dot: operations.Dot, *operands: Any) -> jax.Array | None:
     types = [jax.typeof(operand) for operand in operands]
     side = 0 if isinstance(types[0], PermutedTy) else 1

@@ -12,9 +12,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import hijax
-from hijax.operations import Dot, Operation
+from hijax.operations import Dot
 from hijax_rank1._ranges import widest, working_dtype
-from hijax_rank1._types import explicit_sharding, is_returned_dense
+from hijax_rank1._types import explicit_sharding
 
 
 class LoRATy(hijax.DerivedType):
@@ -26,9 +26,6 @@ class LoRATy(hijax.DerivedType):
         base, left, right = self.components
         batch, split = left.ndim + right.ndim - 2 - base.ndim, left.ndim - 1
         return range(batch), range(batch, split), range(split, base.ndim)
-
-    def returns_array(self, operation: Operation) -> bool:
-        return is_returned_dense(operation)
 
     def describe(self) -> hijax.Layout:
         base, left, right = self.components

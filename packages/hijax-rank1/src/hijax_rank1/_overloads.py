@@ -21,8 +21,8 @@ from hijax_rank1._types import MatrixTy, is_factored, is_sharded
 
 Result: TypeAlias = Structured | jax.Array | NotImplementedType
 
-structured = functools.partial(hijax.overload, MatrixTy)
-shifted = functools.partial(hijax.overload, Shifted)
+structured = functools.partial(hijax.overload, MatrixTy, traced=True)
+shifted = functools.partial(hijax.overload, Shifted, traced=True)
 
 
 def _is_split(*operands: Operand) -> bool:

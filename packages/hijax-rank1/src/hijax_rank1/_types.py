@@ -14,17 +14,8 @@ import hijax
 from hijax import operations
 
 
-def is_returned_dense(operation: operations.Operation) -> bool:
-    """Whether the result of an operation leaves plain `lift` and the operators as an array."""
-    kept = operations.Dot, operations.Transpose, operations.Cast, operations.Slice, operations.Take
-    return not isinstance(operation, (*kept, operations.Scale, operations.Add))
-
-
 class MatrixTy(hijax.DerivedType):
     """What the types with dense tangents share, which includes their rules for `lift`."""
-
-    def returns_array(self, operation: operations.Operation) -> bool:
-        return is_returned_dense(operation)
 
 
 class Rank1Ty(MatrixTy):

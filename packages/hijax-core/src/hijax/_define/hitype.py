@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._define import operators
+from hijax._define.rule_runner import RuleRunner
 from hijax._errors import UnreadableComponentError
 from hijax._jax import lowering, scope, values
 from hijax._jax.values import Value
@@ -48,6 +49,10 @@ def hitype(
     are static and must be hashable. If it has a `materialize` method, its values stand for that
     array and gain an array's operators. Its own methods and operators work on tracers too.
 
+    A classmethod `promote(cls, array, like)` lets `lift` take a plain array into the type, where the
+    two meet in a select, a join, a branch or a loop's carry. `like` is a value of the class, of which
+    only the type is meaningful. It is written like a rule, and may return `NotImplemented`.
+
     Args:
         axes: Names for the value's axes, such as "... m n". The "..." stands for batch axes, which
             `vmap` and `scan` need. A name in no component takes its size from a static field.
@@ -56,7 +61,8 @@ def hitype(
             whose components are the tangents of the components, and whose integer components are
             the value's own. For any other type, override `to_tangent_aval` in `type`.
         dtype: The value's dtype. The default is the static field `dtype` if there is one, and
-            otherwise the common dtype of the floating-point components.
+            otherwise the common dtype of the floating-point components. If there is none, it is
+            that of `materialize`.
         type: A `DerivedType` subclass, to override parts of the type.
         implicit: False for a type whose bare array would be wrong, such as a quantity with a unit.
             Only `hijax.materialize` then gives the array, and an operation with no rule is an error.
@@ -77,9 +83,12 @@ def hitype(
             cls, name or cls.__name__, pattern, components, static, tangent == "dense", dtype
         )
         _check(declaration, type)
-        _complete_value_class(declaration, implicit and type.is_implicit)
+        _complete_value_class(declaration)
         cls.Type = _complete_type(declaration, type)
         cls.Type.is_implicit &= implicit
+        if hasattr(cls, "promote"):
+            promote = lambda _, array, like: cls.promote(array, like)
+            cls.Type._promote = RuleRunner(cls.Type, promote, "promote")
         base.claim(cls, cls.__module__, functools.partial(_typeof, declaration))
         return cls
 
@@ -130,7 +139,7 @@ def _as_component(owner: str, name: str, x: Value) -> Value:
     return x if isinstance(x, jax.ShapeDtypeStruct) else pack_unpack.strong(x)
 
 
-def _complete_value_class(declared: Declaration, is_implicit: bool) -> None:
+def _complete_value_class(declared: Declaration) -> None:
     cls: Any = declared.value_class
     initialize = cls.__init__
 
@@ -157,7 +166,7 @@ def _complete_value_class(declared: Declaration, is_implicit: bool) -> None:
     extras = {"__getstate__": __getstate__, **operators.EVERY_VALUE}
     if hasattr(cls, "materialize"):
         cls.materialize = noticing(cls.materialize)
-        extras |= operators.ARRAY_LIKE | (operators.IMPLICIT if is_implicit else operators.EXPLICIT)
+        extras |= operators.ARRAY_LIKE
     taken = {name for ancestor in cls.__mro__[:-1] for name in vars(ancestor)}
     for name, attribute in extras.items():
         if name not in taken and name not in (*declared.components, *declared.static):

@@ -1,7 +1,9 @@
 """The operators and methods that make a hi value, and its tracers, behave like an array."""
 
 import dataclasses
+import functools
 import operator
+import sys
 from collections.abc import Callable, Container
 from typing import Any, NoReturn
 
@@ -10,18 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._errors import MaterializationError, refuse_jacobian
-from hijax._jax import values
-from hijax._jax.lowering import is_hi
+from hijax._jax import frames, interception, scope, tracing, values
+from hijax._jax.lowering import is_hi, stands_for_array
 from hijax._jax.values import Value
-from hijax._lift.lift import keeping_types, lift
+from hijax._lift.lift import lift
 from hijax._trees.arrays import nbytes
-from hijax._types.materialize import materialize_value
+from hijax._types import stand_ins
+from hijax._types.base import HiType
+from hijax._types.materialize import convert, materialize_value, refusal
 from hijax._types.permute import transpose as permute
 
-BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
+BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
 COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
-UNARY = ["neg", "pos", "abs"]
+UNARY = ["neg", "pos", "abs", "invert"]
 OPERATORS = [*BINARY, *(f"r{name}" for name in BINARY), *COMPARISONS, *UNARY, "getitem"]
+_ARRAYS = jax.Array, np.ndarray, np.generic, int, float, complex
 _UPDATES = ["get", "set", "add", "subtract", "multiply", "divide", "power", "min", "max", "apply"]
 _METHODS = [
     *("astype", "reshape", "squeeze", "swapaxes", "take", "ravel", "flatten", "repeat", "dot"),
@@ -31,17 +36,39 @@ _METHODS = [
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    function = getattr(operator, name)
+    function = getattr(operator, f"__{name}__")
 
     def method(self: Value, other: object) -> Value:
-        if is_hi(other):
-            if name in ("eq", "ne") and not isinstance(self, values.Tracer):
-                return NotImplemented  # Caches compare the hi values that they hold as keys.
-        elif not isinstance(other, jax.Array | np.ndarray | np.generic | int | float | complex):
+        if not isinstance(other, _ARRAYS) and not (
+            is_hi(other) and stands_for_array(values.typeof(other))
+        ):
             return NotImplemented
-        return lift(function)(other, self) if reflected else lift(function)(self, other)
+        operands = (other, self) if reflected else (self, other)
+        if name in ("add", "sub") and _looks_like_a_step(self, other):
+            return _sum_that_keeps_its_type(function, *operands)
+        return lift(function)(*operands)
 
     return method
+
+
+def _looks_like_a_step(value: Value, other: Value) -> bool:
+    """Optimizers add an update of a weight's own shape to it, and store whatever comes out."""
+    is_users_code = not stand_ins.is_inside_lift() and not scope.is_expanding()
+    ty = values.typeof(value)
+    return is_users_code and ty.is_implicit and bool(ty.shape) and np.shape(other) == ty.shape
+
+
+def _sum_that_keeps_its_type(function: Callable[..., Value], left: Value, right: Value) -> Value:
+    try:
+        return lift(function, strict=True)(left, right)
+    except MaterializationError:
+        first, second = (values.typeof(x).str_short() for x in (left, right))
+        raise MaterializationError(
+            f"The {function.__name__} of a {first} and a {second} would be a dense array. To take a "
+            "step and keep the type, use hijax.apply_tangent, or hijax.Optimizer or "
+            "hijax.nnx.Optimizer in place of the library's own update. For the dense result, call "
+            "hijax.materialize first, or run this code under hijax.lift."
+        ) from None
 
 
 def _unary(name: str) -> Callable[[Any], Any]:
@@ -77,21 +104,28 @@ def _length(self: Value) -> int:
     return self.shape[0]
 
 
-def _to_numpy(self: Value, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
-    if copy is False:
-        raise ValueError(f"A {type(self).__name__} cannot become an array without a copy.")
-    return np.asarray(materialize_value(self), dtype)
-
-
-def _no_truth(self: Value) -> bool:
+def _truth(self: Value) -> bool:
+    if not values.typeof(self).is_implicit:
+        _refuse_conversion(self)
     return bool(materialize_value(self))
 
 
 def _refuse_conversion(self: Value, *args: object, **kwargs: object) -> NoReturn:
-    raise MaterializationError(
-        f"The type {values.typeof(self)} is implicit=False, so it does not become an array unasked. "
-        "Run this code under hijax.lift, or call hijax.materialize."
-    )
+    raise refusal(values.typeof(self))
+
+
+def _may_convert(ty: HiType) -> bool:
+    """JAX's functions take the array of a tracer whose type has `__jax_array__`."""
+    return stands_for_array(ty) and (ty.is_implicit or interception.is_on())
+
+
+def _jax_array(self: Value) -> Callable[[], jax.Array]:
+    if frames.is_array_operator(sys._getframe(1)):
+        raise AttributeError("__jax_array__")  # So `x @ value` reaches the value's own operator.
+    # Traced code may close over a value, and then `lift` or `hijax.jit` can still apply its rules.
+    is_traced = tracing.is_under_staging() or scope.is_expanding()
+    may_convert = is_traced and _may_convert(values.typeof(self))
+    return functools.partial(convert if may_convert else _refuse_conversion, self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +144,7 @@ class _At:
 
         def update(*args: object, **options: object) -> Value:
             call = lambda x, args: getattr(x.at[self.index], name)(*args, **options)
-            return keeping_types(call)(self.value, args)
+            return lift(call)(self.value, args)
 
         return update
 
@@ -132,6 +166,10 @@ EVERY_VALUE: dict[str, Any] = {
     "block_until_ready": _block_until_ready,
     "transpose": transpose,
     "_split": refuse_jacobian,
+    # These mostly refuse. Without them NumPy would read a value row by row, or wrap it as an object,
+    # and Equinox would leave it out of a checkpoint.
+    "__jax_array__": property(_jax_array),
+    "__array__": _refuse_conversion,
 }
 
 ARRAY_LIKE: dict[str, Any] = {
@@ -143,15 +181,11 @@ ARRAY_LIKE: dict[str, Any] = {
     "__iter__": lambda self: (self[n] for n in range(_length(self))),
     "__len__": _length,
     "at": property(_At, doc="`jax.Array.at`, through `hijax.lift`."),
+    "__bool__": _truth,
     "__array_priority__": 1000,
     "T": property(lambda self: self.transpose()),
     "mT": property(lambda self: lift(jnp.matrix_transpose)(self)),
 }
-
-
-IMPLICIT = {"__bool__": _no_truth, "__jax_array__": materialize_value, "__array__": _to_numpy}
-# Without `__jax_array__`, an array on the left of an operator leaves it to the hi value.
-EXPLICIT = {"__bool__": _refuse_conversion, "__array__": _refuse_conversion}
 
 
 def for_tracers(value_class: type, hidden: Container[str]) -> dict[str, Any]:
@@ -163,7 +197,13 @@ def for_tracers(value_class: type, hidden: Container[str]) -> dict[str, Any]:
             continue
         if name.strip("_") in (*OPERATORS, "len", "iter") and name.startswith("__"):
             found[name[1:-2]] = staticmethod(attribute)
-        elif name.startswith("_") and name != "__jax_array__":
+        elif attribute is EVERY_VALUE["__jax_array__"]:
+            found[name] = property(
+                lambda ty: values.aval_method(convert) if _may_convert(ty) else None
+            )
+        elif name == "__jax_array__":
+            found[name] = values.aval_method(attribute)
+        elif name.startswith("_"):
             continue
         elif isinstance(attribute, property):
             found[name] = values.aval_property(attribute.fget)

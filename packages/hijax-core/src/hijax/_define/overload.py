@@ -1,15 +1,19 @@
 """`@overload`: a rule for `lift`, from a function."""
 
+import functools
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hijax import operations
-from hijax._define.rule_runner import RuleRunner
-from hijax._jax.values import Tree, Type, Value
+from hijax._define.rule_runner import RuleRunner, run_traced
+from hijax._jax import matching
+from hijax._jax.values import ShapedArray, Tree, Type, Value
 from hijax._lift import registry
 from hijax._lift.registry import Target
 from hijax._types.base import HiType
@@ -17,21 +21,25 @@ from hijax._types.base import HiType
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def overload(cls: type, target: Target | tuple[Target, ...]) -> Callable[[F], F]:
+def overload(
+    cls: type, target: Target | tuple[Target, ...], *, traced: bool = False
+) -> Callable[[F], F]:
     """Make a function the rule for an operation on a type, under `lift` and in its operators.
 
     The rule is asked whenever any operand is of the type. It returns an array or a hi value, a
-    sequence of them if there are several results, or `NotImplemented` to decline. It may read its
-    operands' fields and call their constructor, as the body of a primitive may. A later rule is asked
-    before an earlier one.
+    sequence of them if there are several results, or `NotImplemented` to decline. Its hi operands
+    are instances of their classes, inside a transformation and outside it. It may read their fields
+    and call the constructor. A later rule is asked before an earlier one.
 
     Args:
         cls: A `@hitype` class, or a `HiType` subclass.
         target: A record class of `hijax.operations`, for a rule that takes the record and then the
             operands. A base class stands for its whole family. Or a function of arrays, such as
-            `jnp.linalg.solve`, for a rule with the same arguments. It must be a single operation or
-            a `jax.jit` function, with any other options bound as by `functools.partial`. Or a tuple
-            of targets.
+            `jnp.linalg.solve` or `jnp.mean`, for a rule with the same arguments. The options `axis`,
+            `keepdims`, `dtype`, `ddof`, `where` and `weights` come as keywords, if the call gives
+            them. Bind any other with `functools.partial`. Or a tuple of targets.
+        traced: Give the rule tracers in place of instances. It then reads no field and calls the
+            type's primitives, so derivatives come from their rules.
     """
     type_class = getattr(cls, "Type", cls)
     if not (isinstance(type_class, type) and issubclass(type_class, HiType)):
@@ -43,23 +51,76 @@ def overload(cls: type, target: Target | tuple[Target, ...]) -> Callable[[F], F]
         if not callable(one):
             raise TypeError(f"@hijax.overload takes a record class or a function, not {one!r}.")
 
+    for one in targets:
+        if (reason := _why_unreachable(cls, one)) is not None:
+            name = getattr(one, "__name__", repr(one))
+            warnings.warn(
+                f"A rule of {cls.__name__} for {name} will not run: {reason}.", stacklevel=2
+            )
+
     def register(function: F) -> F:
         name = getattr(function, "__name__", type(function).__name__)
         title = f"the rule {getattr(function, '__module__', cls.__module__)}.{name}"
+        parameters = matching.parameters(function)
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        options = [*matching.STATIC_OPTIONS, *matching.ARRAY_OPTIONS] if takes_any else parameters
+
+        def add(targets: Iterable[Target], rule: Callable[..., Tree]) -> None:
+            run = (
+                functools.partial(run_traced, rule)
+                if traced
+                else RuleRunner(type_class, rule, name)
+            )
+            for one in targets:
+                registry.register(type_class, registry.Rule(one, run, title, options))
+
         if operations.MatMul in targets and operations.TransposedMatMul not in targets:
-            run = RuleRunner(_transposed(_as_rule(function)), name)
-            registry.register(type_class, registry.Rule(operations.TransposedMatMul, run, title))
-        run = RuleRunner(_as_rule(function), name)
-        for one in targets:
-            registry.register(type_class, registry.Rule(one, run, title))
+            add([operations.TransposedMatMul], _transposed(_as_rule(function)))
+        add(targets, _as_rule(function))
         return function
 
     return register
 
 
-def overloads_of(ty: Type) -> list[Target]:
-    """The record classes and functions that `@overload` has given a hi type rules for."""
-    return list(dict.fromkeys(rule.target for rule in registry.rules_for([ty])))
+def _why_unreachable(cls: type, target: Target) -> str | None:
+    """What can be told without knowing the operands. JAX's jitted functions are always seen."""
+    if hasattr(cls, "Type") and not hasattr(cls, "materialize"):
+        return "its class has no `materialize`, so lift does not take its values for arrays"
+    if isinstance(target, type):
+        return None if issubclass(target, operations.Operation) else "a class is no operation"
+    function = matching.unwrapped(target)
+    module = getattr(function, "__module__", None) or type(function).__module__
+    if module.partition(".")[0] in ("numpy", "scipy"):
+        return "lift sees only JAX's functions. Use the one of that name in jax.numpy or jax.scipy"
+    if matching.is_compiled(target):
+        return None
+
+    parameters = matching.parameters(target).values()
+    count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+    if (
+        program := matching.traced(target, (ShapedArray((1, 3, 3), np.dtype("float32")),) * count)
+    ) is None:
+        return None
+    if not program.jaxpr.eqns:
+        return "it computes nothing, so it leaves no trace in a program"
+    is_anonymous = getattr(function, "__name__", "") == "<lambda>"
+    if len(program.jaxpr.eqns) > 1 and (count > 1 or is_anonymous):
+        return (
+            "it is several operations, which lift recognises only in a call of a named function of "
+            "one array. Decorate the function that programs call with jax.jit"
+        )
+    return None
+
+
+def overloads_of(ty: Type) -> dict[Target, tuple[str, ...]]:
+    """The record classes and functions that `@overload` has given a hi type rules for.
+
+    Each comes with the names of its rules, as the steps of `explain` give them.
+    """
+    found: dict[Target, tuple[str, ...]] = {}
+    for rule in registry.rules_for([ty]):
+        found[rule.target] = (*found.get(rule.target, ()), rule.name)
+    return found
 
 
 def _as_rule(function: Callable[..., Tree]) -> Callable[..., Tree]:
@@ -70,7 +131,8 @@ def _as_rule(function: Callable[..., Tree]) -> Callable[..., Tree]:
             result = function(operation, *operands)
         else:
             # A call may pass an option as an array, as `x.trace()` does its offset.
-            result = function(*operands) if _takes(function, len(operands)) else None
+            args, kwargs = operation.arguments(*operands)
+            result = function(*args, **kwargs) if _takes(function, len(args)) else None
         return None if result is NotImplemented else result
 
     return rule

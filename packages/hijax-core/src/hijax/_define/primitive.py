@@ -1,6 +1,5 @@
 """`@primitive`: a primitive from a function."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -115,13 +114,14 @@ class Primitive(Generic[P, R]):
             applied = self._applied(leaves, tree, params)
         except (AttributeError, TypeError) as error:
             # Inside `lift`, the arguments that it cannot take as arrays may stand in for hi values.
-            for other in stand_ins.alternatives(leaves):
-                with contextlib.suppress(AttributeError, TypeError):
-                    return self._applied(other, tree, params)(*tree.unflatten(other))
+            known = list(map(stand_ins.unlift, leaves))
+            if any(new is not old for new, old in zip(known, leaves)):
+                return self._applied(known, tree, params)(*tree.unflatten(known))
             if isinstance(error, AttributeError) and isinstance(error.obj, values.Tracer):
                 error.add_note(
                     f"{self.__name__} reads `.{error.name}` of a {error.obj.aval.str_short()}. If "
-                    "that is one of its arguments, pass a hi value in its place."
+                    "that is one of its arguments, pass a hi value in its place. Inside hijax.lift, "
+                    "a loop's argument is just an array: give the loop hijax.unlift of the value."
                 )
             raise
         return applied(*args)

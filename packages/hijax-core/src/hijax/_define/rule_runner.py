@@ -1,12 +1,13 @@
-"""Running an `@overload` rule so that it can read fields, and derivatives stay right.
+"""Running an `@overload` rule, so that it gets the same kind of operands in every mode.
 
-The fields of a value that is its own tangent can be differentiated, so a rule reads them in place.
-No derivative reaches the fields of any other value. A rule that reads those becomes the body of a
-primitive, which has the dense operation's derivative.
+A rule gets instances of value classes, whose fields may be tracers. The fields of a value that is its
+own tangent can be differentiated, so its rule runs in place. No derivative reaches the fields of any
+other value, so its rule becomes the body of a primitive that has the dense operation's derivative.
+A rule with `traced=True` reads no field, and gets tracers.
 """
 
-import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ import numpy as np
 
 from hijax._define.auto_jvp import readable
 from hijax._define.primitive import primitive
-from hijax._errors import UnreadableComponentError
 from hijax._jax import lowering, scope, tracing, values
 from hijax._jax.values import Tree, Type, Value
 from hijax._lift import deferred, report
@@ -54,22 +54,42 @@ def _merged(constants: Constants, others: Sequence[Value]) -> list[Value]:
     ]
 
 
-def _has_own_tangent(x: Value) -> bool:
-    return lowering.tangent_kind(values.typeof(x)) == "fields"
-
-
 class _Plan(NamedTuple):
-    """How a rule that reads fields runs at some types, and the types that it materializes."""
+    """What a rule does at some types: the primitive that runs it, if any, and what it materializes."""
 
-    apply: Callable[..., Tree]
+    primitive: Callable[..., Tree] | None
     materialized: list[Type]
 
 
-class RuleRunner:
-    """Calls `rule(operation, *operands)`, which returns None to decline."""
+def _answer(rule: Callable[..., Tree], operation: Operation, operands: Sequence[Value]) -> Tree:
+    with scope.expanding():
+        result = rule(operation, *operands)
+        return None if result is NotImplemented else jax.tree.map(lowering.as_one_value, result)
 
-    def __init__(self, rule: Callable[..., Tree], name: str) -> None:
-        self._rule = rule
+
+def run_traced(rule: Callable[..., Tree], operation: Operation, *operands: Value) -> Tree:
+    """Call a rule with a tracer for each hi operand. A concrete one needs a trace of its own."""
+    concrete = [lowering.is_hi(x) and not isinstance(x, values.Tracer) for x in operands]
+    if not any(concrete):
+        return _answer(rule, operation, operands)
+    materialized: list[Type] = []
+
+    def run(*tracers: Value) -> Tree:
+        with materialize.noticed_by(materialized.append):
+            return _answer(rule, operation, values.fill(concrete, tracers, operands))
+
+    given = list(itertools.compress(operands, concrete))
+    staged = tracing.stage(run, *map(values.typeof, given))
+    for ty in materialized:
+        materialize.notice(ty)
+    return staged(*given)
+
+
+class RuleRunner:
+    """Calls `rule(operation, *operands)` on instances. It returns None if the rule declines."""
+
+    def __init__(self, type_class: type, rule: Callable[..., Tree], name: str) -> None:
+        self._type_class, self._rule = type_class, rule
 
         def body(*xs: Value, operation: Operation, constants: Constants) -> list[Value]:
             return jax.tree.leaves(rule(operation, *_merged(constants, xs)))
@@ -81,46 +101,41 @@ class RuleRunner:
         self._linear = primitive(like=like, linear=(0, 1), name=name)(body)
 
     def __call__(self, operation: Operation, *operands: Value) -> Tree:
-        if all(_has_own_tangent(x) for x in operands if lowering.is_hi(x)):
+        own = [ty for ty in map(values.typeof, operands) if isinstance(ty, self._type_class)]
+        if all(lowering.tangent_kind(ty) == "fields" for ty in own):
             return self._in_place(operation, operands)
-        # What is found from types alone does not depend on which operands happen to be tracers.
+
         constants = tuple(map(_Constant.of, operands))
         traced = [x for x, constant in zip(operands, constants) if constant is None]
         plan = _plan(self, operation, constants, tuple(map(values.typeof, traced)))
         if plan is None:
+            return None
+        if plan.primitive is None:
             return self._in_place(operation, operands)
         for ty in plan.materialized:
             materialize.notice(ty)
-        return plan.apply(*traced, operation=operation, constants=constants)
+        results = plan.primitive(*traced, operation=operation, constants=constants)
+        return results[0] if len(results) == 1 else results
 
-    def _in_place(
-        self, operation: Operation, operands: Sequence[Value], reads_all: bool = False
-    ) -> Tree:
-        with scope.expanding(), report.changed(keeps_types=True):
-            opened = [readable(x) if reads_all or _has_own_tangent(x) else x for x in operands]
-            return jax.tree.map(lowering.as_one_value, self._rule(operation, *opened))
+    def _in_place(self, operation: Operation, operands: Sequence[Value]) -> Tree:
+        with scope.expanding():
+            return _answer(self._rule, operation, list(map(readable, operands)))
 
     def plan(
         self, operation: Operation, constants: Constants, types: Sequence[Type]
     ) -> _Plan | None:
-        """None if the rule does as well with tracers, whose fields it cannot read."""
-
+        """None if the rule declines at these types."""
         materialized: list[Type] = []
 
-        def answers(reads_all: bool) -> bool:
-            def run(*xs: Value) -> Tree:
-                with materialize.noticed_by(materialized.append):
-                    return self._in_place(operation, _merged(constants, xs), reads_all)
-
-            return tracing.stage(run, *types).out_types is not None
+        def run(*xs: Value) -> Tree:
+            with materialize.noticed_by(materialized.append):
+                return self._in_place(operation, _merged(constants, xs))
 
         with report.under(report.Settings()):
-            with contextlib.suppress(UnreadableComponentError):
-                if answers(reads_all=False):
-                    return None
-            materialized.clear()
-            if not answers(reads_all=True):
+            if (results := tracing.stage(run, *types).out_types) is None:
                 return None
+            if any(map(lowering.has_hi_tangent, jax.tree.leaves(results))):
+                return _Plan(None, materialized)  # The dense derivative would not fit that result.
             is_linear = isinstance(operation, PRODUCTS) and self._is_linear(
                 operation, constants, types
             )

@@ -27,6 +27,13 @@ def leave(element: Value) -> tuple[Any, Any]:
     return core.trace_ctx.trace.to_batch_info(element)
 
 
+def batch_of(element: object) -> tuple[Value, int, int] | None:
+    """For an array inside any `vmap`: the whole batch, its batch axis, and the size of that."""
+    if not isinstance(element, batching.BatchTracer) or type(element.batch_dim) is not int:
+        return None
+    return element.val, element.batch_dim, element._trace.axis_data.size
+
+
 def run_batched(
     function: Callable[..., Sequence[Any]], axis: AxisData, args: Sequence[Any], dims: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:

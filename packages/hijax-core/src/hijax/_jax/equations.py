@@ -1,5 +1,6 @@
 """A small view of one equation, and the loops that visit a program's equations."""
 
+import collections
 import contextlib
 import dataclasses
 import traceback
@@ -23,12 +24,15 @@ class Equation:
 
     Attributes:
         caller: The call whose body this is in, if that body is being run in the call's place.
+        run: The run of a program that it is a step of, if there is one.
     """
 
-    __slots__ = ("caller", "raw")
+    __slots__ = ("caller", "raw", "run")
 
-    def __init__(self, raw: Any, caller: "Equation | None" = None) -> None:
-        self.raw, self.caller = raw, caller
+    def __init__(
+        self, raw: Any, caller: "Equation | None" = None, run: "Run | None" = None
+    ) -> None:
+        self.raw, self.caller, self.run = raw, caller, run
 
     params = property(lambda self: self.raw.params)
     rules = property(lambda self: rules_of(self.raw), doc="Its rules, if it is hijax's.")
@@ -52,6 +56,12 @@ class Equation:
     @property
     def out_types(self) -> list[Type]:
         return [var.aval for var in self.raw.outvars]
+
+    @property
+    def transformations(self) -> list[str]:
+        """The transformations that made it out of the user's code, such as "jvp" or "transpose"."""
+        stack = self.raw.source_info.name_stack.stack
+        return [entry.name for entry in stack if isinstance(entry, source_info_util.Transform)]
 
     def _library_call(self) -> "Equation | None":
         """The outermost of the calls of library functions that lead straight to this equation."""
@@ -118,7 +128,11 @@ Step = Callable[[Equation, list[Any]], Sequence[Any]]
 
 @dataclasses.dataclass(frozen=True)
 class _Result:
-    """Pruning rewrites the body of a jit, and keeps its variables. So they lead to the whole body."""
+    """Which result of which body a variable is.
+
+    To recognise a call of `slogdet` we compare bodies, but pruning a program cuts a body down to
+    the results that are used. It keeps the call's variables, so we note the whole body under those.
+    """
 
     var: Any
     body: Any
@@ -160,29 +174,38 @@ def replay(
 ) -> list[Any]:
     """Run every equation of a program through `step`."""
     env = dict(zip(program.binders, [*program.consts, *args], strict=True))
-    return _run(env, program.jaxpr.eqns, program.jaxpr.outvars, step, caller)
+    return Run(program.jaxpr.eqns, env).evaluate(program.jaxpr.outvars, step, caller)
 
 
-def _run(
-    env: dict[Any, Any],
-    raws: Sequence[Any],
-    outputs: Sequence[Any],
-    step: Step,
-    caller: Equation | None,
-) -> list[Any]:
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else env[atom]
+class Run:
+    """One run through a list of equations: the only loop over them that gives them values."""
 
-    last_use = {id(var): raw for raw in raws for var in raw.invars}
-    last_use.update((id(var), None) for var in outputs)
-    for raw in raws:
-        equation = Equation(raw, caller)
-        with equation.context():
-            env.update(zip(raw.outvars, step(equation, list(map(read, raw.invars)))))
-        for var in raw.invars:
-            if last_use[id(var)] is raw and not isinstance(var, core.Literal):
-                env.pop(var, None)
-    return list(map(read, outputs))
+    def __init__(self, raws: Sequence[Any], env: dict[Any, Any]) -> None:
+        self.raws, self.env = raws, env
+        # The results of equations that a rule for a whole function has answered ahead of their turn.
+        self.answered: dict[int, Sequence[object]] = {}
+
+    def read(self, atom: object) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else self.env[atom]
+
+    def evaluate(self, outputs: Sequence[object], step: Step, caller: Equation | None) -> list[Any]:
+        # Outside jit the values are real arrays, so each is dropped soon after its last use. Not
+        # at once: a function may read an option, such as `weights`, before it reaches a hi value.
+        spent: collections.deque[object] = collections.deque()
+        last_use = {id(var): raw for raw in self.raws for var in raw.invars}
+        last_use.update((id(var), None) for var in outputs)
+        for raw in self.raws:
+            if (results := self.answered.get(id(raw))) is None:
+                equation = Equation(raw, caller, self)
+                with equation.context():
+                    results = step(equation, list(map(self.read, raw.invars)))
+            self.env.update(zip(raw.outvars, results))
+            spent += (
+                v for v in raw.invars if last_use[id(v)] is raw and type(v) is not core.Literal
+            )
+            while len(spent) > 6:
+                self.env.pop(spent.popleft(), None)
+        return list(map(self.read, outputs))
 
 
 def variable_of(tracer: Value) -> object:
@@ -204,7 +227,8 @@ class History(NamedTuple):
 
     def interpret(self, args: Sequence[object], step: Step) -> list[Any]:
         _kept_alive = _results_of_calls(self.raws)
-        return _run(dict(zip(self.inputs, args, strict=True)), self.raws, self.outputs, step, None)
+        env = dict(zip(self.inputs, args, strict=True))
+        return Run(self.raws, env).evaluate(self.outputs, step, None)
 
 
 def history(tracer: Value, known: Container[object]) -> History:
@@ -229,9 +253,13 @@ def history(tracer: Value, known: Container[object]) -> History:
 def walk(program: Program) -> Iterator[Equation]:
     """Every equation of a program, at any depth."""
     for raw in program.jaxpr.eqns:
-        yield (equation := Equation(raw))
-        for body in equation.bodies():
-            yield from walk(Program(body, ()))
+        yield from walk_from(Equation(raw))
+
+
+def walk_from(equation: Equation) -> Iterator[Equation]:
+    yield equation
+    for body in equation.bodies():
+        yield from walk(Program(body, ()))
 
 
 class Search:
@@ -257,4 +285,11 @@ class Search:
 
 def has_backward_pass(program: Program) -> bool:
     """Whether any equation, at any depth, came from reverse-mode differentiation."""
-    return any("transpose(" in str(e.raw.source_info.name_stack) for e in walk(program))
+    return any("transpose" in e.transformations for e in walk(program))
+
+
+def differentiated_results(program: Program) -> list[bool]:
+    """For each result of a program, whether a differentiation made the equation that gives it."""
+    made = [e for e in map(Equation, program.jaxpr.eqns) if "jvp" in e.transformations]
+    variables = {id(var) for e in made for var in e.raw.outvars}
+    return [id(var) in variables for var in program.jaxpr.outvars]

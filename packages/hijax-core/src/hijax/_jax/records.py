@@ -4,18 +4,20 @@ A row is a function of an equation. It returns a record that takes the equation'
 its results, one of the readings below where the two differ, or None where no record fits.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import lax
 from jax._src import ad_checkpoint
 
 from hijax import operations as ops
 from hijax._jax import windows
-from hijax._jax.equations import Equation
+from hijax._jax.equations import Equation, walk
+from hijax._jax.tracing import Program
+from hijax._jax.values import Tree, Value
 
 
 class Iota(NamedTuple):
@@ -50,12 +52,10 @@ class Move(NamedTuple):
     """Only labels or moves each operand.
 
     Attributes:
-        function: What a user calls for it, or None if hijax has always passed it through.
         kind: "label" applies `argument`, a function of a list of arrays, to components. Any other
             names hijax's function, for which `argument` is the last argument.
     """
 
-    function: Callable[..., Any] | None
     kind: str
     argument: Any = None
 
@@ -75,6 +75,29 @@ def _row(*kinds: str) -> Callable[[Row], Row]:
 def read(equation: Equation) -> object:
     row = _TABLE.get(equation.kind)
     return None if row is None or not equation.raw.outvars else row(equation)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bind:
+    """A primitive with its parameters. Equal ones share what was traced for a rule."""
+
+    primitive: Any
+    params: tuple[tuple[str, object], ...]
+
+    def __call__(self, *operands: Value) -> Tree:
+        return self.primitive.bind(*operands, **self.primitive.get_bind_params(dict(self.params)))
+
+
+def as_primitive(e: Equation) -> ops.Primitive:
+    """The record that every equation has."""
+    shown = e.params if e.rules is None else e.rules.params
+    return ops.Primitive(e.name, shown, _Bind(e.raw.primitive, tuple(e.params.items())))
+
+
+def is_entrywise(body: Program) -> bool:
+    """Whether each entry of a program's results depends only on the entries at the same place."""
+    readings = (read(e) for e in walk(body) if not any(e.bodies()))
+    return all(isinstance(x, ops.Elementwise | ops.Cast | Select | Spread | Move) for x in readings)
 
 
 def builds_from_little(equation: Equation) -> bool:
@@ -304,42 +327,41 @@ def _scatter(e: Equation) -> windows.Write | None:
 
 @_row("copy")
 def _copy(e: Equation) -> Move:
-    return Move(None, "label")
+    return Move("label")
 
 
 @_row("stop_gradient")
 def _stop_gradient(e: Equation) -> Move:
-    return Move(None, "stop_gradient")
+    return Move("stop_gradient")
 
 
 @_row("pvary")
 def _pvary(e: Equation) -> Move:
-    return Move(None, "vary", e.params["axes"])
+    return Move("vary", e.params["axes"])
 
 
 @_row("reshard")
 def _reshard(e: Equation) -> Move:
-    return Move(None, "reshard", [e.params["dst_sharding"]])
+    return Move("reshard", [e.params["dst_sharding"]])
 
 
 @_row("sharding_constraint")
 def _constraint(e: Equation) -> Move:
-    known = lax.with_sharding_constraint if e.params["unconstrained_dims"] else None
-    return Move(known, "with_sharding_constraint", [e.params["sharding"]])
+    return Move("with_sharding_constraint", [e.params["sharding"]])
 
 
 @_row("device_put")
 def _device_put(e: Equation) -> Move:
-    return Move(jax.device_put, "device_put", list(e.params["devices"]))
+    return Move("device_put", list(e.params["devices"]))
 
 
 @_row("name", "CheckpointName")
 def _name(e: Equation) -> Move:
     name = e.params["name"] if e.kind == "name" else e.params["_prim"].name
     label = functools.partial(ad_checkpoint.checkpoint_name, name=name)
-    return Move(ad_checkpoint.checkpoint_name, "label", label)
+    return Move("label", label)
 
 
 @_row("optimization_barrier")
 def _barrier(e: Equation) -> Move:
-    return Move(lax.optimization_barrier, "label", lax.optimization_barrier)
+    return Move("label", lax.optimization_barrier)

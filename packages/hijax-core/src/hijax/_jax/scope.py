@@ -52,7 +52,8 @@ def check_no_tracers(cls: type, components: Iterable[Any]) -> None:
     if any(map(tracing.is_hi_level_tracer, components)):
         raise TypeError(
             f"A {cls.__name__} was constructed around traced arrays, outside a primitive. JAX "
-            "treats it as one constant, so the transformation would lose track of them. Call a "
-            f"primitive that returns a {cls.__name__}; only its `expand`, or the body of a "
-            "@hijax.primitive, may call the constructor on traced arrays."
+            "treats it as one constant, so the transformation would lose track of them. Call "
+            f"hijax.pack({cls.__name__}, ...) with the same arguments if it is a @hitype, or a primitive "
+            f"that returns a {cls.__name__}. Only a primitive's body (its `expand`), or a rule, may "
+            "call the constructor on traced arrays."
         )

@@ -16,7 +16,19 @@ from hijax._jax.version import JAX
 
 FlatFunction = Callable[..., Sequence[Any]]
 
-at_top_level: Callable[[], bool] = core.trace_state_clean
+# Whether JAX would dispatch a jit from C++. It is false inside `hijax.lifting`.
+is_untouched: Callable[[], bool] = core.trace_state_clean
+
+
+def at_top_level() -> bool:
+    """Whether operations are simply evaluated, under no transformation."""
+    return is_untouched() or (
+        type(trace := current_trace()) is not core.EvalTrace and _evaluates(trace)
+    )
+
+
+def _evaluates(trace: object) -> bool:
+    return isinstance(trace, core.EvalTrace)
 
 
 def hide_frames(directory: str) -> None:
@@ -49,7 +61,7 @@ def evaluate_apart(function: Callable[[], Any]) -> Any:
 def keeps_hi_values() -> bool:
     """Whether the innermost transformation sees hi values, not their components."""
     trace = core.trace_ctx.trace
-    return trace is not None and not trace.requires_low
+    return trace is not None and not trace.requires_low and not _evaluates(trace)
 
 
 def is_hi_level_tracer(x: Value) -> bool:
@@ -88,7 +100,7 @@ def may_be_differentiated() -> bool:
     trace = core.trace_ctx.trace
     while isinstance(trace, batching.BatchTrace):
         trace = trace.parent_trace
-    return not trace.requires_low
+    return not trace.requires_low and not _evaluates(trace)
 
 
 def is_jit_disabled() -> bool:
@@ -136,7 +148,11 @@ class Program(NamedTuple):
 
     def pruned(self) -> "Program":
         """The same program without the equations that no output needs."""
-        jaxpr, _ = pe.dce_jaxpr(self.opened(), [True] * len(self.jaxpr.outvars), instantiate=True)
+        whole = self.opened()
+        if len(whole.debug_info.arg_names or whole.invars) != len(whole.invars):
+            # The body of a custom derivative has no names for what it closes over, and JAX checks.
+            whole = whole.replace(debug_info=whole.debug_info.with_unknown_names())
+        jaxpr, _ = pe.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
         return Program(jaxpr, self.consts)
 
     def lowered(self) -> "Program":

@@ -120,16 +120,19 @@ class Body:
 
     def _on_values(self, leaves: Sequence[object]) -> Tree:
         program, tree = self._trace(leaves)
-        outputs = interpreter.evaluate_dense(program, leaves)
+        outputs = interpreter.evaluate_for_jit(program, leaves)
         if self._crossing is Crossing.WHOLE:
             return tree.unflatten(outputs)
-        return Results(open_tree(outputs, carry=True), tree, tuple(program.out_avals), None)
+        return Results(
+            open_tree(outputs, carry=True), tree, tuple(map(values.typeof, outputs)), None
+        )
 
     def _beside_a_ref(self, groups: Sequence[Any]) -> Tree:
         # A ref of a hi value has no arrays to pass, so the other hi values are joined up again.
         leaves = [lowering.as_one_value(_build(b, g)) for b, g in zip(self._builders, groups)]
         program, tree = self._trace(leaves)
-        outputs, types = interpreter.evaluate_dense(program, leaves), tuple(program.out_avals)
+        outputs = interpreter.evaluate_for_jit(program, leaves)
+        types = tuple(map(values.typeof, outputs))
         builders = tuple(map(_builder, types))
         pairs = zip(builders, outputs)
         made = [x if b is None else tuple(lowering.components_of(x)) for b, x in pairs]
@@ -142,8 +145,9 @@ class Body:
         with scope.expanding():
             leaves = [g if b is None else values.typeof(_build(b, g)) for b, g in pairs]
         program, tree = self._trace(leaves)
+        program = fused(program)
         arrays = [x for b, g in pairs for x in (lowering.components_of(g) if b is None else g)]
-        flat = iter(calls.run_lowered(_fused(program).pruned().lowered(), arrays))
+        flat = iter(calls.run_lowered(program.pruned().lowered(), arrays))
         types = tuple(program.out_avals)
         builders = tuple(map(_builder, types))
         outputs = [
@@ -155,10 +159,10 @@ class Body:
         return tree.unflatten(outputs)
 
 
-def _fused(program: tracing.Program) -> tracing.Program:
+def fused(program: tracing.Program) -> tracing.Program:
     if not interpreter.is_needed(program):
         return program
-    return tracing.trace(lambda *xs: interpreter.evaluate_dense(program, xs), program.in_avals)
+    return tracing.trace(lambda *xs: interpreter.evaluate_for_jit(program, xs), program.in_avals)
 
 
 def _has_hi_ref(groups: Sequence[object]) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVa
 
 import jax
 
-from hijax._jax import argnums, tracing, values
+from hijax._jax import argnums, interception, tracing, values
 from hijax._jax.lowering import value_classes
 from hijax._jax.values import Tree
 from hijax._jit.arguments import Arguments, Choices, Static
@@ -29,7 +29,7 @@ Owner = TypeVar("Owner")
 _UNSPECIFIED: Any = inspect.signature(jax.jit).parameters["in_shardings"].default
 _CHOICES = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
 _flatten = jax.tree_util.default_registry.flatten
-_at_top_level = tracing.at_top_level
+_is_untouched = tracing.is_untouched
 # A new object for each state of the settings that affect tracing.
 _settings = tracing.cache(lambda: object())
 
@@ -102,7 +102,7 @@ class Jitted(Generic[P, R]):
         self._compiled: dict[object, jax.stages.Wrapped] = {}
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if kwargs or self._has_options or not _at_top_level():
+        if kwargs or self._has_options or not _is_untouched():
             return self._call(args, kwargs)
         # The usual call is written out here, since a Python call is a twentieth of its time.
         groups, tree = _flatten(args)
@@ -117,9 +117,12 @@ class Jitted(Generic[P, R]):
         return result.build() if type(result) is Results else result
 
     def _call(self, args: Sequence[Tree], kwargs: Mapping[str, Tree]) -> Tree:
+        if interception.is_current():
+            with interception.suspended():
+                return self(*args, **kwargs)  # type: ignore[arg-type]
         if self._has_shardings and tracing.is_jit_disabled():
             return self._fun(*args, **kwargs)
-        if _at_top_level():
+        if _is_untouched():
             crossing = Crossing.ARRAYS
         elif self._has_shardings or has_explicit_axes():
             # JAX's vmap of a jit cannot tell a hi type which mesh axis the batch is sharded over.
@@ -219,7 +222,12 @@ class Jitted(Generic[P, R]):
         """The shapes of the results, with its type in place of each hi value."""
         arguments, leaves = self._abstract(args, kwargs)
         positional, named = arguments.filled(leaves)
-        return arguments.plain_jit(self._fun).eval_shape(*positional, **named)
+        function, groups = self._prepare(Crossing.ARRAYS, tuple(positional), named)
+        shapes = function.eval_shape(*groups)
+        if type(shapes) is not Results:
+            return shapes
+        pairs = zip(shapes.types, shapes.groups)
+        return shapes.tree.unflatten(ty if ty.is_high else shape for ty, shape in pairs)
 
     def clear_cache(self) -> None:
         """Forget everything that was traced and compiled."""

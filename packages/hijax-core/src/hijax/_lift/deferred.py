@@ -181,5 +181,4 @@ def _is_diag(equation: Equation) -> bool:
     types = tuple(equation.in_types)
     if not records.builds_from_little(equation) or len(types) != 1 or types[0].ndim != 1:
         return False
-    call = matching.traced(jnp.diag, types)
-    return call is not None and matching.results_of_call(equation, call) is not None
+    return matching.single_call(equation, jnp.diag, ()) is not None

@@ -11,11 +11,10 @@ from hijax._lift import deferred, lazy, report
 from hijax._lift.deferred import Deferred
 from hijax._lift.lazy import Lazy, Origin
 from hijax._lift.rules import calls as bodies
-from hijax._lift.rules import custom_derivatives, own_primitives
-from hijax._lift.rules import table as rewrite
-from hijax._lift.site import Site
+from hijax._lift.rules import custom_derivatives, functions, own_primitives
+from hijax._lift.site import Site, rewrite
 from hijax._primitives.dispatch import Application
-from hijax._types.materialize import Materialize
+from hijax._types.materialize import Convert, Materialize
 from hijax._types.permute import Permute
 from hijax._types.stand_ins import Expose, Marker, Unlift
 
@@ -36,8 +35,16 @@ def evaluate(program: Program, args: Sequence[Any]) -> list[Any]:
     return list(map(deferred.whole, equations.interpret(program, args, Pass())))
 
 
-def evaluate_dense(program: Program, args: Sequence[Any]) -> list[Value]:
+def evaluate_dense(program: Program, args: Sequence[Value]) -> list[Value]:
     return [lazy.force(out, None, "it is returned") for out in evaluate(program, args)]
+
+
+def evaluate_for_jit(program: Program, args: Sequence[Value]) -> list[Value]:
+    """Run a program on hi values. One that JAX turned into an array unasked, as in `c * value`,
+    comes back as `lift` would return it. A derivative keeps the type that JAX promised for it."""
+    pairs = zip(evaluate(program, args), equations.differentiated_results(program))
+    dense = lambda out: lazy.force(out, None, "it is a derivative")
+    return [dense(out) if is_derivative else lazy.result_of(out) for out, is_derivative in pairs]
 
 
 def fused_tangent(function: Callable[..., Sequence[Value]], args: Sequence[Value]) -> list[Value]:
@@ -53,6 +60,7 @@ class Pass:
         # For each hi value that was transposed: itself, and its array as one of the original, so
         # that a product need not move data.
         self._transposed: dict[int, tuple[Value, Lazy]] = {}
+        self._passed: set[int] = set()
 
     def __call__(self, equation: Equation, operands: list[Any]) -> Sequence[Any]:
         kinds = set(map(type, operands))
@@ -70,21 +78,26 @@ class Pass:
         return equation.bind(operands)
 
     def _on_lazy(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        results = rewrite.as_function(site, operands)
+        """The ways to replace an equation, from the one that knows most of it to the least."""
+        results = functions.as_function(site, operands, self._passed)
         if results is None:
-            results = rewrite.as_record(site, operands)
-        if results is not None:
-            site.report_success()
-            return results
-        results = self._enter(site.equation, operands)
-        return site.equation.bind(list(map(site.force, operands))) if results is None else results
+            results = rewrite(records.read(site.equation), site, *operands)
+        if results is None:
+            results = self._enter(site.equation, operands)
+        if results is None:
+            results = site.as_primitive(operands)
+        if results is None:
+            return site.equation.bind(list(map(site.force, operands)))
+        site.report_success()
+        return results if isinstance(results, list | tuple) else [results]
 
     def _enter(self, equation: Equation, operands: list[Any]) -> Sequence[Any] | None:
         call = calls.read(equation)
         if isinstance(call, calls.Inline):
             return equations.interpret(call.body, operands, self, caller=equation)
-        if call is None:
-            return None
+        is_explicit = any(isinstance(x, Lazy) and not x.type.is_implicit for x in operands)
+        if call is None or (isinstance(call, calls.LinearSolve) and is_explicit):
+            return None  # A solve takes and gives only arrays, so such a type needs a rule for it.
         operands = list(map(deferred.whole, operands))
         if isinstance(call, calls.CustomDerivative):
             return custom_derivatives.apply(equation, call, operands, evaluate)
@@ -94,8 +107,10 @@ class Pass:
         """An application of a hijax primitive."""
         primitive = _primitive_of(equation)
         first: Any = operands[0] if operands else None
-        if isinstance(primitive, Materialize) and values.typeof(first).is_implicit:
+        if isinstance(primitive, Convert):
             return [self._array_of(first)]
+        if isinstance(primitive, Materialize) and values.typeof(first).is_implicit:
+            return [self._array_of(first).noting(is_asked=True)]
         if isinstance(primitive, Permute):
             (result,) = equation.bind(operands)
             self._transposed[id(result)] = (
@@ -106,13 +121,16 @@ class Pass:
         if has_lazy and isinstance(primitive, Unlift):
             return [own_primitives.unlifted(equation, first)]
         if has_lazy and isinstance(primitive, Marker):
-            is_asked = isinstance(primitive, Expose) and not first.type.is_implicit
-            return [first.dense() if is_asked else first]
+            if not isinstance(primitive, Expose):
+                return [first]
+            return [first.noting(is_asked=True) if first.type.is_implicit else first.dense()]
+        site = Site(equation)
         if has_lazy and primitive is not None:
             results = own_primitives.on_hi_values(equation.rules, operands)
-            if results is not None:
+            if results is not None or (results := site.as_primitive(operands)) is not None:
+                site.report_success()
                 return results
-        return equation.bind(list(map(Site(equation).force, operands)))
+        return equation.bind(list(map(site.force, operands)))
 
     def _array_of(self, value: Value) -> Lazy:
         known = self._transposed.get(id(value))

@@ -1,7 +1,6 @@
 """The array that a hi value stands for, not yet computed."""
 
 import dataclasses
-import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -17,25 +16,19 @@ from hijax._lift import registry, report
 from hijax._types.materialize import Materialize
 
 
-class Returned(enum.IntEnum):
-    """When a hi value may be handed back in place of its array."""
-
-    NEVER = 0
-    IF_KEEPING_TYPES = 1
-    ALWAYS = 2
-
-
 @dataclasses.dataclass(frozen=True)
 class Origin:
     """What is known of a lazy array beside its entries.
 
     Attributes:
+        path: The argument that it is or came from, for a report.
+        is_asked: Whether it comes from `hijax.materialize`, and so must be returned as an array.
         is_rows: Whether it is rows that were looked up, which may be computed without a report.
         scaled_by: The equation of the first scaling that waits.
     """
 
-    returned: Returned = Returned.NEVER
     path: str = ""
+    is_asked: bool = False
     is_rows: bool = False
     scaled_by: Equation | None = None
 
@@ -154,3 +147,13 @@ def is_lazy(x: object) -> bool:
 
 def force(x: Value, equation: Equation | None, reason: str) -> Value:
     return x.force(equation, reason) if isinstance(x, Lazy) else x
+
+
+def result_of(x: Value) -> Value:
+    """What a function returns for `x`: the hi value if there still is one, and otherwise the array."""
+    if not isinstance(x, Lazy):
+        return x
+    if x.origin.is_asked:
+        return x.force(None, "the function asked for it")
+    settled = x.settled()
+    return x.force(None, x.obstacle) if settled is None else settled.value

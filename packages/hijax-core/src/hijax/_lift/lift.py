@@ -8,10 +8,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from hijax._jax import equations, lowering, tracing, values
+from hijax._jax import batching, equations, lowering, tracing, values
 from hijax._jax.values import Tree, Type, Value
 from hijax._lift import interpreter, lazy, names, report, stateful
-from hijax._lift.lazy import Lazy, Origin, Returned
+from hijax._lift.lazy import Lazy, Origin
 from hijax._primitives import sharing
 from hijax._types import stand_ins
 
@@ -31,7 +31,7 @@ def lift(f: Callable[P, T], *, strict: bool = False) -> Callable[P, T]:
 
     Args:
         f: The function or model.
-        strict: Raise `MaterializationError` where a dense array would be built.
+        strict: Raise `MaterializationError` where a dense array would be built. It changes no result.
     """
     if not callable(f):
         raise TypeError(f"hijax.lift takes a function or a callable model, but got {f!r}.")
@@ -43,22 +43,10 @@ def lift(f: Callable[P, T], *, strict: bool = False) -> Callable[P, T]:
             return owner(*args, **kwargs) if function is None else function(owner, *args, **kwargs)
 
         run = functools.partial(_call_lazily, lambda: names.paths(f, owner, args, kwargs))
-        if not strict:
-            return stateful.call_with_state(run, call, (owner, args, kwargs))
-        with report.changed(strict=True, keeps_types=True):
+        with report.changed(strict=strict or report.settings().strict):
             return stateful.call_with_state(run, call, (owner, args, kwargs))
 
     return functools.wraps(f, updated=())(lifted)
-
-
-def keeping_types(f: Callable[..., T]) -> Callable[..., T]:
-    """`lift(f)`, handing back every result that is a hi value as one."""
-
-    def lifted(*args: Tree) -> T:
-        with report.changed(keeps_types=True):
-            return lift(f)(*args)
-
-    return lifted
 
 
 def _stands_for_array(leaf: object) -> bool:
@@ -71,10 +59,7 @@ def _lazies(given: Sequence[Value], find_paths: Callable[[], dict[int, str]]) ->
     is_reported = is_reported or not all(values.typeof(x).is_implicit for x in given)
     # Inside a rule, a value is a part of the one that the rule is for.
     paths = find_paths() if is_reported and not now.path else {}
-    return [
-        Lazy(lowering.as_one_value(x), Origin(Returned.ALWAYS, paths.get(id(x), now.path)))
-        for x in given
-    ]
+    return [Lazy(lowering.as_one_value(x), Origin(paths.get(id(x), now.path))) for x in given]
 
 
 def _call_lazily(
@@ -93,7 +78,7 @@ def _call_lazily(
 
     staged = tracing.stage(traced, *(lowering.dense_type(x.type) for x in inputs))
     with sharing.deferred():
-        outputs = list(map(_handed_back, interpreter.evaluate(staged.program, inputs)))
+        outputs = list(map(lazy.result_of, interpreter.evaluate(staged.program, inputs)))
     outputs = sharing.unshared(outputs, [x.value for x in inputs])
     return staged.structure.unflatten(outputs).whole()
 
@@ -138,29 +123,11 @@ class _Results:
         return tree.unflatten(found.get(*pair) for pair in enumerate(others))
 
 
-def _handed_back(result: Any) -> Value:
-    if not isinstance(result, Lazy):
-        return result
-    may_keep = report.settings().keeps_types or not result.type.is_implicit
-    if result.origin.returned < (Returned.IF_KEEPING_TYPES if may_keep else Returned.ALWAYS):
-        is_asked = result.origin.returned is Returned.NEVER
-        reason = "it is returned" + (
-            "" if is_asked else ", and keeps its type only under strict=True"
-        )
-        return result.force(None, reason)
-    settled = result.settled()
-    return result.force(None, result.obstacle) if settled is None else settled.value
-
-
 class _Lifting:
     """Works out what an array stands in for, while the function is still being traced."""
 
     def __init__(self, arrays: Sequence[Value], inputs: Sequence[Lazy]) -> None:
         self._arrays, self._inputs, self._trace = arrays, inputs, tracing.current_trace()
-
-    @functools.cached_property
-    def types(self) -> Sequence[Type]:
-        return [x.type for x in self._inputs]
 
     @functools.cached_property
     def _known(self) -> dict[object, Lazy | None]:
@@ -169,12 +136,17 @@ class _Lifting:
         return dict(zip(variables, jax.tree.map(values.typeof, list(self._inputs))))
 
     def type_behind(self, tracer: Value) -> Type | None:
+        if (batch := batching.batch_of(tracer)) is not None:
+            whole, axis, size = batch
+            with contextlib.suppress(NotImplementedError, ValueError):
+                stack = self.type_behind(whole)
+                return stack and stack.dec_rank(size, stack.axis_spec(axis))
         if not self._inputs or not tracing.is_traced_by(tracer, self._trace):
             return None
-        with report.under(report.Settings(keeps_types=True)):
+        with report.under(report.Settings()):
             self._learn(equations.history(tracer, self._known))
             form = self._known.get(equations.variable_of(tracer))
-            if form is None or form.origin.returned is Returned.NEVER:
+            if form is None or form.origin.is_asked:
                 return None
             settled = tracing.stage(Lazy.settled, form).out_types if form.order else form.settled()
         return None if settled is None else settled.value

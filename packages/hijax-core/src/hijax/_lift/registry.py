@@ -1,20 +1,20 @@
 """Finding the rule that applies an operation to hi operands, and checking what it returns."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 
 from hijax import operations
-from hijax._jax import lowering, matching, tracing, values
-from hijax._jax.equations import Equation
+from hijax._jax import lowering, tracing, values
 from hijax._jax.values import Tree, Type, Value
 from hijax._lift import batch_axes, report
 from hijax._plugins import manager
 from hijax._primitives import checks
 from hijax._primitives.inspection import can_transpose
+from hijax._types.base import HiType
 from hijax.operations import Operation
 
 BY_CORE = "core"
@@ -26,25 +26,28 @@ class Rule:
     """One target of one `@overload`. `run(operation, *operands)` returns None to decline.
 
     Attributes:
-        signature: For a function, what its calls look like, once it has been traced.
+        options: For a function, the options that the rule has parameters for.
+        signature: For a function that is one equation, what that looks like, once it is known.
     """
 
     target: Target
     run: Callable[..., Tree]
     name: str
+    options: Container[str] = ()
     signature: object = None
 
     @property
-    def is_for_record(self) -> bool:
-        return isinstance(self.target, type) and issubclass(self.target, Operation)
+    def is_for_function(self) -> bool:
+        return not (isinstance(self.target, type) and issubclass(self.target, Operation))
 
     def takes(self, operation: Operation) -> bool:
-        if isinstance(operation, operations.Function):
-            return operation.function is self.target
-        return self.is_for_record and isinstance(operation, self.target)  # type: ignore[arg-type]
+        if not isinstance(operation, operations.Function):
+            return not self.is_for_function and isinstance(operation, self.target)  # type: ignore[arg-type]
+        given = *dict(operation.options), *operation.keywords
+        return operation.function is self.target and all(name in self.options for name in given)
 
 
-def register(type_class: Any, rule: Rule) -> None:
+def register(type_class: type[HiType], rule: Rule) -> None:
     type_class._overloads = (rule, *vars(type_class).get("_overloads", ()))
 
 
@@ -85,42 +88,45 @@ def accepts(operation: Operation, types: Sequence[Type]) -> bool:
     return tracing.stage(probe, *types).out_types is not None
 
 
-def _offers(operation: Operation, types: tuple[Type, ...]) -> Iterator[tuple[str, Any]]:
-    first = next(type(ty) for ty in types if ty.is_high)
-    before, after = manager.hooks_around("hijax_overload", first)
-    yield from _from_hooks(operation, types, before)
+def _offers(
+    operation: Operation, types: tuple[Type, ...]
+) -> Iterator[tuple[str, Callable[..., Tree]]]:
+    """Plugins' hooks come first, since a hook is the way to improve on another package's rule."""
+    if not isinstance(operation, operations.Function):
+        asked = manager.answers("hijax_overload", operation=operation, operand_types=types)
+        yield from ((f"plugin {plugin}", function) for plugin, function in asked)
     for rule in rules_for(types):
         if rule.takes(operation):
-            yield rule.name, lambda *operands, run=rule.run: run(operation, *operands)
-    yield from _from_hooks(operation, types, after)
+            yield rule.name, functools.partial(rule.run, operation)
 
 
-class _Unheard(Operation):
-    """A record that no hook can know."""
+@dataclasses.dataclass(frozen=True)
+class Promote(Operation):
+    """A plain array as a value of the second operand's type. Only `promote` is asked about it."""
+
+    def __call__(self, array: jax.Array, like: Value) -> jax.Array:
+        return array
 
 
-def _from_hooks(
-    operation: Operation, types: tuple[Type, ...], hooks: Sequence[manager.Hook]
-) -> Iterator[Any]:
-    if isinstance(operation, operations.Function):
-        return
-    for plugin, hook in hooks:
-        if not operation._is_basic and _takes_anything(hook, types):
-            continue
-        if (function := hook(operation=operation, operand_types=types)) is not None:
-            yield f"plugin {plugin}", function
+def can_promote(ty: Type) -> bool:
+    return hasattr(type(ty), "_promote")
 
 
-def _takes_anything(hook: Callable[..., object], types: tuple[Type, ...]) -> bool:
-    """Whether a hook assumes that there are only the first eight records, as 0.1.0 let it."""
-    try:
-        return hook(operation=_Unheard(), operand_types=types) is not None
-    except Exception:
-        return True
+def promote(array: jax.Array, like: Value) -> Value | None:
+    """`array` as a value of the class of `like`, or None if the class declines."""
+    types = values.typeof(array), values.typeof(like)
+    if (result := type(types[1])._promote(Promote(), array, like)) is None:
+        return None
+    if type(values.typeof(result)) is not type(types[1]):
+        raise TypeError(
+            f"The `promote` of {types[1]} returned a {values.typeof(result).str_short()}. It must "
+            "return a value of its own class, or NotImplemented."
+        )
+    return _checked("its `promote`", Promote(), types, result)
 
 
 def _checked(name: str, operation: Operation, types: tuple[Type, ...], result: Tree) -> Tree:
-    expected = lowering.result_type(operation, types)
+    expected = operation.result_type(*types)
     wanted, found = jax.tree.leaves(expected), jax.tree.leaves(result)
     fitted = [x if lowering.is_hi(x) else checks.fit(x, ty) for x, ty in zip(found, wanted)]
     actual = [checks.typeof(f"A result of {name}", x) for x in (*fitted, *found[len(wanted) :])]
@@ -132,31 +138,3 @@ def _checked(name: str, operation: Operation, types: tuple[Type, ...], result: T
             f"but the operation on arrays gives {shown(wanted)}."
         )
     return fitted[0] if isinstance(expected, values.ShapedArray) else fitted
-
-
-def functions_called(equation: Equation, types: Sequence[Type]) -> Iterator[tuple[Any, list[int]]]:
-    """The functions with a rule for these types that `equation` is a call of, each with the
-    positions of the equation's results among the function's."""
-    seen = []
-    for rule in rules_for(types):
-        is_other = rule.signature not in (None, matching.signature(equation))
-        if rule.is_for_record or is_other or rule.target in seen:
-            continue
-        seen.append(rule.target)
-        call = matching.traced(rule.target, tuple(equation.in_types))
-        if call is not None and call.equation is not None:
-            rule.signature = matching.signature(call.equation)
-            if (positions := matching.results_of_call(equation, call)) is not None:
-                yield operations.Function(rule.target), positions
-        elif call is not None and rule.signature is None:
-            _warn_of_no_call(rule, equation.in_types)
-
-
-def _warn_of_no_call(rule: Rule, types: Sequence[Type]) -> None:
-    # With operands of mixed types, the extra steps may be only casts and broadcasts.
-    if len({(ty.shape, ty.dtype) for ty in types}) == 1 and lowering.is_inexact(types[0]):
-        warnings.warn(
-            f"lift cannot see calls of {getattr(rule.target, '__name__', rule.target)}, so {rule.name} "
-            "will not run. The function must be one operation, or be decorated with jax.jit.",
-            stacklevel=1,
-        )

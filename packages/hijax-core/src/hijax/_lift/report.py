@@ -44,7 +44,6 @@ class Settings:
     Attributes:
         strict: Whether building a dense array is an error.
         steps: Where to record steps, if anywhere.
-        keeps_types: Whether every result that is a hi value is handed back as one.
         is_linear: Whether the code computes tangents, and so may be transposed.
         in_checkpoint: Whether a checkpoint's policy may be asked about the code.
         path: The path of the value whose rule is running.
@@ -52,7 +51,6 @@ class Settings:
 
     strict: bool = False
     steps: list[Step] | None = None
-    keeps_types: bool = False
     is_linear: bool = False
     in_checkpoint: bool = False
     path: str = ""

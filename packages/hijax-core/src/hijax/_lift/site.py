@@ -1,18 +1,20 @@
 """One equation that meets a lazy array, and the attempts to replace it."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from hijax import operations
 from hijax._errors import MaterializationError
-from hijax._jax import lowering, values
+from hijax._jax import lowering, records, values
 from hijax._jax.equations import Equation
 from hijax._jax.values import Tree, Type, Value
 from hijax._lift import deferred, lazy, registry, report, stacks
-from hijax._lift.lazy import Lazy, Origin, Returned
+from hijax._lift.lazy import Lazy, Origin
 from hijax._types import materialize
 from hijax.operations import Operation
 
@@ -25,6 +27,16 @@ PRODUCTS = (
 )
 
 
+# The operations that put entries of several operands side by side, and which operands those are.
+_JOINED: dict[type, slice] = {
+    operations.Where: slice(1, None),
+    operations.Concatenate: slice(None),
+    operations.Stack: slice(None),
+    operations.UpdateSlice: slice(2),
+    operations.Scatter: slice(2),
+}
+
+
 class Site:
     """Asks for rules on behalf of an equation, and remembers what to report."""
 
@@ -33,6 +45,11 @@ class Site:
         self._fused: tuple[Lazy, str] | None = None
         self._declined: list[str] = []
         self.obstacle: str | None = None
+
+    @property
+    def changes_nothing(self) -> bool:
+        """For a cast, reshape, slice or broadcast: whether its result is just its operand."""
+        return lowering.same_type(self.equation.in_types[0], self.equation.out_types[0])
 
     def attempt(self, operation: Operation, *operands: Value, is_rows: bool = False) -> Tree:
         """The result of `operation`, with lazy arrays for hi values, or None if no rule takes it.
@@ -55,7 +72,7 @@ class Site:
             answer = registry.apply(operation, plain)
         if answer is None:
             self._declined.append(_title(operation))
-            return None
+            return self._with_promotion(operation, plain, lazies[0])
         first, results = lazies[0], jax.tree.leaves(answer.result)
         is_copy = operation._keeps_entries and not is_rows and any(map(_holds_numbers, results))
         if is_copy and first.type.is_implicit and not all(x.origin.is_rows for x in lazies):
@@ -63,15 +80,33 @@ class Site:
             report.materialized(self.equation, first.type, first.origin.path, reason, answer.rule)
         elif self._fused is None:
             self._fused = first, answer.rule
-        origin = Origin(
-            min(x.origin.returned for x in lazies),
-            first.origin.path,
-            all(x.origin.is_rows for x in lazies),
-        )
+        is_asked = any(x.origin.is_asked for x in lazies)
+        origin = Origin(first.origin.path, is_asked, all(x.origin.is_rows for x in lazies))
         result = jax.tree.map(lambda x: Lazy(x, origin) if lowering.is_hi(x) else x, answer.result)
         stacks.trace_back(operation, settled, result)
-        only_moved = answer.rule == registry.BY_CORE and operation._is_basic
-        return result if only_moved else made_by(operation, result)
+        return result
+
+    def _with_promotion(self, operation: Operation, operands: list[Value], like: Lazy) -> Tree:
+        """Try a select or a join again, with its plain arrays taken into the type of `like`."""
+        places = range(len(operands))[_JOINED.get(type(operation), slice(0))]
+        plain = [n for n in places if not lowering.is_hi(operands[n])]
+        if not plain or len(plain) == len(places) or not registry.can_promote(like.type):
+            return None
+        model = next(operands[n] for n in places if n not in plain)
+        for n in plain:
+            is_small = isinstance(operation, operations.Where)  # Only a select broadcasts.
+            array = jnp.broadcast_to(operands[n], model.shape) if is_small else operands[n]
+            if (promoted := registry.promote(array, model)) is None:
+                return None
+            operands[n] = promoted
+        wrap = lambda x: Lazy(x, like.origin) if lowering.is_hi(x) else x
+        return self.attempt(operation, *map(wrap, operands))
+
+    def as_primitive(self, operands: Sequence[Value]) -> Sequence[Value] | None:
+        """The last resort, for an equation that no rule has been asked about yet."""
+        record = records.as_primitive(self.equation)
+        found = None if self._declined else self.attempt(record, *operands)
+        return found if found is None or isinstance(found, list) else [found]
 
     @contextlib.contextmanager
     def _watching(self, lazies: Sequence[Lazy]) -> Iterator[None]:
@@ -102,9 +137,7 @@ class Site:
         """An operand as an array, because nothing took it."""
         if not isinstance(x, Lazy):
             return deferred.whole(x)
-        reason = "no rule can take this operation"
-        if self._declined:
-            reason = f"no rule takes {' or '.join(dict.fromkeys(self._declined))} here"
+        reason = f"no rule takes {' or '.join(dict.fromkeys(self._declined)) or 'this'} here"
         return lazy.force(x, self.equation, self.obstacle or reason)
 
     def report_success(self) -> None:
@@ -113,23 +146,22 @@ class Site:
             report.fused(self.equation, operand.type, operand.origin.path, rule)
 
 
+@functools.singledispatch
+def rewrite(reading: object, site: Site, *operands: Value) -> Tree:
+    """The equation's result or results, lazy or not, or None if no rule takes it.
+
+    `reading` is what the adapter's table says of the equation. A record is offered to the rules as
+    it is, unless a file in `rules` has registered better forms for its class.
+    """
+    return site.attempt(reading, *operands) if isinstance(reading, Operation) else None
+
+
 def may_fuse(operation: Operation, operands: Sequence[Any]) -> bool:
     """In code that may be transposed, a tangent must not become part of a hi value."""
     if not report.settings().is_linear or isinstance(operation, PRODUCTS):
         return True
     arrays = [deferred.plain(x) for x in operands if not isinstance(x, Lazy)]
     return not any(lowering.is_inexact(values.typeof(x)) for x in arrays)
-
-
-def made_by(operation: Operation, result: Tree) -> Tree:
-    """Hold back the lazy results whose type has plain `lift` return an array for `operation`."""
-
-    def visit(x: Value) -> Value:
-        if isinstance(x, Lazy) and x.origin.returned and x.type.returns_array(operation):
-            return x.noting(returned=Returned.IF_KEEPING_TYPES)
-        return x
-
-    return jax.tree.map(visit, result, is_leaf=lazy.is_lazy)
 
 
 def _holds_numbers(result: Value) -> bool:

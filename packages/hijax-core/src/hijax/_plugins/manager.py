@@ -1,13 +1,12 @@
 """Finding, loading and calling plugins."""
 
 import dataclasses
-import functools
 import inspect
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 import pluggy
@@ -262,47 +261,18 @@ def answers(hook: str, **arguments: object) -> Iterator[tuple[Plugin, Any]]:
     """
     if hook not in _HOOKS:
         raise ValueError(f"{hook!r} is not a hook. The hooks are {_HOOKS}.")
-    for record, function in hooks_of(hook):
-        if (answer := function(**arguments)) is not None:
+    for record, own in _registry.implementations[hook] if is_implemented(hook) else ():
+        try:
+            answer = own.function(*(arguments[name] for name in own.argnames))
+        except Exception as error:
+            error.add_note(f"This was raised by {hook} of the hijax plugin {record}.")
+            raise
+        if answer is not None:
             yield record, answer
-
-
-Hook = tuple[Plugin, Callable[..., Any]]
-
-
-def hooks_of(hook: str) -> list[Hook]:
-    """Each plugin's implementation of a hook, in the order in which they are asked."""
-    found = _registry.implementations[hook] if is_implemented(hook) else []
-    return [(record, functools.partial(_call, hook, record, own)) for record, own in found]
-
-
-def hooks_around(hook: str, type_class: type) -> tuple[list[Hook], list[Hook]]:
-    """The implementations that are asked before the plugin that owns a type would be, and the rest."""
-    hooks = hooks_of(hook)
-    place = 0, _owners(generation()).get(type_class, "")
-    ranks = [_rank(own) for _, own in _registry.implementations.get(hook, ())]
-    count = sum(rank < place for rank in ranks)
-    return hooks[:count], hooks[count:]
 
 
 def _rank(implementation: pluggy.HookImpl) -> tuple[int, str]:
     return implementation.trylast - implementation.tryfirst, implementation.plugin_name
-
-
-@functools.lru_cache(maxsize=1)
-def _owners(generation: int) -> dict[type, str]:
-    listed = answers("hijax_types")
-    return {getattr(c, "Type", c): plugin.name for plugin, types in listed for c in types.values()}
-
-
-def _call(
-    hook: str, record: Plugin, implementation: pluggy.HookImpl, /, **arguments: object
-) -> Any:
-    try:
-        return implementation.function(*(arguments[name] for name in implementation.argnames))
-    except Exception as error:
-        error.add_note(f"This was raised by {hook} of the hijax plugin {record}.")
-        raise
 
 
 def named_types() -> dict[str, tuple[Plugin, Any]]:

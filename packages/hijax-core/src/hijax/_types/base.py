@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 import jax
 import numpy as np
 
-from hijax import operations
 from hijax._errors import PluginConflictError, UnreadableComponentError, refuse_jacobian
 from hijax._jax import lowering, refs, scope, tracing, values
 from hijax._jax.lowering import records_varying_axes, retype, value_classes, varying_axes
@@ -32,6 +31,7 @@ class HiType(values.HiType):
     """
 
     is_implicit: ClassVar[bool] = True
+    _overloads: ClassVar[tuple[object, ...]]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -162,15 +162,6 @@ class HiType(values.HiType):
                 f"{lowering.spelled_out(self)}. Convert it to that type first."
             )
         return update
-
-    def returns_array(self, operation: operations.Operation) -> bool:
-        """Whether `lift` materializes a value of this type that `operation` made, before it returns.
-
-        `strict=True` overrides this. It lets a type gain rules while its users' programs keep getting
-        arrays. By default a type that has any `@overload` keeps its values, and any other only those
-        that `Dot`, `Transpose`, `Cast`, `Reshape`, `Slice`, `Take`, `Scale` or `Add` made.
-        """
-        return not (operation._is_basic or hasattr(type(self), "_overloads"))
 
     def to_json(self) -> Any:
         """The type's parameters for `hijax.save`: JSON data, in which types may also appear."""

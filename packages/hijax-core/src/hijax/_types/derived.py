@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hijax._jax import lowering, tracing, values
+from hijax._jax import lowering, scope, tracing, values
 from hijax._jax.values import Mesh, Spec, Type, Value
 from hijax._primitives.static import kinds_of
 from hijax._types import layout, linearity, notes, pack_unpack, partition, retraction
@@ -435,8 +435,38 @@ def _instance(
     ty._layout = ty.describe()
     arrays = [lowering.dense_type(aval) for aval in components]
     ty.dense = layout.dense_type(cls._declaration.value_class.__name__, ty._layout, arrays)
+    if (dtype := _materialized_dtype(ty)) is not None:
+        ty._layout, ty.dense = (
+            dataclasses.replace(ty._layout, dtype=dtype),
+            ty.dense.update(dtype=dtype),
+        )
     ty._check_pieces(ty.sharding.mesh, values.partitions(ty.dense))
     return ty
+
+
+def _materialized_dtype(ty: DerivedType) -> np.dtype | None:
+    """Components of integers may be codes for floats, or stand for themselves. Only `materialize` knows."""
+    declared = ty._declaration
+    is_told = (
+        declared.dtype is not None
+        or "dtype" in ty.static
+        or type(ty).describe is not DerivedType.describe
+    )
+    has_floats = any(lowering.is_inexact(lowering.dense_type(aval)) for aval in ty.components)
+    if is_told or has_floats or not lowering.stands_for_array(ty):
+        return None
+
+    def array(*components: Value) -> list[Value]:
+        value = pack_unpack.container(ty, lowering.raise_all(ty.components, components))
+        value.__dict__["_type"] = (
+            ty  # The method may ask for the shape, and this type is not cached yet.
+        )
+        with scope.expanding():
+            return [ty.materialize(value)]
+
+    plain = [values.ShapedArray(aval.shape, aval.dtype) for aval in ty.lo_ty()]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return tracing.trace(array, plain, lower=True).out_avals[0].dtype
 
 
 def _unpickle(

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import jax
 
-from hijax._jax import handover, lowering, refs, scope, values
+from hijax._jax import frames, lowering, refs, scope, values
 from hijax._jax.values import Type, Value
 
 T = TypeVar("T")
@@ -32,8 +32,8 @@ def checking_jax(lower_val: Callable[[Type, Value], T]) -> Callable[[Type, Value
 
     @functools.wraps(lower_val)
     def checked(self: Type, value: Value) -> T:
-        if handover.is_jax(caller := sys._getframe(1)):
-            for found in handover.under_way(caller, self, value):
+        if frames.is_jax(caller := sys._getframe(1)):
+            for found in frames.under_way(caller, self, value):
                 _check(*found)
         return lower_val(self, value)
 

@@ -3,15 +3,25 @@
 import contextlib
 import contextvars
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
-from hijax._jax import lowering, scope, values
+from hijax._errors import DenseWarning, MaterializationError
+from hijax._jax import frames, lowering, scope, values
 from hijax._jax.batching import AxisData
 from hijax._jax.values import GradAccum, Spec, Tree, Type, Value
 from hijax._primitives import autodiff, checks
 from hijax._primitives.base import application_of
-from hijax._primitives.builtin import Builtin
+from hijax._primitives.builtin import Builtin, BuiltinApplication
 from hijax._types import batch_dims, pack_unpack, retraction, split_join, transposition
+
+_LARGE = 2**20  # Bytes.
+
+
+class _NamedMaterialize(BuiltinApplication):
+    def __init__(self, primitive: Builtin) -> None:
+        super().__init__(primitive)
+        self.name = "materialize"
 
 
 class Materialize(Builtin):
@@ -45,7 +55,44 @@ class Materialize(Builtin):
         self, axis_data: AxisData, args: Sequence[Tree], dims: Sequence[Spec]
     ) -> tuple[Tree, Spec]:
         marked = lowering.dense_type(self.in_avals[0].inc_rank(batch_dims.MARKER, dims[0]))
-        return materialize_value(args[0]), batch_dims.marked_axes([marked])[0]
+        return type(self)(values.typeof(args[0]))(*args), batch_dims.marked_axes([marked])[0]
+
+
+class Convert(Materialize):
+    """An array that one of JAX's functions took of a hi value, and that the user did not ask for.
+
+    `lift`, `hijax.jit` and `lifting` replace it by the type's rules, so it runs only without them.
+    """
+
+    _applied_as = _NamedMaterialize
+
+    def expand(self, value: Value) -> Tree:
+        (ty,), array = self.in_avals, self.out_aval
+        if not ty.is_implicit:
+            raise refusal(ty)
+        if isinstance(array.size, int) and array.size * array.dtype.itemsize >= _LARGE:
+            _warn_of_dense(type(value))
+        return super().expand(value)
+
+
+@functools.cache
+def _warn_of_dense(value_class: type) -> None:
+    warnings.warn(
+        f"A large {value_class.__name__} is being made dense, because JAX's own functions do not "
+        "know its rules. Run the function as hijax.jit(hijax.lift(f)) or, if a library owns the "
+        "jax.jit, inside `with hijax.lifting():`. If you want the array, call hijax.materialize.",
+        DenseWarning,
+        stacklevel=1,
+    )
+
+
+def refusal(ty: Type) -> MaterializationError:
+    return MaterializationError(
+        f"A {ty} does not become an array unasked{'' if ty.is_implicit else ', and is implicit=False'}. "
+        "For the array, call hijax.materialize. To keep the type, use hijax.lift to run code, "
+        "hijax.apply_tangent to take a step, hijax.device_get to fetch it, and hijax.save or "
+        "hijax.orbax to store it."
+    )
 
 
 def _through_components(ty: Type, value: Value, tangent: Value) -> Value:
@@ -98,6 +145,15 @@ def noticing(method: Callable[[Value], Value]) -> Callable[[Value], Value]:
 def materialize_value(value: Value) -> Value:
     notice(ty := values.typeof(value))
     return Materialize(ty)(value)
+
+
+def convert(value: Value) -> Value:
+    """What JAX gets from `__jax_array__`. A primitive's body, or a rule, knows what it is doing."""
+    if scope.is_expanding():
+        return materialize_value(value)
+    if frames.is_in_optax_update():
+        raise refusal(values.typeof(value))  # It would pass the sum of two hi values as an array.
+    return Convert(values.typeof(value))(value)
 
 
 class StopGradient(Builtin):

@@ -34,7 +34,7 @@ def unpack(value: Value) -> tuple[Any, ...]:
     They can be differentiated if the type is its own tangent, or has a tangent of another type and
     an `apply_tangent` method. With dense tangents they cannot, and trying is an error.
     """
-    value = stand_ins.unlift(value, values.HiType)
+    value = stand_ins.unlift(value)
     if not lowering.is_declared(ty := values.typeof(value)):
         raise TypeError(f"hijax.unpack takes a value of a @hitype class, but got {ty}.")
     return Unpack(ty)(value)

@@ -14,10 +14,6 @@ from hijax._primitives.builtin import Builtin
 class Lifting(Protocol):
     """One call of `lift` that is tracing its function."""
 
-    @property
-    def types(self) -> Sequence[Type]:
-        """The types of its hi arguments."""
-
     def type_behind(self, tracer: Value) -> Type | None:
         """The hi type that a tracer of this call stands in for, if it does."""
 
@@ -34,6 +30,10 @@ def tracing_for(lifting: Lifting) -> Iterator[None]:
         _active.reset(token)
 
 
+def is_inside_lift() -> bool:
+    return bool(_active.get())
+
+
 def may_stand_in(x: object) -> bool:
     is_tracer = isinstance(x, values.Tracer)
     return is_tracer and bool(_active.get()) and isinstance(values.typeof(x), values.ShapedArray)
@@ -47,48 +47,18 @@ def unlift(x: Value, cls: type | None = None) -> Value:
 
     Args:
         x: Any value.
-        cls: The value class or type class to expect, for where an array would be an error. With it,
-            `x` may also be an argument of a loop body or of a transformed function, provided that
-            just one of the lifted function's types, or their leading-axis slices, fits.
+        cls: A value class or type class. With it, only a value of that class is given back.
     """
     if not may_stand_in(x):
         return x
     wanted = object if cls is None else getattr(cls, "Type", cls)
     found = [ty for lifting in _active.get() if (ty := lifting.type_behind(x)) is not None]
-    if not found and cls is not None:
-        found = list(_types_that_fit(values.typeof(x)))
-    found = list(dict.fromkeys(ty for ty in found if isinstance(ty, wanted)))
-    return Unlift(values.typeof(x), found[0])(x) if len(found) == 1 else x
-
-
-def alternatives(args: Sequence[Value]) -> Iterator[list[Value]]:
-    """The arguments with hi values in place of arrays, from the surest reading to the least."""
-    known = list(map(unlift, args))
-    if any(new is not old for new, old in zip(known, args)):
-        yield known
-    guessed = [unlift(x, values.HiType) for x in known]
-    places = [n for n, x in enumerate(guessed) if x is not known[n]]
-    for place in places:
-        yield [guessed[n] if n == place else x for n, x in enumerate(known)]
-    if len(places) > 1:
-        yield guessed
-
-
-def _types_that_fit(array: Type) -> Iterator[Type]:
-    for ty in dict.fromkeys(ty for lifting in _active.get() for ty in lifting.types):
-        dense = lowering.dense_type(ty)
-        extra = dense.ndim - array.ndim
-        if extra >= 0 and (dense.shape[extra:], dense.dtype) == (array.shape, array.dtype):
-            with contextlib.suppress(NotImplementedError, ValueError):
-                for size in dense.shape[:extra]:
-                    ty = ty.dec_rank(size, ty.leading_axis_spec())
-                yield ty
+    return Unlift(values.typeof(x), found[0])(x) if found and isinstance(found[0], wanted) else x
 
 
 def expose(x: Value) -> Value:
-    """Mark `x` as an array that was asked for, in case it stands in for an `implicit=False` value."""
-    is_needed = may_stand_in(x) and not all(t.is_implicit for c in _active.get() for t in c.types)
-    return Expose(values.typeof(x))(x) if is_needed else x
+    """Mark `x` as an array that was asked for, in case it stands in for a hi value."""
+    return Expose(values.typeof(x))(x) if may_stand_in(x) else x
 
 
 class Unlift(Builtin):
@@ -141,4 +111,4 @@ class Marker(Builtin):
 
 
 class Expose(Marker):
-    pass
+    """Where a lifted function called `hijax.materialize`."""

@@ -3,7 +3,7 @@
 Each record is callable on arrays, and that call defines what it means. Axes are never negative.
 """
 
-from hijax.operations._base import Function, Operation, Sample
+from hijax.operations._base import Function, Operation, Primitive, Sample
 from hijax.operations._entrywise import (
     Add,
     AddDiagonal,
@@ -51,6 +51,7 @@ __all__ = [
     "MatMul",
     "Operation",
     "Pad",
+    "Primitive",
     "RaggedDot",
     "Reduce",
     "Reshape",

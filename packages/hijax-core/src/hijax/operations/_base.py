@@ -1,7 +1,7 @@
 """What every record has."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
 import jax
@@ -37,8 +37,6 @@ class Operation:
 
     # Whether a result has an entry for each entry that it reads, so that an array is a dense copy.
     _keeps_entries: ClassVar[bool] = True
-    # Whether it is one of the few that every hook knows, even one written for hijax-core 0.1.0.
-    _is_basic: ClassVar[bool] = False
 
     if TYPE_CHECKING:
         __call__: Callable[..., Tree]
@@ -55,11 +53,46 @@ class Operation:
 
 @dataclasses.dataclass(frozen=True)
 class Function(Operation):
-    """A call of a whole function, such as `jnp.linalg.solve`, that some type has a rule for."""
+    """A call of a whole function, such as `jnp.linalg.solve`, that some type has a rule for.
+
+    Attributes:
+        function: The function.
+        options: The call's options that are not arrays, such as `("axis", 0)`.
+        keywords: The names of its options that are arrays, which are the last operands.
+    """
 
     function: Callable[..., Tree]
+    options: tuple[tuple[str, Hashable], ...] = ()
+    keywords: tuple[str, ...] = ()
 
     _keeps_entries = False
 
     def __call__(self, *operands: Value) -> Tree:
-        return self.function(*operands)
+        args, kwargs = self.arguments(*operands)
+        return self.function(*args, **kwargs)
+
+    def arguments(self, *operands: Value) -> tuple[tuple[Value, ...], dict[str, object]]:
+        """The call's positional arguments, and its keyword arguments."""
+        count = len(operands) - len(self.keywords)
+        return operands[:count], dict([*self.options, *zip(self.keywords, operands[count:])])
+
+
+@dataclasses.dataclass(frozen=True)
+class Primitive(Operation):
+    """A primitive that has no record of its own, such as `sort`.
+
+    Calling it gives an array or, for a primitive that can have several results, a list of them.
+
+    Attributes:
+        name: What a jaxpr calls it.
+        params: Its parameters. They are JAX's own, and may differ between its versions.
+    """
+
+    name: str
+    params: Mapping[str, object] = dataclasses.field(hash=False)
+    _bind: Callable[..., Tree] = dataclasses.field(repr=False)
+
+    _keeps_entries = False
+
+    def __call__(self, *operands: Value) -> Tree:
+        return self._bind(*operands)

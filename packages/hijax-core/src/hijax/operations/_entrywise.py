@@ -18,8 +18,6 @@ class Cast(Operation):
 
     dtype: DTypeLike
 
-    _is_basic = True
-
     def __call__(self, x: Value) -> jax.Array:
         return lax.convert_element_type(x, self.dtype)
 
@@ -31,8 +29,6 @@ class Cast(Operation):
 @dataclasses.dataclass(frozen=True)
 class Scale(Operation):
     """A product with the second operand, a scalar of the same dtype."""
-
-    _is_basic = True
 
     def __call__(self, x: Value, factor: Value) -> jax.Array:
         return lax.mul(x, factor)
@@ -60,8 +56,6 @@ class ScaleAxis(Operation):
 @dataclasses.dataclass(frozen=True)
 class Add(Operation):
     """The sum of two operands of the same shape and dtype."""
-
-    _is_basic = True
 
     def __call__(self, left: Value, right: Value) -> jax.Array:
         return lax.add(left, right)

@@ -23,8 +23,6 @@ class Slice(Operation):
     stop: Axes
     step: Axes
 
-    _is_basic = True
-
     def __call__(self, x: Value) -> jax.Array:
         return lax.slice(x, self.start, self.stop, self.step)
 
@@ -40,8 +38,6 @@ class Take(Operation):
     """A lookup along `axis`. The second operand is a vector of indices, all within bounds."""
 
     axis: int
-
-    _is_basic = True
 
     def __call__(self, x: Value, indices: Value) -> jax.Array:
         return jnp.take(x, indices, axis=self.axis, mode="clip")

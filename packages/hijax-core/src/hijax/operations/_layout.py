@@ -17,8 +17,6 @@ class Transpose(Operation):
 
     permutation: Axes
 
-    _is_basic = True
-
     def __call__(self, x: Value) -> jax.Array:
         return lax.transpose(x, self.permutation)
 
@@ -33,8 +31,6 @@ class Reshape(Operation):
     """The same elements in row-major order, in a new shape."""
 
     shape: Axes
-
-    _is_basic = True
 
     def __call__(self, x: Value) -> jax.Array:
         return lax.reshape(x, self.shape)

@@ -37,7 +37,6 @@ class Dot(Operation):
     out_sharding: Any = None
 
     _keeps_entries = False
-    _is_basic = True
 
     def __call__(self, left: Value, right: Value) -> jax.Array:
         return lax.dot_general(

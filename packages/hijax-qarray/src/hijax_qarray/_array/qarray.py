@@ -14,7 +14,6 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 import hijax
-from hijax import operations as ops
 from hijax.typing import Spec, Type, Value
 from hijax_qarray._array.pair import Pair, PairTy
 from hijax_qarray._codec import formats, packing
@@ -198,16 +197,6 @@ class QArrayTy(hijax.DerivedType):
 
     def check_piece(self, axis: int, size: int) -> None:
         check_piece(self._recipe, axis, size)
-
-    def returns_array(self, operation: ops.Operation) -> bool:
-        """Plain `lift` gives a `QArray` only where version 0.1.0 did, or if writes are rounded."""
-        if self.round_writes:
-            return False
-        if isinstance(operation, ops.Slice):
-            units = map(self._coding.unit, range(self.ndim))
-            is_cut = any(start % unit for start, unit in zip(operation.start, units))
-            return is_cut or set(operation.step) != {1}
-        return not isinstance(operation, ops.Cast | ops.Scale | ops.Transpose)
 
     def written(self, update: Value) -> "QArray":
         # Quantizing is built on this class, so it cannot be imported before it.

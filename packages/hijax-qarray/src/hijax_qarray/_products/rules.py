@@ -26,7 +26,7 @@ from hijax_qarray._products import ragged as _ragged
 from hijax_qarray._products import taken
 
 
-@hijax.overload(QArray, ops.Dot)
+@hijax.overload(QArray, ops.Dot, traced=True)
 def dot(op: ops.Dot, left: Operand, right: Operand) -> Answer:
     is_known = all(is_quantized(x) or is_array(x) for x in (left, right))
     if not is_known or not (op.dtype is None or jnp.issubdtype(op.dtype, jnp.inexact)):
@@ -34,7 +34,7 @@ def dot(op: ops.Dot, left: Operand, right: Operand) -> Answer:
     return _dot.dot_q(left, right, dot=op)
 
 
-@hijax.overload(QArray, ops.TakenDot)
+@hijax.overload(QArray, ops.TakenDot, traced=True)
 def taken_dot(
     op: ops.TakenDot, left: Operand, right: Operand, stack: QArray, at: jax.Array
 ) -> Answer:
@@ -46,7 +46,7 @@ def taken_dot(
     return taken.dot_q_taken(left, right, stack, at, dot=op.dot, side=op.side)
 
 
-@hijax.overload(QArray, ops.RaggedDot)
+@hijax.overload(QArray, ops.RaggedDot, traced=True)
 def ragged_dot(
     op: ops.RaggedDot, x: Operand, q: Operand, sizes: jax.Array
 ) -> jax.Array | NotImplementedType:
@@ -71,7 +71,7 @@ def ragged_dot(
     return if_fit(product, hijax.materialize(x), q, sizes)
 
 
-@hijax.overload(QArray, ops.Convolution)
+@hijax.overload(QArray, ops.Convolution, traced=True)
 def convolution(op: ops.Convolution, x: Operand, q: Operand) -> jax.Array | NotImplementedType:
     if not is_quantized(q) or not is_fixed(q) or not is_real(x.dtype, op.dtype) or not q.size:
         return NotImplemented

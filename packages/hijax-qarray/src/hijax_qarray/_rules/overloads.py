@@ -27,12 +27,12 @@ def cast(op: ops.Cast, q: QArray) -> Answer:
     return rescaling.cast(q, dtype=jnp.dtype(op.dtype)) if is_exact else NotImplemented
 
 
-@hijax.overload(QArray, ops.Scale)
+@hijax.overload(QArray, ops.Scale, traced=True)
 def scale(op: ops.Scale, q: Operand, factor: jax.Array) -> Answer:
     return rescaling.scale(q, factor) if is_quantized(q) else NotImplemented
 
 
-@hijax.overload(QArray, ops.ScaleAxis)
+@hijax.overload(QArray, ops.ScaleAxis, traced=True)
 def scale_axis(op: ops.ScaleAxis, q: Operand, vector: jax.Array) -> Answer:
     if not is_quantized(q) or jax.typeof(q).blocks[op.axis] != 1:
         return NotImplemented
@@ -47,18 +47,18 @@ def scale_axis(op: ops.ScaleAxis, q: Operand, vector: jax.Array) -> Answer:
 # Picking and rearranging entries
 
 
-@hijax.overload(QArray, ops.Transpose)
+@hijax.overload(QArray, ops.Transpose, traced=True)
 def transpose(op: ops.Transpose, q: QArray) -> Answer:
     """Core does this itself, unless the scales were flattened."""
     return rescaling.with_plain_scales(q).transpose(op.permutation)
 
 
-@hijax.overload(QArray, ops.Slice)
+@hijax.overload(QArray, ops.Slice, traced=True)
 def slice_(op: ops.Slice, q: QArray) -> Answer:
     return NotImplemented if is_sharded(q) else moves.slice_(q, cut=op)
 
 
-@hijax.overload(QArray, ops.Take)
+@hijax.overload(QArray, ops.Take, traced=True)
 def take(op: ops.Take, q: Operand, indices: jax.Array) -> Answer:
     if not is_quantized(q) or is_sharded(q):
         return NotImplemented
@@ -68,7 +68,7 @@ def take(op: ops.Take, q: Operand, indices: jax.Array) -> Answer:
     return lookup.take(q, indices, take=op) if result is NotImplemented else result
 
 
-@hijax.overload(QArray, (ops.Reshape, ops.Reverse, ops.Split))
+@hijax.overload(QArray, (ops.Reshape, ops.Reverse, ops.Split), traced=True)
 def rearrange(op: ops.Operation, q: QArray) -> Answer:
     return if_fit(moves.move, q, op=op) if is_fixed(q) else NotImplemented
 
@@ -76,7 +76,7 @@ def rearrange(op: ops.Operation, q: QArray) -> Answer:
 # Appending and writing
 
 
-@hijax.overload(QArray, ops.Concatenate)
+@hijax.overload(QArray, ops.Concatenate, traced=True)
 def concatenate(op: ops.Concatenate, *pieces: Operand) -> Answer:
     types = list(map(jax.typeof, pieces))
     if not all(isinstance(ty, QArrayTy | hijax.ShapedArray) for ty in types):
@@ -92,7 +92,7 @@ def concatenate(op: ops.Concatenate, *pieces: Operand) -> Answer:
     return if_fit(moves.move, *pieces, op=op) if is_fixed(*pieces) else NotImplemented
 
 
-@hijax.overload(QArray, ops.Pad)
+@hijax.overload(QArray, ops.Pad, traced=True)
 def pad(op: ops.Pad, q: Operand, fill: jax.Array) -> Answer:
     """Makes room in a cache. Every format holds zeros exactly."""
     if not is_quantized(q) or isinstance(fill, jax.core.Tracer) or float(fill) or any(op.interior):
@@ -111,7 +111,7 @@ def pad(op: ops.Pad, q: Operand, fill: jax.Array) -> Answer:
     return q
 
 
-@hijax.overload(QArray, ops.UpdateSlice)
+@hijax.overload(QArray, ops.UpdateSlice, traced=True)
 def update_slice(op: ops.UpdateSlice, q: Operand, update: Operand, *starts: jax.Array) -> Answer:
     if not is_quantized(q):
         return NotImplemented
@@ -143,7 +143,7 @@ def _covers_groups(ty: QArrayTy, axis: int, start: jax.Array, size: int) -> bool
     return first % unit == 0 and (size % unit == 0 or first + size == ty.shape[axis])
 
 
-@hijax.overload(QArray, ops.Scatter)
+@hijax.overload(QArray, ops.Scatter, traced=True)
 def scatter(op: ops.Scatter, q: Operand, updates: Operand, *indices: jax.Array) -> Answer:
     ty = jax.typeof(q)
     if not is_quantized(q) or op.combine != "set" or not all(map(ty.is_batch_axis, op.axes)):

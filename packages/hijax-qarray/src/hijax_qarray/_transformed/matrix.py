@@ -178,9 +178,6 @@ class TransformedTy(hijax.DerivedType):
                 "axis."
             )
 
-    def returns_array(self, operation: ops.Operation) -> bool:
-        return self.components[0].returns_array(operation)
-
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
         notes = ",scaled" * (SCALED in self.roles) + f",rotation={self.block}" * (self.block > 1)
         return f"transformed({self.components[0].str_short(short_dtypes, mesh_axis_types)}{notes})"

@@ -72,12 +72,12 @@ def _rebuilt(base: QArray | jax.Array, basis: Basis) -> Value:
 # Products
 
 
-@hijax.overload(Transformed, ops.Dot)
+@hijax.overload(Transformed, ops.Dot, traced=True)
 def dot(op: ops.Dot, *operands: Value) -> Answer:
     return _product(op, operands, products.dot)
 
 
-@hijax.overload(Transformed, ops.TakenDot)
+@hijax.overload(Transformed, ops.TakenDot, traced=True)
 def taken_dot(op: ops.TakenDot, left: Value, right: Value, stack: Value, at: jax.Array) -> Answer:
     def of_base(dot: ops.Dot, left: Value, right: Value) -> Value:
         found = products.taken_dot(ops.TakenDot(dot, op.side), left, right, base_of(stack), at)
@@ -106,7 +106,7 @@ def _product(op: ops.Dot, operands: Sequence[Value], of_base: Callable[..., Valu
     return NotImplemented
 
 
-@hijax.overload(Transformed, ops.RaggedDot)
+@hijax.overload(Transformed, ops.RaggedDot, traced=True)
 def ragged_dot(op: ops.RaggedDot, x: Value, w: Value, sizes: jax.Array) -> Answer:
     if not _fits(w, x, op) or op.group is None or sizes.ndim > 1:
         return NotImplemented
@@ -122,7 +122,7 @@ def ragged_dot(op: ops.RaggedDot, x: Value, w: Value, sizes: jax.Array) -> Answe
     return products.ragged_dot(op, inputs, base, sizes)
 
 
-@hijax.overload(Transformed, ops.Convolution)
+@hijax.overload(Transformed, ops.Convolution, traced=True)
 def convolution(op: ops.Convolution, x: Value, w: Value) -> Answer:
     channels = op.kernel_axes[1]
     if not _fits(w, x, op) or not _varies_only_along(w, [channels]):
@@ -139,7 +139,7 @@ def convolution(op: ops.Convolution, x: Value, w: Value) -> Answer:
 # Casts and scalings
 
 
-@hijax.overload(Transformed, ops.Cast)
+@hijax.overload(Transformed, ops.Cast, traced=True)
 def cast(op: ops.Cast, w: Transformed) -> Answer:
     if not jnp.issubdtype(op.dtype, jnp.floating):
         return NotImplemented
@@ -150,7 +150,7 @@ def cast(op: ops.Cast, w: Transformed) -> Answer:
     return base if base is NotImplemented else put_together(base, basis)
 
 
-@hijax.overload(Transformed, ops.Scale)
+@hijax.overload(Transformed, ops.Scale, traced=True)
 def scale(op: ops.Scale, w: Value, factor: jax.Array) -> Answer:
     if not is_transformed(w):
         return NotImplemented
@@ -161,7 +161,7 @@ def scale(op: ops.Scale, w: Value, factor: jax.Array) -> Answer:
 # Picking and rearranging entries
 
 
-@hijax.overload(Transformed, ops.Slice)
+@hijax.overload(Transformed, ops.Slice, traced=True)
 def slice_(op: ops.Slice, w: Transformed) -> Answer:
     _, axis, block = jax.typeof(w)._frame
     if op.start[axis] % block or op.stop[axis] % block or (op.step[axis] > 1 and block > 1):
@@ -177,7 +177,7 @@ def slice_(op: ops.Slice, w: Transformed) -> Answer:
     return _rebuilt(hijax.lift(op)(base), _mapped(basis, cut))
 
 
-@hijax.overload(Transformed, ops.Take)
+@hijax.overload(Transformed, ops.Take, traced=True)
 def take(op: ops.Take, w: Value, indices: jax.Array) -> Answer:
     if not is_transformed(w):
         return NotImplemented
@@ -197,7 +197,7 @@ def take(op: ops.Take, w: Value, indices: jax.Array) -> Answer:
     return taken._replace(frame=taken.frame._replace(block=1)).out_of(rows).astype(w.dtype)
 
 
-@hijax.overload(Transformed, ops.Reshape)
+@hijax.overload(Transformed, ops.Reshape, traced=True)
 def reshape(op: ops.Reshape, w: Transformed) -> Answer:
     if (frame := _reshaped(jax.typeof(w)._frame, w.shape, op.shape)) is None:
         return NotImplemented

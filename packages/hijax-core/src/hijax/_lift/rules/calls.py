@@ -4,7 +4,7 @@ A lazy array is a pytree of its hi value, so hijax's own transformations can car
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,36 +14,61 @@ from hijax._jax import calls, lowering, tracing, values
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import Program
 from hijax._jax.values import Tree, Type, Value
-from hijax._lift import lazy, report, stacks
-from hijax._lift.lazy import Lazy, Returned
-from hijax._lift.site import made_by
+from hijax._lift import lazy, registry, report, stacks
+from hijax._lift.lazy import Lazy
 from hijax._transforms import control, placement
 from hijax._transforms.closures import Boundary
 from hijax._transforms.shard_map import shard_map
 from hijax._types import split_join
 from hijax._types.derived import DerivedType
 from hijax._types.parts import close_tree, open_tree
-from hijax.operations import Function
 
 T = TypeVar("T")
 Evaluate = Callable[[Program, Sequence[Any]], list[Any]]
 
-_CHANGES = "its type is not the same at every step, or on every branch"
+_CHANGES = (
+    "its type is not the same at every step, or on every branch. If a plain array meets it there, "
+    "its class needs a `promote`"
+)
 
 
-class _MustBeDense(Exception):
-    """The carry or result at the position in `args[0]` has turned out not to keep one type."""
+# For each carry or result whose types have disagreed: the hi type that its plain arrays are taken
+# into, or None if its hi values must become arrays.
+Agreed = Mapping[int, Type | None]
 
 
-def _until_types_agree(attempt: Callable[[Collection[int]], T]) -> T:
-    """Call `attempt` with more and more positions that must be arrays, until it succeeds."""
-    dense: set[int] = set()
+class _TypesDiffer(Exception):
+    """Two steps or branches disagree. `args[0]` says where, and what might settle it."""
+
+
+def _until_types_agree(attempt: Callable[[Agreed], T]) -> T:
+    """Trace again until the types agree. A position gets one try at promotion, so this ends."""
+    agreed: dict[int, Type | None] = {}
     while True:
         try:
             with report.tentatively():
-                return attempt(dense)
-        except _MustBeDense as change:
-            dense.update(change.args[0])
+                return attempt(agreed)
+        except _TypesDiffer as difference:
+            agreed |= {n: None if n in agreed else ty for n, ty in difference.args[0].items()}
+
+
+def _require_same(first: Sequence[Value], second: Sequence[Value]) -> None:
+    def remedy(*pair: Value) -> Type | None:
+        types = [lowering.unplaced(x.type) for x in pair if isinstance(x, Lazy)]
+        return types[0] if len(types) == 1 and registry.can_promote(types[0]) else None
+
+    pairs = enumerate(zip(first, second))
+    if changed := {n: remedy(x, y) for n, (x, y) in pairs if _form(x) != _form(y)}:
+        raise _TypesDiffer(changed)
+
+
+def _promoted(x: Value, ty: Type) -> Value:
+    if isinstance(x, Lazy):
+        return x
+    # Only the type is known, since the value that had it belonged to the trace that was given up.
+    like = split_join.join(ty, [jnp.zeros(aval.shape, aval.dtype) for aval in ty.lo_ty()])
+    promoted = registry.promote(x, like)
+    return x if promoted is None else Lazy(promoted)
 
 
 def _form(x: Value) -> object:
@@ -73,12 +98,6 @@ def _fresh(xs: Sequence[Any]) -> list[Any]:
     return [x.but() if isinstance(x, Lazy) else x for x in xs]
 
 
-def _left(results: Sequence[Any]) -> list[Any]:
-    """What comes out of a body as a hi value may be handed back as one."""
-    is_held = lambda x: isinstance(x, Lazy) and x.origin.returned is Returned.IF_KEEPING_TYPES
-    return [x.noting(returned=Returned.ALWAYS) if is_held(x) else x for x in results]
-
-
 class Enter:
     """Applies one equation again, around bodies that `evaluate` runs."""
 
@@ -88,13 +107,13 @@ class Enter:
     def __call__(self, call: calls.Call, operands: Sequence[Any]) -> Sequence[Any]:
         match call:
             case calls.Scan():
-                return _left(self._scan(call, operands))
+                return self._scan(call, operands)
             case calls.While():
-                return _left(self._while(call, operands))
+                return self._while(call, operands)
             case calls.Cond():
-                return _left(self._cond(call, operands))
+                return self._cond(call, operands)
             case calls.Wrapper():
-                return _left(self._wrapper(call, operands))
+                return self._wrapper(call, operands)
             case calls.ShardMap():
                 return self._shard_map(call, operands)
             case calls.LinearSolve():
@@ -107,20 +126,36 @@ class Enter:
     def _force(self, x: Value, reason: str) -> Value:
         return lazy.force(x, self._equation, reason)
 
-    def _meeting(self, xs: Sequence[Any], dense: Collection[int]) -> list[Any]:
-        """Carries or branch results, with arrays at the positions in `dense`."""
+    def _meeting(self, xs: Sequence[Value], agreed: Agreed) -> list[Value]:
+        """Carries or branch results, each in the form in which it meets those of the others."""
+
+        def one(n: int, x: Value) -> Value:
+            if n in agreed:
+                x = self._force(x, _CHANGES) if agreed[n] is None else _promoted(x, agreed[n])
+            return _joinable(x, self._equation)
+
+        return [one(n, x) for n, x in enumerate(xs)]
+
+    def _next_carry(
+        self, old: Sequence[Value], new: Sequence[Value], agreed: Agreed
+    ) -> list[Value]:
+        # A carry that starts as an array, and cannot be promoted, stays one without a second trace.
+        stays_plain = lambda x, y: (
+            isinstance(y, Lazy) and not isinstance(x, Lazy) and not registry.can_promote(y.type)
+        )
+        plain = {n: None for n, pair in enumerate(zip(old, new)) if stays_plain(*pair)}
+        new = self._meeting(new, {**agreed, **plain})
+        _require_same(old, new)
         return [
-            self._force(x, _CHANGES) if n in dense else _joinable(x, self._equation)
-            for n, x in enumerate(xs)
+            y.noting(path=x.origin.path or y.origin.path) if isinstance(y, Lazy) else y
+            for x, y in zip(old, new)
         ]
 
-    def _next_carry(self, old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
-        new = self._meeting(new, [n for n, x in enumerate(old) if not isinstance(x, Lazy)])
-        if changed := [
-            n for n, pair in enumerate(zip(old, new)) if _form(pair[0]) != _form(pair[1])
-        ]:
-            raise _MustBeDense(changed)
-        return [_merged(after, before) for before, after in zip(old, new)]
+    def _decision(self, x: Value) -> jax.Array:
+        """A loop's condition or a branch's index. A type that only wraps it has no other meaning."""
+        if isinstance(x, Lazy) and len(x.type.lo_ty()) == 1:
+            return x.dense()
+        return self._force(x, "it decides which code runs")
 
     def _scan(self, call: calls.Scan, operands: Sequence[Any]) -> list[Any]:
         consts, end = operands[: call.consts], call.consts + call.carried
@@ -128,17 +163,21 @@ class Enter:
         sources = {n: stacks.for_scan(x) for n, x in enumerate(xs) if stacks.is_stack(x)}
         indices = [source.indices[:, None] for source in sources.values()]
 
-        def step(carry: Sequence[Any], slices: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        def step(
+            agreed: Agreed, carry: Sequence[Any], slices: Sequence[Any]
+        ) -> tuple[list[Any], list[Any]]:
             x = slices[: len(xs)]
             for (n, source), index in zip(sources.items(), slices[len(xs) :]):
                 x[n].source = source._replace(indices=index)
             results = self._run(call.body, *consts, *carry, *x)
             stacked = list(map(self._stackable, results[call.carried :]))
-            return self._next_carry(carry, results[: call.carried]), stacked
+            return self._next_carry(carry, results[: call.carried], agreed), stacked
 
-        def attempt(dense: Collection[int]) -> tuple[list[Any], list[Any]]:
-            init = self._meeting(_fresh(operands[call.consts : end]), dense)
-            return control.scan(step, init, [*xs, *indices], **call.options)
+        def attempt(agreed: Agreed) -> tuple[list[Any], list[Any]]:
+            init = self._meeting(_fresh(operands[call.consts : end]), agreed)
+            return control.scan(
+                functools.partial(step, agreed), init, [*xs, *indices], **call.options
+            )
 
         carry, ys = _until_types_agree(attempt)
         shifted = lambda y: y.but(order=(0, *(axis + 1 for axis in y.order)))
@@ -164,30 +203,28 @@ class Enter:
     def _while(self, call: calls.While, operands: Sequence[Any]) -> list[Any]:
         def test(carry: Sequence[Any]) -> Value:
             (going,) = self._run(call.test, *operands[call.test_consts], *carry)
-            return self._force(going, "it is the loop's condition")
+            return self._decision(going)
 
-        def step(carry: Sequence[Any]) -> list[Any]:
-            return self._next_carry(
-                carry, self._run(call.body, *operands[call.body_consts], *carry)
-            )
+        def step(agreed: Agreed, carry: Sequence[Any]) -> list[Any]:
+            results = self._run(call.body, *operands[call.body_consts], *carry)
+            return self._next_carry(carry, results, agreed)
 
-        def attempt(dense: Collection[int]) -> list[Any]:
-            init = self._meeting(_fresh(operands[call.consts :]), dense)
-            return control.while_loop(test, step, init)
+        def attempt(agreed: Agreed) -> list[Any]:
+            init = self._meeting(_fresh(operands[call.consts :]), agreed)
+            return control.while_loop(test, functools.partial(step, agreed), init)
 
         return _until_types_agree(attempt)
 
     def _cond(self, call: calls.Cond, operands: Sequence[Any]) -> list[Any]:
-        index = self._force(operands[0], "it is an index")
+        index = self._decision(operands[0])
 
-        def attempt(dense: Collection[int]) -> list[Any]:
-            forms: list[list[object]] = []
+        def attempt(agreed: Agreed) -> list[Any]:
+            seen: list[list[Value]] = []
 
             def branch(body: Program) -> list[Any]:
-                results = self._meeting(self._run(body, *operands[1:]), dense)
-                forms.append(list(map(_form, results)))
-                if changed := [n for n, form in enumerate(forms[0]) if form != forms[-1][n]]:
-                    raise _MustBeDense(changed)
+                results = self._meeting(self._run(body, *operands[1:]), agreed)
+                seen.append(results)
+                _require_same(seen[0], results)
                 return results
 
             run = functools.partial(Boundary().run, saves_arrays=True)
@@ -245,7 +282,7 @@ class Enter:
 
         args = [self._shardable(x, spec, entering) for x, spec in zip(operands, call.in_specs)]
         options = {name: value for name, value in call._asdict().items() if name != "body"}
-        return made_by(Function(jax.shard_map), shard_map(body, **options)(*args))
+        return shard_map(body, **options)(*args)
 
     def _shardable(self, x: Value, spec: jax.P, check: Callable[[Type, jax.P], None]) -> Value:
         if not isinstance(x, Lazy):
@@ -273,11 +310,3 @@ class Enter:
             for body, consts in zip(call.bodies, opened)
         ]
         return call.apply(functions, list(map(jax.tree.leaves, opened)), right_side)
-
-
-def _merged(after: Any, before: Any) -> Any:
-    """A carry may be handed back only if it may at every step, and keeps the path that it had."""
-    if not isinstance(after, Lazy):
-        return after
-    returned = min(after.origin.returned, before.origin.returned)
-    return after.noting(returned=returned, path=before.origin.path or after.origin.path)

@@ -1,16 +1,22 @@
 """Passing lazy arrays into a `custom_jvp` or `custom_vjp` function, and into its rules.
 
 The function gets a new rule, which differentiates the old equation and fuses what that traces to.
+
+The function's own rule gives the derivative of the array. A hi result takes its components from the
+body, and must then be given that derivative. That is possible if its tangent is an array, and if it
+is a *wrapper*: one array of floats, whose entries are those of the value, up to a factor.
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from hijax._jax import binding, calls, lowering, tracing, values
+from hijax._errors import MaterializationError
+from hijax._jax import binding, calls, lowering, records, tracing, values
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import Program
 from hijax._jax.values import Tree, Type, Value, fill
@@ -19,17 +25,19 @@ from hijax._lift.lazy import Lazy
 from hijax._lift.rules.calls import Evaluate
 from hijax._primitives.rule_helpers import Static
 from hijax._transforms import control
-from hijax._types import split_join
+from hijax._types import linearity, split_join
 from hijax._types.parts import close_tree, open_tree
 
 Values = Sequence[Value]
 
 
 def apply(
-    equation: Equation, call: calls.CustomDerivative, operands: Sequence[Any], evaluate: Evaluate
-) -> list[Any]:
+    equation: Equation, call: calls.CustomDerivative, operands: Sequence[Value], evaluate: Evaluate
+) -> list[Value]:
     arrays, structure = jax.tree.flatten(open_tree(list(operands), carry=True))
     function = _Function(equation, call.body, structure, list(map(values.typeof, arrays)), evaluate)
+    if (ty := _misread(call, operands, function.body.out_types)) is not None:
+        return _without_derivative(equation, ty, function.body, arrays)
     wrapped: Any = (jax.custom_vjp if call.is_reverse else jax.custom_jvp)(function.primal)
     if call.is_reverse:
         wrapped.defvjp(function.forward, function.backward, symbolic_zeros=True)
@@ -38,13 +46,76 @@ def apply(
     results = wrapped(*arrays)
     if not any(function.is_hi):
         return results
-    # A hi result takes its components from the body, and its derivative from the rule.
     return [
-        found.but(value=split_join.join(found.type, lowering.components_of(found.value), [carrier]))
+        found.but(value=_with_derivative(found.value, carrier))
         if isinstance(found, Lazy)
         else carrier
         for found, carrier in zip(function.body(*control.stop_gradient(arrays)), results)
     ]
+
+
+def _is_wrapper(ty: Type) -> bool:
+    floats = [aval.shape for aval in ty.lo_ty() if lowering.is_inexact(aval)]
+    if lowering.tangent_kind(ty) != "fields" or floats not in ([], [ty.shape]):
+        return False
+    return all(map(ty.is_batch_axis, range(ty.ndim))) and linearity.materializes_linearly(
+        lowering.unplaced(ty)
+    )
+
+
+def _has_array_tangent(ty: Type) -> bool:
+    return isinstance(lowering.tangent_or_none(ty), values.ShapedArray)
+
+
+def _misread(call: calls.CustomDerivative, operands: Values, results: Values) -> Type | None:
+    """A type here that means more than its array, and that the function's rule would get wrong."""
+    for ty in (x.value for x in results if isinstance(x, Lazy)):
+        if not ty.is_implicit and not _has_array_tangent(ty) and not _is_wrapper(ty):
+            return ty
+    # The rule sees no mask, say. That is harmless only if it treats each entry alone.
+    for ty in (x.type for x in operands if isinstance(x, Lazy)):
+        if not ty.is_implicit and len(ty.lo_ty()) > 1 and not records.is_entrywise(call.body):
+            return ty
+    return None
+
+
+def _without_derivative(equation: Equation, ty: Type, body: tracing.Staged, arrays: Values) -> Tree:
+    source = equation.source
+
+    def refuse(*_: Tree) -> NoReturn:
+        raise MaterializationError(
+            f"The function at {source} has a derivative rule for arrays, which does not say how a "
+            f"{ty} changes. Give the type a rule for that function, with @hijax.overload."
+        )
+
+    staged = tracing.stage(
+        lambda *xs: open_tree(body(*xs), carry=True), *map(values.typeof, arrays)
+    )
+    function = jax.custom_jvp(staged.program.__call__)
+    function.defjvp(refuse)
+    return close_tree(staged.structure.unflatten(function(*arrays)))
+
+
+@jax.custom_jvp
+def _moving_as(array: jax.Array, other: jax.Array) -> jax.Array:
+    """`array`, with the derivative of `other`."""
+    return array
+
+
+_moving_as.defjvp(lambda primals, tangents: (_moving_as(*primals), tangents[1]))
+
+
+def _with_derivative(value: Value, carrier: jax.Array) -> Value:
+    """`value`, whose array is to change as `carrier` does."""
+    ty, components = values.typeof(value), lowering.components_of(value)
+    if _has_array_tangent(ty):
+        return split_join.join(ty, components, [carrier] * len(split_join.carrier_types(ty)))
+    for n in (n for n, aval in enumerate(ty.lo_ty()) if lowering.is_inexact(aval)):
+        ones = [jnp.ones_like(x) if m == n else values.Zero(ty) for m, x in enumerate(components)]
+        slope = split_join.dense_tangent(ty, components, ones)
+        moved = jnp.where(slope == 0, 0, carrier / jnp.where(slope == 0, 1, slope))
+        components[n] = _moving_as(components[n], moved.astype(components[n].dtype))
+    return split_join.join(ty, components)
 
 
 class _Function:
@@ -73,23 +144,26 @@ class _Function:
 
     def _result(self, x: Value) -> Value:
         if isinstance(x, Lazy) and (settled := x.settled()) is not None:
-            tangent = lowering.tangent_or_none(settled.type)
-            if tangent is not None and not lowering.is_hi_type(tangent):
-                return settled.noting(
-                    returned=min(x.origin.returned, lazy.Returned.IF_KEEPING_TYPES)
-                )
-        return lazy.force(x, self._equation, "the function's own rule gives a dense derivative")
+            ty = settled.type
+            if _has_array_tangent(ty) or _is_wrapper(ty) or not ty.is_implicit:
+                return settled
+        reason = "the function's own rule gives a dense derivative, and the type has no rule for it"
+        return lazy.force(x, self._equation, reason)
 
-    def _with_carriers(self, results: Sequence[Any]) -> list[Value]:
+    def _with_carriers(self, results: Values) -> list[Value]:
         """A carrier stands for a hi result, so that an outer derivative passes through it too."""
+
+        def carrier(x: Value, is_hi: bool) -> Value:
+            x = self._result(x) if is_hi else x
+            if not is_hi or not isinstance(x, Lazy):
+                return x
+            carriers = (
+                split_join.split(x.value, carry=True)[1] if _has_array_tangent(x.type) else ()
+            )
+            return carriers[0] if carriers else x.dense()
+
         with report.under(self._settings):
-            kept = [self._result(x) if is_hi else x for x, is_hi in zip(results, self.is_hi)]
-        return self._arrays(
-            [
-                split_join.split(x.value, carry=True)[1][0] if is_hi and isinstance(x, Lazy) else x
-                for x, is_hi in zip(kept, self.is_hi)
-            ]
-        )
+            return self._arrays(list(map(carrier, results, self.is_hi)))
 
     def primal(self, *arrays: Value) -> list[Value]:
         return self._with_carriers(self.body(*arrays))

@@ -10,16 +10,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from hijax import operations as ops
-from hijax._jax import lowering, values
+from hijax._jax import lowering, records, values
 from hijax._jax.values import Value
 from hijax._lift import deferred, report
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules.layout import shape_of
-from hijax._lift.site import Site, made_by
+from hijax._lift.site import Site, rewrite
 
 
-def cast(site: Site, op: ops.Cast, x: Lazy) -> Value:
+@rewrite.register
+def _cast(op: ops.Cast, site: Site, x: Lazy) -> Value:
     """The type's own cast. If it has none, a cast that keeps every value waits for a product."""
+    if site.changes_nothing:
+        return x
     stored = lowering.dense_type(x.type).dtype
     if op.dtype == stored and not x.factors:
         return x.but(wider=None)
@@ -32,7 +35,13 @@ def cast(site: Site, op: ops.Cast, x: Lazy) -> Value:
     )
 
 
-def elementwise(site: Site, op: ops.Elementwise, operands: Sequence[Any]) -> Value:
+@rewrite.register
+def _select(_: records.Select, site: Site, condition: Value, false: Value, true: Value) -> Value:
+    return _elementwise(ops.Where(), site, condition, true, false)
+
+
+@rewrite.register
+def _elementwise(op: ops.Elementwise, site: Site, *operands: Value) -> Value:
     (out,) = site.equation.out_types
     is_plain = all(ty.dtype == out.dtype for ty in site.equation.in_types)
     result = None
@@ -43,8 +52,6 @@ def elementwise(site: Site, op: ops.Elementwise, operands: Sequence[Any]) -> Val
     )
     if scaling is not None:
         result = _scale(site, *scaling)
-        is_scalar = op.name == "neg" or any(not ty.shape for ty in site.equation.in_types)
-        result = result if is_scalar else made_by(op, result)
     if result is None:
         small = list(map(deferred.compact, operands))
         spans = jnp.broadcast_shapes(*map(shape_of, small)) == out.shape

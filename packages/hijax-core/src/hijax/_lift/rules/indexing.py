@@ -1,7 +1,7 @@
 """Rewriting the equations that read or write chosen entries of a lazy array."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -11,14 +11,12 @@ import numpy as np
 from hijax import operations as ops
 from hijax._jax import tracing, values, windows
 from hijax._jax.values import Type, Value
-from hijax._lift import deferred
+from hijax._lift import deferred, lazy
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules import entrywise, layout
-from hijax._lift.site import Site, made_by
+from hijax._lift.site import Site, rewrite
 from hijax._transforms import control
 from hijax._types.derived import DerivedType
-
-_LOOKUP = ops.Gather(())
 
 
 def _is_vector(sizes: Iterable[int]) -> bool:
@@ -29,23 +27,32 @@ def _is_entrywise(ty: Type) -> bool:
     return isinstance(ty, DerivedType) and all(map(ty.is_batch_axis, range(ty.ndim)))
 
 
-def _as_rows(source: Lazy, rows: Value) -> Any:
-    """Rows that were looked up are wanted as an array, and computing them is no materialization."""
+def _as_rows(source: Lazy, rows: Value) -> Value:
+    """Rows that were looked up are what the program wants, so computing them is not reported."""
     if not isinstance(rows, Lazy) or not rows.type.is_implicit:
         return rows
-    if _is_entrywise(source.type):
-        # Such a value has no rows to decode: a piece of it is just a smaller value.
-        return made_by(_LOOKUP, rows if _is_vector(source.shape) else rows.noting(is_rows=True))
-    return rows.dense() if rows.type.returns_array(_LOOKUP) else rows.noting(is_rows=True)
+    # A vector whose entries are each a value has no rows: a piece of it is just a smaller vector.
+    return (
+        rows
+        if _is_entrywise(source.type) and _is_vector(source.shape)
+        else rows.noting(is_rows=True)
+    )
 
 
-def slice_(site: Site, op: ops.Slice, x: Lazy) -> Value:
+@rewrite.register
+def _slice(op: ops.Slice, site: Site, x: Lazy) -> Value:
+    if site.changes_nothing:
+        return x
     is_row = _is_vector(site.equation.out_types[0].shape)
     result = layout.sharded_as_declared(site, layout.select(site, op, x, is_rows=is_row))
     return _as_rows(x, result) if is_row else result
 
 
-def dynamic_slice(site: Site, sizes: Sequence[int], x: Lazy, starts: Sequence[Any]) -> Value:
+@rewrite.register
+def _dynamic_slice(window: windows.DynamicSlice, site: Site, x: Value, *starts: Value) -> Value:
+    if any(map(lazy.is_lazy, starts)):
+        return None
+    sizes = window.sizes
     cut = [axis for axis, size in enumerate(sizes) if size != x.shape[axis]]
     is_rows = _is_vector(sizes) or (
         len(cut) == 1 and _is_vector(x.shape[: cut[0]] + x.shape[cut[0] + 1 :])
@@ -57,25 +64,28 @@ def dynamic_slice(site: Site, sizes: Sequence[int], x: Lazy, starts: Sequence[An
             indices = jnp.clip(start, 0, x.shape[axis] - sizes[axis])
             indices += jnp.arange(sizes[axis], dtype=start.dtype)
             result = layout.select(site, ops.Take(axis), result, indices, is_rows=is_rows)
-    result = result if len(cut) == 1 else made_by(ops.Gather(tuple(cut)), result)
     return _as_rows(x, result) if _is_vector(sizes) else result
 
 
-def on_any_mesh(
-    rewrite: Callable[..., Any], site: Site, reading: Any, x: Value, starts: Value, *updates: Value
-) -> Any:
+@rewrite.register
+def _on_any_mesh(
+    reading: windows.Lookup | windows.Write, site: Site, x: Value, starts: Value, *updates: Value
+) -> Value:
     """A gather or scatter. On an explicit mesh every device gets every index, since no rule is told
     how its result should be sharded."""
+    if isinstance(starts, Lazy):
+        return None
+    index: Callable[..., Value] = _scatter if updates else _gather
     types, (out,) = site.equation.in_types, site.equation.out_types
     if not any(any(values.partitions(ty)) for ty in (*types, out)):
-        return rewrite(site, reading, x, starts, *updates)
+        return index(site, reading, x, starts, *updates)
     site.obstacle = "it indexes along a sharded axis, or the type cannot with this sharding"
     if any(values.partitions(types[0])[axis] for axis in reading.windows.cut):
         return None
     if any(values.partitions(types[1])):
         starts = jax.reshard(deferred.whole(starts), types[1].sharding.update(spec=jax.P()))
     try:
-        result = rewrite(site, reading, x, starts, *updates)
+        result = index(site, reading, x, starts, *updates)
     except values.ShardingTypeError:
         return None
     if isinstance(result, Lazy):
@@ -83,7 +93,7 @@ def on_any_mesh(
     return layout.sharded_as_declared(site, result)
 
 
-def gather(site: Site, lookup: windows.Lookup, x: Lazy, starts: Value) -> Value:
+def _gather(site: Site, lookup: windows.Lookup, x: Lazy, starts: Value) -> Value:
     grid, cut, whole = lookup.windows.grid, lookup.windows.cut, lookup.windows.whole
     indices, counts = lookup.windows.indices(deferred.plain(starts))
     spans = [size for label, size in grid.items() if label >= 0]
@@ -95,7 +105,7 @@ def gather(site: Site, lookup: windows.Lookup, x: Lazy, starts: Value) -> Value:
         rows, place = layout.select(site, ops.Gather(cut), x, *indices, is_rows=is_rows), 0
     if rows is None:
         return None
-    rows = made_by(ops.Gather(cut), _as_rows(x, rows) if is_rows else rows)
+    rows = _as_rows(x, rows) if is_rows else rows
     labels = [*whole[:place], *grid, *whole[place:]]
     shape = [grid[label] if label in grid else x.shape[label] for label in labels]
     result = layout.reshape(site, rows, shape)
@@ -109,7 +119,11 @@ def gather(site: Site, lookup: windows.Lookup, x: Lazy, starts: Value) -> Value:
 def _filled(site: Site, rows: Value, mask: Value, fill: Any) -> Value:
     """Put `fill` where an index was out of bounds."""
     dtype = site.equation.out_types[0].dtype
-    if isinstance(rows, Lazy) and fill != fill:
+    if isinstance(rows, Lazy) and not rows.type.is_implicit:
+        found = site.attempt(ops.Where(), mask, rows, np.asarray(fill, dtype))
+        if found is not None:
+            return found
+    elif isinstance(rows, Lazy) and fill != fill and not rows.origin.is_rows:
         factor = jnp.where(mask, jnp.ones((), dtype), jnp.asarray(fill, dtype))
         cut_off = _without_derivative(site, rows, mask)
         if (
@@ -130,7 +144,7 @@ def _without_derivative(site: Site, rows: Lazy, kept: Value) -> Lazy | None:
     return rows.but(value=found.value, order=None) if isinstance(found, Lazy) else None
 
 
-def scatter(site: Site, write: windows.Write, x: Value, starts: Value, updates: Value) -> Value:
+def _scatter(site: Site, write: windows.Write, x: Value, starts: Value, updates: Value) -> Value:
     found, starts = write.windows, deferred.plain(starts)
     result = _as_one_block(site, found, x, starts, updates) if write.combine == "set" else None
     if result is not None or not found.cut:

@@ -13,7 +13,7 @@ from hijax._jax import lowering, records, tracing, values
 from hijax._jax.values import Tree, Value
 from hijax._lift import deferred, lazy
 from hijax._lift.lazy import Lazy
-from hijax._lift.site import Site, made_by
+from hijax._lift.site import Site, rewrite
 from hijax._transforms import control, placement
 from hijax._types.parts import close_tree, is_opened, open_tree
 
@@ -88,22 +88,37 @@ def transpose(x: Value, permutation: Sequence[int]) -> Value:
     return x if is_same else lax.transpose(deferred.whole(x), permutation)
 
 
-def broadcast(site: Site, x: Lazy, axes: Sequence[int], shape: tuple[int, ...]) -> Value:
-    sizes = dict(zip(axes, x.shape))
-    aligned = reshape(site, x, [sizes.get(axis, 1) for axis in range(len(shape))])
-    if aligned is None or shape_of(aligned) == shape:
-        return aligned
-    return select(site, ops.Broadcast(shape), aligned)
+@rewrite.register
+def _transpose(op: ops.Transpose, site: Site, x: Lazy) -> Lazy:
+    return x.transposed(op.permutation)
 
 
-def tile(site: Site, x: Value, counts: Sequence[int]) -> Value:
-    for axis, count in enumerate(counts):
+@rewrite.register
+def _rearrange(op: ops.Reshape | ops.Reverse, site: Site, x: Lazy) -> Value:
+    if isinstance(op, ops.Reshape) and site.changes_nothing:
+        return x
+    return sharded_as_declared(site, select(site, op, x))
+
+
+@rewrite.register
+def _broadcast(spread: records.Spread, site: Site, x: Lazy) -> Value:
+    sizes, shape = dict(zip(spread.axes, x.shape)), site.equation.out_types[0].shape
+    result = reshape(site, x, [sizes.get(axis, 1) for axis in range(len(shape))])
+    if result is not None and shape_of(result) != shape:
+        result = select(site, ops.Broadcast(shape), result)
+    return sharded_as_declared(site, result)
+
+
+@rewrite.register
+def _tile(tile: records.Tile, site: Site, x: Value) -> Value:
+    for axis, count in enumerate(tile.counts):
         if count != 1 and x is not None:
             x = site.attempt(ops.Concatenate(axis), *[x] * count) if count else None
-    return made_by(ops.Concatenate(0), x)
+    return x
 
 
-def split(site: Site, op: ops.Split, x: Lazy) -> Sequence[Any] | None:
+@rewrite.register
+def _split(op: ops.Split, site: Site, x: Lazy) -> Sequence[Any] | None:
     if not x.factors and (pieces := select(site, op, x)) is not None:
         return pieces
     pieces, start = [], 0
@@ -114,28 +129,32 @@ def split(site: Site, op: ops.Split, x: Lazy) -> Sequence[Any] | None:
             return None
         pieces.append(piece)
         start += size
-    return made_by(op, pieces)
+    return pieces
 
 
-def unstack(site: Site, x: Lazy, axis: int) -> Sequence[Any] | None:
+@rewrite.register
+def _unstack(unstack: records.Unstack, site: Site, x: Lazy) -> Sequence[Any] | None:
+    axis = unstack.axis
     shape = (*x.shape[:axis], *x.shape[axis + 1 :])
-    pieces = split(site, ops.Split(axis, (1,) * x.shape[axis]), x) or [None]
+    pieces = _split(ops.Split(axis, (1,) * x.shape[axis]), site, x) or [None]
     pieces = [reshape(site, piece, shape) for piece in pieces]
     return None if any(piece is None for piece in pieces) else pieces
 
 
-def stack(site: Site, op: ops.Stack, operands: Sequence[Any]) -> Tree:
+@rewrite.register
+def _stack(op: ops.Stack, site: Site, *operands: Value) -> Tree:
     if (result := site.attempt(op, *operands)) is not None:
         return result
     shape = shape_of(operands[0])
     pieces = [reshape(site, x, (*shape[: op.axis], 1, *shape[op.axis :])) for x in operands]
     if any(piece is None for piece in pieces):
         return None
-    return made_by(op, site.attempt(ops.Concatenate(op.axis), *pieces))
+    return site.attempt(ops.Concatenate(op.axis), *pieces)
 
 
-def move(site: Site, how: records.Move, operands: Sequence[Any]) -> Sequence[Any] | None:
-    operands, results = list(map(deferred.whole, operands)), None
+@rewrite.register
+def _move(how: records.Move, site: Site, *given: Value) -> Sequence[Any] | None:
+    operands, results = list(map(deferred.whole, given)), None
     if how.kind == "label":
         results = _labelled(operands, how.argument) if how.argument else operands
     elif how.kind == "stop_gradient":
@@ -146,9 +165,7 @@ def move(site: Site, how: records.Move, operands: Sequence[Any]) -> Sequence[Any
         results = [x.but(value=placement.vary(x.value, how.argument), factors=factors)]
     else:
         results = [_placed(site, how.kind, x, to) for x, to in zip(operands, how.argument)]
-    if any(result is None for result in results):
-        return None
-    return results if how.function is None else made_by(ops.Function(how.function), results)
+    return None if any(result is None for result in results) else list(results)
 
 
 def _labelled(operands: Sequence[Any], label: Any) -> Sequence[Any]:

@@ -23,7 +23,7 @@ def unlifted(equation: Equation, operand: Lazy) -> Value:
             f"The function at {equation.source} took its argument for a {wanted}, but it is "
             f"{f'an array: {operand.obstacle}' if settled is None else f'a {settled.type}'}. Call "
             "that function before what changed the value, or give the type an overload that keeps "
-            "it. If a loop or transformation changed it, close over the value."
+            "it."
         )
     return settled.value
 

@@ -15,7 +15,7 @@ from hijax._jax.values import Type, Value
 from hijax._lift import deferred, registry, report, stacks
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules import entrywise, layout
-from hijax._lift.site import Site
+from hijax._lift.site import Site, rewrite
 from hijax._types.stand_ins import Marker
 
 # Where the axes of one operand of a product are in the other, and where in the result.
@@ -33,12 +33,20 @@ def _marked(op: ops.Operation, result: Any) -> Value:
     return Product(values.typeof(result), record=op)(result) if is_seen else result
 
 
-def other_product(site: Site, op: ops.Operation, operands: Sequence[Any]) -> Value:
+def _with_rows_computed(site: Site, operands: Sequence[Value]) -> list[Value]:
+    """Rows that were looked up are a product's input, and not its weight, so they go in as arrays."""
+    is_rows = lambda x: isinstance(x, Lazy) and x.origin.is_rows and x.type.is_implicit
+    return [site.force(x) if is_rows(x) else deferred.whole(x) for x in operands]
+
+
+@rewrite.register
+def _other_product(op: ops.RaggedDot | ops.Convolution, site: Site, *given: Value) -> Value:
+    operands = _with_rows_computed(site, given)
     stored = [x.but(wider=None) if isinstance(x, Lazy) else x for x in operands]
     product = lambda operands: site.attempt(op, *operands)
     if isinstance(stored[0], Lazy):
         return _marked(op, product(stored))
-    stored[0], (out,) = deferred.whole(stored[0]), site.equation.out_types
+    (out,) = site.equation.out_types
     places = lambda side: _places(op, len(stored[side].shape), out.ndim)
     return _marked(op, _with_scalings(site, stored, places, product))
 
@@ -52,14 +60,17 @@ def _places(op: ops.Operation, ndim: int, out_ndim: int) -> Places:
     return dict(zip(*op.contracting[::-1])), dict(zip(free, range(out_ndim - len(free), out_ndim)))
 
 
-def dot(site: Site, op: ops.Dot, operands: Sequence[Any]) -> Any:
-    operands = list(map(deferred.whole, operands))
+@rewrite.register
+def _dot(op: ops.Dot, site: Site, *given: Value) -> Value:
+    operands = _with_rows_computed(site, given)
+    if not any(isinstance(x, Lazy) for x in operands):
+        return site.equation.bind(operands)[0]
     result = _scaled_dot(site, op, operands)
     if result is not None or not all(isinstance(x, Lazy) for x in operands):
         return _marked(op, result)
     # No rule knows both types. Materialize one side, the smaller if the other can then be kept.
     dense_types = site.equation.in_types
-    for side in sorted((0, 1), key=lambda n: (not operands[n].origin.is_rows, dense_types[n].size)):
+    for side in sorted((0, 1), key=lambda n: dense_types[n].size):
         kept = operands[1 - side]
         folded, _ = _fold(op, [None if n == side else kept for n in (0, 1)], dense_types)
         types = [dense_types[n] if n == side else kept.type for n in (0, 1)]

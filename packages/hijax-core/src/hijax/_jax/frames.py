@@ -1,14 +1,18 @@
-"""The places where JAX takes a hi value for one of a type that it holds, without comparing them.
+"""What only a caller's frame can tell. Nothing is changed there, and an unfamiliar one tells nothing.
 
-It only asks for the value's components, and its caller's frame is the one sign of what they are
-for. Nothing is changed there, and a frame that looks unfamiliar yields nothing.
+In some places JAX takes a hi value for one of a type that it holds, without comparing them. It only
+asks for the value's components, and its frame is the one sign of what they are for.
 """
 
+import itertools
+import sys
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
 from jax._src import core, stages
+from jax._src.numpy import array_methods
 from jax._src.state import primitives
 
 from hijax._jax import values
@@ -24,6 +28,22 @@ class Handover(NamedTuple):
     receiver: str
     declared: Type
     value: Value
+
+
+def is_in_optax_update() -> bool:
+    """Whether `optax.apply_updates` has called `jnp.asarray`, which is asking for an array."""
+    if "optax" not in sys.modules:
+        return False
+    return any(
+        frame.f_code.co_qualname.startswith("apply_updates.")
+        and frame.f_globals["__name__"].startswith("optax.")
+        for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 8)
+    )
+
+
+def is_array_operator(frame: FrameType) -> bool:
+    """Whether this is an operator of JAX's arrays, which defers to an operand that it cannot take."""
+    return frame.f_globals.get("__name__") == array_methods.__name__
 
 
 def is_jax(frame: FrameType | None) -> bool:
