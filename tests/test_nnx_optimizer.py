@@ -69,7 +69,9 @@ def test_updates_too_small_for_the_format_add_up(tx):
     np.testing.assert_allclose(
         dense(model) + optimizer.residuals["kernel"][...], dense(twin), atol=1e-4
     )
-    assert (abs(dense(model) - dense(twin)) <= abs(dense(twin)).max(0) / 13).all()
+    # A group clips its largest value only while that costs less than the half steps of a new grid.
+    errors = np.sqrt(np.mean((dense(model) - dense(twin)) ** 2, axis=0))
+    assert (errors <= abs(dense(twin)).max(0) / 15).all()
     assert abs(dense(model) - dense(linear())).max() > 0.1
     np.testing.assert_allclose(model.bias[...], twin.bias[...], atol=1e-5)
 

@@ -46,6 +46,7 @@ from hijax._primitives.rule_helpers import (
     vjp_from_lin,
 )
 from hijax._tables import format_table
+from hijax._training.optimize import Optimizer
 from hijax._training.step import apply_tangent
 from hijax._transforms.axis_types import auto_axes, explicit_axes
 from hijax._transforms.callbacks import io_callback, pure_callback
@@ -118,6 +119,7 @@ __all__ = [
     "MappingSpec",
     "MaterializationError",
     "NullAccum",
+    "Optimizer",
     "PluginConflictError",
     "PluginWarning",
     "RefAccum",

@@ -1,17 +1,18 @@
 """Training Flax NNX models that hold hi values. Only this module imports Flax and Optax."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from hijax._jax.lowering import Value, is_hi
+from hijax._jax.lowering import is_hi
 from hijax._jax.values import Tree
-from hijax._training import parameters as _parameters
-from hijax._trees.graph import is_variable
-from hijax._trees.select import is_selected
+from hijax._training import optimize, parameters
+from hijax._trees.graph import is_variable, path_name
+from hijax._trees.select import Select
+from hijax._types import stand_ins
 
 __all__ = ["Optimizer"]
 
@@ -19,19 +20,15 @@ __all__ = ["Optimizer"]
 class Optimizer(nnx.Optimizer):
     """`nnx.Optimizer`, which keeps the type of each parameter. Flax's own makes each an array.
 
-    Optax sees a value that stands for an array, such as a quantized one, as a float32 array. What
-    rounding drops from an update is kept in `residuals` and added to the next, which trains as master
-    weights do. It sees a value that is its own tangent, such as a LoRA, as a dict of its fields.
+    It steps as `hijax.Optimizer` does. In place of the master copy of a quantized weight, it keeps
+    the master's difference from the weight, in `residuals`.
 
     Args:
         model: The model, already quantized or adapted.
-        tx: Any Optax optimizer. Or an object that rounds in its own way, and so needs no residuals,
-            with `init(params)` and `step(grads, state, params)`, which returns the new parameters
-            and state.
+        tx: Any Optax optimizer. Or one that keeps types itself, with `init` and `step` as
+            `hijax.Optimizer` has them. Then there are no residuals.
         wrt: The variables to train, as for `nnx.Optimizer`.
-        frozen: Parameters, or fields of them, that stay as they are and get no state: a regular
-            expression or a function, as for `hijax.map_selected`. A field's path is like
-            "layer/kernel/base".
+        frozen: As for `hijax.Optimizer`.
         graph: As for `nnx.Optimizer`.
     """
 
@@ -41,35 +38,22 @@ class Optimizer(nnx.Optimizer):
         tx: Any,
         *,
         wrt: Any,
-        frozen: str | Callable[[str, Value], bool] | None = None,
+        frozen: Select | None = None,
         graph: bool | None = None,
     ) -> None:
         self.frozen = frozen
         variables = nnx.state(model, wrt, graph=graph)
         params = nnx.as_pure(variables)
-        self._check_frozen(params)
-        parts = _parameters.opened(params, self._is_frozen)
-        residuals = {} if hasattr(tx, "step") else _parameters.residuals(parts)
-        seen = parts if hasattr(tx, "step") else _parameters.unrounded(parts, residuals)
+        parameters.check_frozen(params, frozen)
+        parts = parameters.opened(params, frozen)
+        seen = parts if hasattr(tx, "step") else optimize.as_arrays(parts)
         # The state of a whole variable takes its metadata, such as the names of its sharded axes.
         boxed = jax.tree.map(_boxed_like, variables, seen, is_leaf=is_variable)
         starter = optax.GradientTransformation(lambda _: tx.init(boxed), None)  # type: ignore[arg-type]
         super().__init__(variables, starter, wrt=wrt, graph=graph)
         self.tx = tx
-        self.residuals = nnx.data({path: nnx.OptState(x) for path, x in residuals.items()})
-
-    def _is_frozen(self, path: str, value: Value) -> bool:
-        return self.frozen is not None and is_selected(self.frozen, path, value)
-
-    def _check_frozen(self, params: object) -> None:
-        if self.frozen is None:
-            return
-        seen: dict[str, bool] = {}
-        _parameters.opened(params, lambda path, x: seen.setdefault(path, self._is_frozen(path, x)))
-        if not any(seen.values()):
-            raise ValueError(
-                f"frozen={self.frozen!r} matches no parameter. The paths begin {list(seen)[:20]}."
-            )
+        dense = {} if hasattr(tx, "step") else _dense_by_path(parts)
+        self.residuals = nnx.data({at: nnx.OptState(jnp.zeros_like(x)) for at, x in dense.items()})
 
     def update(self, model: object, grads: object, /, **kwargs: object) -> Tree:
         """Take one step, in place. The keywords go to the Optax optimizer's `update`.
@@ -79,39 +63,36 @@ class Optimizer(nnx.Optimizer):
         """
         pure = lambda tree: nnx.as_pure(nnx.state(tree, self.wrt, graph=self.graph))
         params, state, kwargs = pure(model), nnx.as_pure(self.opt_state), nnx.as_pure(kwargs)
-        parts = _parameters.opened(params, self._is_frozen)
-        slopes = _parameters.opened(params, self._is_frozen, pure(grads))
+        if any(stand_ins.unlift(x) is not x for x in jax.tree.leaves(params)):
+            raise TypeError(
+                "Inside a lifted function, an optimizer sees each hi value as a dense array. Lift "
+                "only the loss, and update the model outside it."
+            )
+        parts, slopes, extra = optimize.opened_arguments(params, pure(grads), kwargs, self.frozen)
         if hasattr(self.tx, "step"):
-            updates, (parts, state) = None, self.tx.step(slopes, state, parts, **kwargs)
+            updates, (parts, state) = None, self.tx.step(slopes, state, parts, **extra)
         else:
-            kept = {path: x.get_value() for path, x in self.residuals.items()}
-            seen = _parameters.unrounded(parts, kept)
-            extra = self._for_line_search(params, seen, kwargs)
-            updates, state = self.tx.update(_widened(slopes, parts, seen), state, seen, **extra)
-            parts, residuals = _parameters.rounded(parts, optax.apply_updates(seen, updates))
-            for path, residual in residuals.items():
-                self.residuals[path].set_value(residual)
-        nnx.update(model, _parameters.closed(params, parts))
+            paths = [path_name(keys) for keys, _ in jax.tree.leaves_with_path(parts)]
+            dense = _dense_by_path(parts)
+            kept = {
+                at: dense[at] + x.get_value() for at, x in self.residuals.items() if at in dense
+            }
+            whole = optimize.OptimizerState(state, list(map(kept.get, paths)), None)
+            parts, whole, updates = optimize.advance(self.tx, parts, slopes, whole, extra, {})
+            state, pairs = whole.inner, zip(paths, whole.master or ())
+            masters = {at: master for at, master in pairs if master is not None}
+            for at, x in _dense_by_path(parts).items():
+                self.residuals[at].set_value(masters[at] - x)
+        nnx.update(model, parameters.closed(params, parts))
         nnx.update(self.opt_state, nnx.state(state, graph=self.graph))
         self.step[...] += 1
         return updates
 
-    def _for_line_search(self, params: Tree, seen: Tree, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The keywords, with Optax's `grad` and `value_fn` turned to the form of `seen`."""
-        extra = dict(kwargs)
-        if "grad" in kwargs:
-            parts = _parameters.opened(params, self._is_frozen)
-            slopes = _parameters.opened(params, self._is_frozen, kwargs["grad"])
-            extra["grad"] = _widened(slopes, parts, seen)
-        if "value_fn" in kwargs:
-            value_fn = kwargs["value_fn"]
-            extra["value_fn"] = lambda new: value_fn(_parameters.closed(params, new))
-        return extra
 
-
-def _widened(slopes: Tree, parts: Tree, seen: Tree) -> Tree:
-    """The gradients, with that of each hi value in the dtype in which Optax sees the value."""
-    return jax.tree.map(lambda g, x, y: g.astype(y.dtype) if is_hi(x) else g, slopes, parts, seen)
+def _dense_by_path(parts: Tree) -> dict[str, jax.Array]:
+    """The array that each hi value stands for."""
+    pairs = zip(jax.tree.leaves_with_path(parts), jax.tree.leaves(optimize.as_arrays(parts)))
+    return {path_name(keys): dense for (keys, leaf), dense in pairs if is_hi(leaf)}
 
 
 def _boxed_like(variable: object, value: object) -> object:

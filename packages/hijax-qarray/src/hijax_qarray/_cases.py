@@ -13,8 +13,9 @@ from hijax.typing import Value
 from hijax_qarray._array import quantize as _quantize
 from hijax_qarray._array import rescaling
 from hijax_qarray._array.exchange import from_codes
-from hijax_qarray._array.quantize import dequantize, quantize
+from hijax_qarray._array.quantize import quantize
 from hijax_qarray._codec.formats import NF4_LEVELS
+from hijax_qarray._conversions import dequantize
 from hijax_qarray._products import activations as _activations
 from hijax_qarray._products import convolution, lookup, taken
 from hijax_qarray._products import ragged as _ragged

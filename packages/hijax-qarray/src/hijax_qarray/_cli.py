@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import hijax
 import hijax_qarray
-from hijax_qarray._array.quantize import CALIBRATIONS
+from hijax_qarray._codec.encoding import CALIBRATIONS
 from hijax_qarray._codec.formats import FORMATS
 
 # Tensors that describe another's codes. Some names say so themselves, and the others do beside codes.

@@ -1,31 +1,26 @@
 """Trees of hi parameters, in the form that an optimizer for arrays can move.
 
 A value whose gradient has parts, as a LoRA's does, is *opened* into a dict of those parts. A hi value
-that is left has an array for its gradient, and is *rounded*: it cannot hold every small change. So
-beside it goes a *residual*, which is what rounding has dropped so far and joins the next update.
+that is left has an array for its gradient, as a quantized one does.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 
 from hijax._jax import lowering, values
 from hijax._jax.lowering import Value, is_hi
 from hijax._jax.values import Tree, Type
-from hijax._training.step import apply_tangent
-from hijax._trees.arrays import materialize
+from hijax._training.step import apply_tangent, summed_over_uses
+from hijax._trees import graph
+from hijax._trees.select import Select, is_selected
 from hijax._types import retraction, split_join
 from hijax._types.pack_unpack import repack, unpack
 
 # A value, a dict of such parts, or None for what does not move.
-Opened = Any
-Frozen = Callable[[str, Value], bool]
-
-
-def path_name(keys: tuple[object, ...]) -> str:
-    return jax.tree_util.keystr(keys, simple=True, separator="/")
+Opened: TypeAlias = "Value | Mapping[str, Opened] | None"
+_IsFrozen = Callable[[str, Value], bool]
 
 
 def has_derivatives(ty: Type) -> bool:
@@ -33,29 +28,57 @@ def has_derivatives(ty: Type) -> bool:
     return tangent is not None and any(map(lowering.is_inexact, lowering.lo_types(tangent)))
 
 
-def opened(params: Any, frozen: Frozen, parallel: Any = None) -> Tree:
-    """`params` with each leaf opened, or `parallel`, such as their gradients, in the same form."""
-    visit = lambda keys, value, other: _opened(path_name(keys), value, other, frozen)
-    return jax.tree.map_with_path(visit, params, params if parallel is None else parallel)
+def opened(params: Tree, frozen: Select | None, grads: Tree = None) -> Tree:
+    """`params` with each leaf opened, or their `grads` in the same form.
+
+    A shared variable is there once, under its first path, with the sum of its gradients.
+    """
+    uses = {graph.path_name(own[0]): own for own in graph.shared_paths(params)}
+    repeats = {keys for own in uses.values() for keys in own[1:]}
+    totals = {} if grads is None else summed_over_uses(params, grads)
+
+    def visit(keys: graph.KeyPath, value: Value, other: Value) -> Opened:
+        names = [graph.path_name(own) for own in uses.get(graph.path_name(keys), [keys])]
+
+        def is_frozen(field: str, part: Value) -> bool:
+            return frozen is not None and any(is_selected(frozen, n + field, part) for n in names)
+
+        if keys in repeats:
+            return None
+        return _opened(names[0], "", value, totals.get(keys, other), is_frozen)
+
+    return jax.tree.map_with_path(visit, params, params if grads is None else grads)
 
 
-def closed(params: Any, new: Any) -> Tree:
+def closed(params: Tree, new: Tree) -> Tree:
     """`params`, with the parts of `new` in place of those that `opened` gave."""
-    return jax.tree.map(_closed, params, new)
+    return graph.with_ties(jax.tree.map(_closed, params, new), params)
 
 
-def _opened(path: str, value: Value, other: Value, frozen: Frozen) -> Opened:
-    if frozen(path, value) or not has_derivatives(ty := values.typeof(value)):
+def check_frozen(params: Tree, frozen: Select | None) -> None:
+    """Raise if `frozen` names nothing, so that a misspelt name does not train what should stay."""
+    if frozen is None:
+        return
+    seen: dict[str, bool] = {}
+    opened(params, lambda path, x: seen.setdefault(path, is_selected(frozen, path, x)))
+    if not any(seen.values()):
+        raise ValueError(
+            f"frozen={frozen!r} matches no parameter. The paths begin {list(seen)[:20]}."
+        )
+
+
+def _opened(path: str, field: str, value: Value, other: Value, frozen: _IsFrozen) -> Opened:
+    if frozen(field, value) or not has_derivatives(ty := values.typeof(value)):
         return None
     if not is_hi(value) or not lowering.has_hi_tangent(ty):
         return other
     if not _moves_by_fields(ty) and _shapes(ty) != _shapes(ty.to_tangent_aval()):
         raise TypeError(
-            f"Cannot train the {ty} at {path!r}, because its components do not match those of its "
+            f"Cannot train the {ty} at {path + field!r}, because its components do not match those of its "
             "gradient. Make each of its parts a parameter of its own, or name it in `frozen`."
         )
     pairs = zip(_parts(ty, value), _parts(ty, other), strict=True)
-    return {name: _opened(f"{path}/{name}", x, y, frozen) for (name, x), (_, y) in pairs}
+    return {name: _opened(path, f"{field}/{name}", x, y, frozen) for (name, x), (_, y) in pairs}
 
 
 def _closed(value: Value, new: Opened) -> Value:
@@ -68,10 +91,14 @@ def _closed(value: Value, new: Opened) -> Value:
     if _moves_by_fields(ty):
         return repack(ty, [after for _, after in parts])
     tangent = ty.to_tangent_aval()
-    changes = [
-        after - before if lowering.is_inexact(aval) else values.instantiate_zeros(values.Zero(aval))
-        for (before, after), aval in zip(parts, tangent.lo_ty())
-    ]
+
+    def change(before: Value, after: Value, aval: Type) -> Value:
+        if lowering.is_float0(aval):
+            return values.instantiate_zeros(values.Zero(aval))
+        # A tangent's integers say where its numbers belong, as a sparse matrix's indices do.
+        return after - before if lowering.is_inexact(aval) else before
+
+    changes = [change(*pair, aval) for pair, aval in zip(parts, tangent.lo_ty())]
     return apply_tangent(value, split_join.join(tangent, changes))
 
 
@@ -89,50 +116,3 @@ def _parts(ty: Type, value: Value) -> Iterator[tuple[str, Value]]:
     if _moves_by_fields(ty):
         return zip(ty._declaration.components, unpack(value))
     return ((str(n), part) for n, part in enumerate(lowering.components_of(value)))
-
-
-def residuals(parts: Any) -> dict[str, jax.Array]:
-    """A residual of zero for each rounded value in an opened tree, by its path."""
-    found = {}
-    for keys, value in jax.tree.leaves_with_path(parts):
-        if not is_hi(value):
-            continue
-        if not lowering.stands_for_array(ty := values.typeof(value)):
-            raise TypeError(
-                f"Cannot train the {ty} at {path_name(keys)!r}, because it stands for no array. "
-                "Give its class a `materialize` method, or name it in `frozen`."
-            )
-        dense = materialize(value)
-        dtype = dense.dtype if jnp.finfo(dense.dtype).bits >= 32 else jnp.float32
-        found[path_name(keys)] = jnp.zeros_like(dense, dtype)
-    return found
-
-
-def unrounded(parts: Any, residuals: Mapping[str, jax.Array]) -> Tree:
-    """An opened tree as arrays: what each value would be if it had never been rounded."""
-
-    def visit(keys: tuple[object, ...], value: Value) -> Value:
-        if not is_hi(value):
-            return value
-        if (residual := residuals.get(path_name(keys))) is None:
-            raise ValueError(
-                f"The parameter at {path_name(keys)!r} became a {values.typeof(value)} after its "
-                "optimizer was made. Make the optimizer once the model has its final types."
-            )
-        return materialize(value).astype(residual.dtype) + residual
-
-    return jax.tree.map_with_path(visit, parts)
-
-
-def rounded(parts: Any, targets: Any) -> tuple[Any, dict[str, jax.Array]]:
-    """Each part moved as near to its target array as its type allows, and the new residuals."""
-    found = {}
-
-    def visit(keys: tuple[object, ...], value: Value, target: jax.Array) -> Value:
-        if not is_hi(value):
-            return target
-        moved = apply_tangent(value, target - materialize(value).astype(target.dtype))
-        found[path_name(keys)] = target - materialize(moved).astype(target.dtype)
-        return moved
-
-    return jax.tree.map_with_path(visit, parts, targets), found

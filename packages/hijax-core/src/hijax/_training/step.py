@@ -1,9 +1,11 @@
 """`apply_tangent`: a gradient step that keeps each value's type."""
 
 import functools
+import inspect
 import itertools
 import operator
-from typing import TypeVar
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +19,28 @@ from hijax._jax.values import Tree, Type, Value, fill
 from hijax._primitives import autodiff, sharing
 from hijax._transforms.control import stop_gradient
 from hijax._transforms.vmap import vmap
+from hijax._trees import graph
 from hijax._types import pack_unpack, retraction, split_join, stand_ins
 from hijax._types.materialize import materialize_value
 
 T = TypeVar("T")
 
 
-def apply_tangent(tree: T, tangents: Tree, step: ArrayLike = 1.0) -> T:
+class _Rounding(NamedTuple):
+    """What each value that rounds its steps is given: a key of its own or None, and options."""
+
+    keys: Iterator[jax.Array | None] = itertools.repeat(None)
+    options: tuple[tuple[str, Hashable], ...] = ()
+
+
+def apply_tangent(
+    tree: T,
+    tangents: Tree,
+    step: ArrayLike = 1.0,
+    *,
+    key: jax.Array | None = None,
+    **rounding: Hashable,
+) -> T:
     """Move each value in a tree by `step` times its tangent or gradient, and keep its type.
 
     An array becomes `x + step * tangent`, rounded to its own dtype. A value whose tangent holds
@@ -32,28 +49,64 @@ def apply_tangent(tree: T, tangents: Tree, step: ArrayLike = 1.0) -> T:
     type. Integers never move, but a value that is zero throughout, as the gradient of an unused
     one is, takes those of its tangent. So this also adds up gradients.
 
+    A Flax NNX variable that several layers share stays shared. `jax.grad` gives it a gradient for
+    each use, and it moves by their sum.
+
     Args:
         tree: Arrays and hi values.
         tangents: A tree of the same structure, such as a gradient or an optimizer's updates. None,
             a float0 array or a `Zero` leaves that part of `tree` as it is.
         step: A scalar, which may be traced. Gradient descent takes a negative one.
+        key: A PRNG key. A value whose method takes `key`, as a quantized array's does, then rounds
+            at random and without bias, so that small steps add up.
+        **rounding: Further keywords for those methods.
     """
     if jnp.ndim(step):
         raise ValueError(f"The step must be a scalar, but has shape {jnp.shape(step)}.")
 
-    def visit(path: jax.tree_util.KeyPath, tangent: Tree, value: Tree) -> Tree:
-        value, tangent = stand_ins.unlift(value), stand_ins.unlift(tangent)
+    keys = (None if key is None else jax.random.fold_in(key, n) for n in itertools.count())
+    how, totals = _Rounding(keys, tuple(sorted(rounding.items()))), summed_over_uses(tree, tangents)
+    moved: dict[graph.KeyPath, Value] = {}
+
+    def visit(path: graph.KeyPath, tangent: Tree, value: Tree) -> Tree:
+        value, tangent = stand_ins.unlift(value), stand_ins.unlift(totals.get(path, tangent))
         try:
-            return sharing.unshared(_moved(value, tangent, step), [value])
+            moved[path] = sharing.unshared(_moved(value, tangent, step, how), [value])
         except TypeError as error:
             if path:
                 error.add_note(f"That is at tree{jax.tree_util.keystr(path)}.")
             raise
+        return moved[path]
 
-    return jax.tree.map_with_path(visit, tangents, tree, is_leaf=lambda x: x is None)
+    result = jax.tree.map_with_path(visit, tangents, tree, is_leaf=lambda x: x is None)
+    if not totals:
+        return result
+    # The use that has the sum may not be the first, if None stands for the part that holds that.
+    whole = graph.Graph(tree)
+    for place, paths in whole.places().items():
+        found = (moved[path] for path in paths if path in moved and totals.get(path, 0) is not None)
+        whole[place] = next(found, whole[place])
+    return whole.build()
 
 
-def _moved(value: Value, tangent: Value, step: ArrayLike) -> Value:
+def summed_over_uses(tree: Tree, tangents: Tree) -> dict[graph.KeyPath, Value | None]:
+    """For each shared leaf, the sum of its tangents at the first path that has one, and None at the rest."""
+    if not (shared := graph.shared_paths(tree)):
+        return {}
+    given = dict(jax.tree.leaves_with_path(tangents))
+    # A tree of tangents that shares a variable too has just one tangent for it.
+    repeats = {path for paths in graph.shared_paths(tangents) for path in paths[1:]}
+    totals: dict[graph.KeyPath, Value | None] = {}
+    for paths in shared:
+        totals |= dict.fromkeys(paths)
+        if uses := [path for path in paths if path in given and path not in repeats]:
+            terms = [given[path] for path in uses if not autodiff.is_zero(given[path])]
+            add = lambda total, term: _moved(total, term, 1.0, _Rounding())
+            totals[uses[0]] = functools.reduce(add, terms) if terms else None
+    return totals
+
+
+def _moved(value: Value, tangent: Value, step: ArrayLike, how: _Rounding) -> Value:
     if tangent is None or autodiff.is_zero(tangent):
         return value
     given = values.typeof(tangent)
@@ -70,15 +123,17 @@ def _moved(value: Value, tangent: Value, step: ArrayLike) -> Value:
     _check_tangent(ty, given)
     if lowering.tangent_kind(ty) == "fields" and lowering.shares_integers(ty):
         value = _completed(value, tangent)
-    if retraction.step_method(ty, _value_class(ty)):
-        return _by_method(value, tangent, step)
+    if takes_key(ty):
+        return _by_method(value, tangent, step, next(how.keys), options=how.options)
+    if retraction.step_method(ty, value_class(ty)):
+        return _by_method(value, tangent, step, None, options=())
     if lowering.tangent_kind(ty) == "fields":
         pairs = zip(pack_unpack.unpack(value), pack_unpack.unpack(tangent))
-        return pack_unpack.repack(ty, [_moved(x, t, step) for x, t in pairs])
+        return pack_unpack.repack(ty, [_moved(x, t, step, how) for x, t in pairs])
     if lowering.is_transparent(ty):
         pairs = zip(lowering.components_of(value), lowering.components_of(tangent))
-        return split_join.join(ty, [_moved(x, t, step) for x, t in pairs])
-    name = _value_class(ty).__name__
+        return split_join.join(ty, [_moved(x, t, step, how) for x, t in pairs])
+    name = value_class(ty).__name__
     raise TypeError(
         f"Cannot move a {ty} along its tangent, a {given.str_short()}: {name} does not say how. "
         f"Give {name} a method `apply_tangent(self, tangent, step)`, or pass None as this tangent "
@@ -146,7 +201,7 @@ def _check_tangent(ty: Type, given: Type) -> None:
 
 
 @tracing.cache
-def _value_class(ty: Type) -> type:
+def value_class(ty: Type) -> type:
     if lowering.is_declared(ty):
         return ty._declaration.value_class
 
@@ -156,13 +211,29 @@ def _value_class(ty: Type) -> type:
     return with_aux(tracing.trace, build, ty.lo_ty(), lower=True)[1]
 
 
-@primitive(out_type=lambda ty, tangent, step: ty, name="apply_tangent")
-def _by_method(value: Value, tangent: Value, step: ArrayLike) -> Value:
-    ty = values.typeof(value)
-    moved = retraction.step_method(ty, _value_class(ty))(value, tangent, step)  # type: ignore[misc]
+@tracing.cache
+def takes_key(ty: Type) -> bool:
+    """Whether a type's `apply_tangent` can round at random, or passes its keywords on."""
+    if (method := retraction.step_method(ty, value_class(ty))) is None:
+        return False
+    parameters = inspect.signature(method).parameters.values()
+    return any(p.name == "key" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+@primitive(out_type=lambda ty, *_, options: ty, name="apply_tangent")
+def _by_method(
+    value: Value,
+    tangent: Value,
+    step: ArrayLike,
+    key: jax.Array | None,
+    *,
+    options: tuple[tuple[str, Hashable], ...],
+) -> Value:
+    ty, keywords = values.typeof(value), dict(options) | ({} if key is None else {"key": key})
+    moved = retraction.step_method(ty, value_class(ty))(value, tangent, step, **keywords)  # type: ignore[misc]
     if not lowering.same_type(ty, found := values.typeof(moved)):
         raise TypeError(
-            f"{_value_class(ty).__name__}.apply_tangent must keep the type "
+            f"{value_class(ty).__name__}.apply_tangent must keep the type "
             f"{lowering.spelled_out(ty)}, but returned a {lowering.spelled_out(found)}."
         )
     return moved

@@ -10,6 +10,7 @@ from jax import lax
 from hijax._jax import lowering, tracing, values
 from hijax._jax.lowering import is_hi
 from hijax._jax.values import Spec, Tree, Type, Value
+from hijax._trees.graph import with_ties
 from hijax._types import split_join
 from hijax._types.derived import DerivedType
 from hijax._types.parts import Opened, close_tree, open_value
@@ -56,7 +57,7 @@ def _place(move: Callable[..., Any], name: str, tree: Tree, *options: Tree) -> T
     """Call `move(arrays, *options)`, with each option spread over components."""
     leaves, structure = jax.tree.flatten(tree)
     if not any(map(is_hi, leaves)):
-        return move(tree, *options)
+        return with_ties(move(tree, *options), tree)
     carry = tracing.may_be_differentiated()
     opened = [open_value(leaf, carry) if is_hi(leaf) else leaf for leaf in leaves]
     spread_options = [
@@ -66,7 +67,7 @@ def _place(move: Callable[..., Any], name: str, tree: Tree, *options: Tree) -> T
         ]
         for option in options
     ]
-    return structure.unflatten(close_tree(move(opened, *spread_options)))
+    return with_ties(structure.unflatten(close_tree(move(opened, *spread_options))), tree)
 
 
 def device_put(
@@ -103,4 +104,5 @@ def device_get(x: Tree) -> Tree:
     fetched = jax.device_get(
         [leaf if ty is None else lowering.components_of(leaf) for ty, leaf in zip(types, leaves)]
     )
-    return tree.unflatten(x if ty is None else ty.raise_val(*x) for ty, x in zip(types, fetched))
+    found = (own if ty is None else ty.raise_val(*own) for ty, own in zip(types, fetched))
+    return with_ties(tree.unflatten(found), x)

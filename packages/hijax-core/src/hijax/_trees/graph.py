@@ -5,11 +5,12 @@ is cut at each NNX object into shells that link to one another, so that an objec
 put together once, however many paths lead to it.
 """
 
+import collections
 import dataclasses
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -18,7 +19,12 @@ import numpy as np
 from hijax._jax.lowering import is_hi
 from hijax._jax.values import Tree, TreeDef
 
-KeyPath = tuple[Any, ...]
+# JAX's keys, or the plain ones of another `Flatten`.
+KeyPath = tuple[Hashable, ...]
+# A leaf's shell, and its position there. Every path to a shared leaf ends at the same place.
+Place = tuple[int, int]
+# `jax.tree.flatten_with_path`, or a function like it.
+Flatten = Callable[[Tree, Callable[[object], bool]], tuple[list[tuple[KeyPath, Any]], TreeDef]]
 ROOT = -1
 
 
@@ -113,8 +119,9 @@ class Graph:
         tree: object,
         known: Sequence[object] = (),
         is_leaf: Callable[[Any], bool] | None = None,
+        flatten: Flatten = jax.tree.flatten_with_path,
     ) -> None:
-        self._is_leaf = is_leaf or (lambda _: False)
+        self._is_leaf, self._flatten = is_leaf or (lambda _: False), flatten
         self.objects = list(known)
         self.shells: dict[int, Shell] = {}
         self._keys: dict[int, list[KeyPath]] = {}
@@ -124,8 +131,9 @@ class Graph:
             self._open(index, node)
 
     def _open(self, index: int, node: object) -> None:
+        # The first node that is visited is the object itself, which must be opened.
         visits = itertools.count(index == ROOT)
-        pairs, structure = jax.tree.flatten_with_path(
+        pairs, structure = self._flatten(
             node if index == ROOT else as_pytree(node),
             lambda x: next(visits) > 0 and (is_object(x) or self._is_leaf(x)),
         )
@@ -139,22 +147,51 @@ class Graph:
             self.objects.append(node)
         return Link(self._indices[id(node)])
 
-    def places(self) -> dict[tuple[int, int], list[KeyPath]]:
-        """Every path to each leaf, in JAX's order, by its shell's index and its position there."""
-        found: dict[tuple[int, int], list[KeyPath]] = {}
-        for place, path in self._walk((ROOT,), ()):
-            found.setdefault(place, []).append(path)
+    def __getitem__(self, place: Place) -> Any:
+        return self.shells[place[0]].items[place[1]]
+
+    def __setitem__(self, place: Place, leaf: object) -> None:
+        self.shells[place[0]].items[place[1]] = leaf
+
+    def places(self) -> dict[Place, list[KeyPath]]:
+        """Every path to each leaf, in the order of flattening."""
+        found: dict[Place, list[KeyPath]] = {}
+        for place, path, _ in self._walk((ROOT,), ()):
+            if type(self[place]) is not Link:
+                found.setdefault(place, []).append(path)
         return found
+
+    def cycles(self) -> set[KeyPath]:
+        """The paths that lead back to an object which they have passed through."""
+        return {path for _, path, leads_back in self._walk((ROOT,), ()) if leads_back}
 
     def _walk(
         self, route: tuple[int, ...], prefix: KeyPath
-    ) -> Iterator[tuple[tuple[int, int], KeyPath]]:
+    ) -> Iterator[tuple[Place, KeyPath, bool]]:
         index = route[-1]
         for position, (keys, item) in enumerate(zip(self._keys[index], self.shells[index].items)):
-            if not isinstance(item, Link):
-                yield (index, position), (*prefix, *keys)
-            elif item.index not in route:
-                yield from self._walk((*route, item.index), (*prefix, *keys))
+            is_link, path = type(item) is Link, (*prefix, *keys)
+            yield (index, position), path, is_link and item.index in route
+            if is_link and item.index not in route:
+                yield from self._walk((*route, item.index), path)
+
+    def untie(self, path: KeyPath) -> Place:
+        """Copy each shared object on the way to a leaf, so that no other path leads to that."""
+        while True:
+            walk = [(place, at) for place, at, back in self._walk((ROOT,), ()) if not back]
+            links = [(place, at) for place, at in walk if type(self[place]) is Link]
+            uses = collections.Counter(self[place] for place, _ in links)
+            shared = (p for p, at in links if at == path[: len(at)] and uses[self[p]] > 1)
+            if (place := next(shared, None)) is None:
+                return next(place for place, at in walk if at == path)
+            old, new = self[place].index, len(self.objects)
+            self.objects.append(self.objects[old])
+            self.shells[new] = self.shells[old]._replace(items=list(self.shells[old].items))
+            self._keys[new], self[place] = self._keys[old], Link(new)
+
+    def build(self) -> Tree:
+        """A copy of the tree, with the leaves that the shells hold now."""
+        return Builder(self.shells, {}).build()
 
 
 class Builder:
@@ -186,7 +223,7 @@ class Builder:
 def leaves(tree: object) -> list[Any]:
     """`jax.tree.leaves`, with what is shared listed once."""
     graph = Graph(tree)
-    return [graph.shells[index].items[position] for index, position in graph.places()]
+    return [graph[place] for place in graph.places()]
 
 
 def map_leaves(
@@ -198,4 +235,29 @@ def map_leaves(
     graph = Graph(tree, is_leaf=is_leaf)
     for shell in graph.shells.values():
         shell.items[:] = [item if type(item) is Link else f(item) for item in shell.items]
-    return Builder(graph.shells, {}).build()
+    return graph.build()
+
+
+def shared_paths(tree: object) -> list[list[KeyPath]]:
+    """The paths of each leaf that has several."""
+    if loaded_nnx() is None:
+        return []
+    return [paths for paths in Graph(tree).places().values() if len(paths) > 1]
+
+
+def with_ties(result: Tree, like: object) -> Tree:
+    """`result`, which JAX rebuilt from the leaves of `like`, sharing again what `like` shares.
+
+    A shared leaf is taken from its first path.
+    """
+    if not shared_paths(like):
+        return result
+    graph, found = Graph(like), dict(jax.tree.leaves_with_path(result))
+    for place, paths in graph.places().items():
+        graph[place] = found.get(paths[0], graph[place])
+    return graph.build()
+
+
+def path_name(keys: KeyPath) -> str:
+    """A path as users write it, such as "layers/0/kernel"."""
+    return jax.tree_util.keystr(keys, simple=True, separator="/")

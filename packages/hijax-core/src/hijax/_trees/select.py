@@ -2,22 +2,26 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from hijax._jax.lowering import is_hi
 from hijax._jax.values import Tree, Value
-from hijax._trees.graph import Builder, Graph, is_state
+from hijax._trees.graph import Builder, Graph, KeyPath, is_state, path_name
+
+# A regular expression for paths, or a function of a path and its leaf.
+Select = str | re.Pattern[str] | Callable[[str, Value], bool]
 
 
 def map_selected(
-    f: Callable[[str, Any], Any],
+    f: Callable[[str, Value], object],
     tree: Tree,
-    select: str | Callable[[str, Any], bool],
+    select: Select,
     *,
     share_state: bool = False,
+    untie: bool = False,
+    required: bool = True,
 ) -> Tree:
     """Replace the chosen arrays and hi values of a pytree by `f(path, leaf)`.
 
@@ -29,23 +33,35 @@ def map_selected(
         tree: Any pytree.
         select: A regular expression that is searched in each path, or a function of the path and
             the leaf. Flax ends a boxed parameter's path in "/value", which an expression may
-            ignore. Choosing nothing is an error.
+            ignore.
         share_state: Let the result hold the original's own NNX variables, where they are not
             parameters and `f` left them alone. Running it then moves the original's statistics,
             caches and random streams.
+        untie: Call `f` for each chosen path of a shared leaf. A path for which it returns another
+            object than for the first gets a variable of its own.
+        required: Whether choosing nothing is an error.
     """
-    graph, seen, chosen, replaced = Graph(tree), [], False, set()
-    for (index, position), routes in graph.places().items():
-        items = graph.shells[index].items
-        if not isinstance(leaf := items[position], jax.Array | np.ndarray) and not is_hi(leaf):
+    graph, chosen = Graph(tree), False
+    seen: list[str] = []
+    replaced: set[int] = set()
+    apart: list[tuple[KeyPath, object]] = []
+    for place, routes in graph.places().items():
+        if not isinstance(leaf := graph[place], jax.Array | np.ndarray) and not is_hi(leaf):
             continue
-        paths = [jax.tree_util.keystr(keys, simple=True, separator="/") for keys in routes]
-        seen += paths
-        if selected := [path for path in paths if is_selected(select, path, leaf)]:
-            items[position], chosen = _apply(f, selected[0], leaf), True
-            if items[position] is not leaf:
-                replaced.add(index)
-    if not chosen:
+        seen += map(path_name, routes)
+        selected = [keys for keys in routes if is_selected(select, path_name(keys), leaf)]
+        if not selected:
+            continue
+        first, chosen = _apply(f, path_name(selected[0]), leaf), True
+        others = [(keys, _apply(f, path_name(keys), leaf)) for keys in selected[1:] if untie]
+        apart += [(keys, result) for keys, result in others if result is not first]
+        if first is not leaf:
+            graph[place] = first
+            replaced.add(place[0])
+    for keys, result in apart:
+        graph[place := graph.untie(keys)] = result
+        replaced.add(place[0])
+    if required and not chosen:
         more = f", and {len(seen) - 20} more" if len(seen) > 20 else ""
         raise ValueError(f"select={select!r} matches no array. The paths are {seen[:20]}{more}.")
     unreplaced = ((n, node) for n, node in enumerate(graph.objects) if n not in replaced)
@@ -53,7 +69,7 @@ def map_selected(
     return Builder(graph.shells, kept).build()
 
 
-def _apply(f: Callable[[str, Any], Any], path: str, leaf: object) -> object:
+def _apply(f: Callable[[str, Value], object], path: str, leaf: object) -> object:
     try:
         return f(path, leaf)
     except (TypeError, ValueError) as error:
@@ -62,7 +78,7 @@ def _apply(f: Callable[[str, Any], Any], path: str, leaf: object) -> object:
         raise
 
 
-def is_selected(select: Any, path: str, leaf: Value) -> bool:
+def is_selected(select: Select, path: str, leaf: Value) -> bool:
     if callable(select):
         return bool(select(path, leaf))
     if not isinstance(select, str | re.Pattern):

@@ -15,8 +15,6 @@ import hijax
 from hijax.typing import Value
 from hijax_qarray._array.pair import Pair, PairTy
 from hijax_qarray._array.qarray import (
-    HALVES,
-    WHOLE_NUMBERS,
     QArray,
     checked,
     checked_activations,
@@ -26,6 +24,7 @@ from hijax_qarray._array.qarray import (
 )
 from hijax_qarray._codec import formats, packing
 from hijax_qarray._codec.decoding import Coding, wide_dtype
+from hijax_qarray._codec.recipes import HALVES, WHOLE_NUMBERS
 
 
 class Codes(NamedTuple):

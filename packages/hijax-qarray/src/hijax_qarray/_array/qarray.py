@@ -16,12 +16,9 @@ from jax.typing import ArrayLike, DTypeLike
 import hijax
 from hijax.typing import Spec, Type, Value
 from hijax_qarray._array.pair import Pair, PairTy
-from hijax_qarray._codec import formats, packing
+from hijax_qarray._codec import encoding, formats, packing, rerounding
 from hijax_qarray._codec.decoding import Coded, Coding, Part
-from hijax_qarray._codec.encoding import Recipe, Storage
-
-HALVES = jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)
-WHOLE_NUMBERS = jnp.dtype(jnp.int8), jnp.dtype(jnp.uint8), jnp.dtype(jnp.int16)
+from hijax_qarray._codec.recipes import Recipe, Storage, check_piece, is_allowed
 
 # The static fields that version 0.1.0 lacks. A file names them only if it needs them.
 _OPTIONAL = {"additive": False, "table": None, "round_writes": False, "activations": None}
@@ -47,7 +44,16 @@ def static_fields(coding: Coding) -> dict[str, Any]:
     }
 
 
-class QArrayTy(hijax.DerivedType):
+class QuantizedTy(hijax.DerivedType):
+    """What the types of this package's matrices have in common."""
+
+    @property
+    def input_axes(self) -> tuple[int, ...] | None:
+        """The axes that a product is meant to sum over, or None if the scales do not tell."""
+        raise NotImplementedError
+
+
+class QArrayTy(QuantizedTy):
     """The type of a `QArray`, such as `q8[2,3]`. Its tangents are dense.
 
     `QArrayTy(shape, sharding)` is the type that `quantize` gives a float32 array by default.
@@ -80,6 +86,12 @@ class QArrayTy(hijax.DerivedType):
     def blocks(self) -> tuple[int | None, ...]:
         """For each axis, how many consecutive entries share a scale, or None if all do."""
         return self._coding.blocks
+
+    @property
+    def input_axes(self) -> tuple[int, ...] | None:
+        shared = tuple(axis for axis, block in enumerate(self.blocks) if block != 1)
+        # Blocks that span the last two axes, as one scale for a matrix does, suit either side.
+        return None if len(shared) > 1 and shared[-1] == self.ndim - 1 else shared or None
 
     @functools.cached_property
     def _coding(self) -> Coding:
@@ -176,7 +188,7 @@ class QArrayTy(hijax.DerivedType):
         may_be_flat = isinstance(affine, QArrayTy) and set(coding.blocks[:stack]) <= {1}
         kinds = hijax.ShapedArray, QArrayTy if self.symmetric else PairTy
         fits = isinstance(affine, kinds) and affine.shape in (shape, may_be_flat and flat)
-        if not fits or not _is_allowed(self._recipe):
+        if not fits or not is_allowed(self._recipe):
             usual = {None: coding.wide.name, "e8m0": "uint8"}.get(coding.definition.scales)
             wanted = usual or f"q{coding.definition.scales}"
             found = affine.components if isinstance(affine, PairTy) else [affine]
@@ -198,14 +210,19 @@ class QArrayTy(hijax.DerivedType):
     def check_piece(self, axis: int, size: int) -> None:
         check_piece(self._recipe, axis, size)
 
-    def written(self, update: Value) -> "QArray":
-        # Quantizing is built on this class, so it cannot be imported before it.
-        from hijax_qarray._rules.writes import fitted
+    def _holds(self, block: "QArrayTy") -> bool:
+        """Whether an array of type `block` can stand where one of this type is, bit for bit."""
+        coding, *storage = block._recipe
+        return (coding._replace(round_writes=self.round_writes), *storage) == self._recipe
 
-        if (block := fitted(update, self._recipe)) is not None:
-            return block
+    def written(self, update: Value) -> "QArray":
+        if self.round_writes and not (is_quantized(update) and self._holds(jax.typeof(update))):
+            dense = jnp.asarray(hijax.materialize(update), self.dtype)
+            return closed(encoding.encode(dense, None, self._recipe, "absmax"))
         if is_quantized(update):
-            return super().written(update)
+            if not self._holds(jax.typeof(update)):
+                return super().written(update)
+            return closed(dataclasses.replace(opened(update), coding=self._coding))
         raise TypeError(
             f"Cannot write a {jax.typeof(update).str_short()} in place of a {self}, which would "
             "round it. Quantize it first, or make the array with quantize(..., round_writes=True)."
@@ -255,39 +272,6 @@ def checked_activations(activations: str | None) -> str | None:
 
 def _name(stored: QArrayTy | hijax.ShapedArray) -> str:
     return stored.str_short() if isinstance(stored, QArrayTy) else stored.dtype.name
-
-
-def _is_allowed(recipe: Recipe) -> bool:
-    """Whether the format can have scales and shifts that are stored in this way."""
-    coding, scale, shift = recipe
-
-    def holds_floats(storage: Storage) -> bool:
-        if isinstance(storage, Recipe):
-            return storage.coding.dtype == coding.wide
-        return storage in (coding.wide, *HALVES)
-
-    if (fixed := coding.definition.scales) == "e8m0":
-        return not isinstance(scale, Recipe) and scale == jnp.uint8
-    if fixed and not (isinstance(scale, Recipe) and scale.coding.format == fixed):
-        return False
-    is_whole = not coding.additive and not isinstance(shift, Recipe) and shift in WHOLE_NUMBERS
-    return holds_floats(scale) and (shift is None or holds_floats(shift) or is_whole)
-
-
-def check_piece(recipe: Recipe, axis: int, size: int) -> None:
-    """Raise unless shards of `size` along `axis` are quantized arrays in their own right."""
-    coding = recipe.coding
-    unit, block = coding.unit(axis), coding.blocks[axis]
-    for part in recipe[1:]:
-        if block and isinstance(part, Recipe) and len(part.coding.shape) == len(coding.scale_axes):
-            unit = math.lcm(unit, block * part.coding.unit(coding.scale_axes.index(axis)))
-    if size % unit or coding.shape[axis] % unit:
-        packed = "a byte of two codes" if coding.grid.bits == 4 else "codes that share a byte"
-        what = packed if block in (1, None) and unit == coding.unit(axis) else "a group of values"
-        raise ValueError(
-            f"Sharding axis {axis} of a {coding.format} array into pieces of {size} would cut "
-            f"through {what}. Make each piece a multiple of {unit}, or shard another axis."
-        )
 
 
 @hijax.hitype(type=QArrayTy)
@@ -392,18 +376,40 @@ class QArray(hijax.HiArray):
     def materialize(self) -> jax.Array:
         return _dense(opened(self))
 
-    def apply_tangent(self, tangent: jax.Array, step: ArrayLike) -> "QArray":
+    def apply_tangent(
+        self,
+        tangent: jax.Array,
+        step: ArrayLike,
+        *,
+        key: jax.Array | None = None,
+        calibration: str = "absmax",
+    ) -> "QArray":
         """`self + step * tangent`, summed in at least float32 and rounded as by `quantize_like`.
 
-        A move of less than half a quantization step is lost. `QuantizedOptimizer` keeps those.
+        A move of less than half a quantization step is lost, unless `key` rounds it at random.
+        `QuantizedOptimizer` keeps such moves.
         """
-        # Quantizing is built on this class, so it cannot be imported before it.
-        from hijax_qarray._training import moved
+        coding = coding_of(self)
+        encoding.check_calibration(calibration, coding, is_random=key is not None)
+        change = jnp.asarray(step, coding.wide) * jnp.asarray(tangent, coding.wide)
+        return moved(self, change, encoding.noise_for(key, change, coding), calibration=calibration)
 
-        return moved(self, tangent, step)
+    def reconciled(self, master: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """An optimizer's master copy, and how far it lies from this array's unrounded values.
+
+        Each group that is no rounding of `master`, because it was edited, replaces its part of it.
+        """
+        return rerounding.reconciled(master, opened(self), recipe_of(self))
 
     def __repr__(self) -> str:
         return f"QArray({jax.typeof(self)}, blocks={self.blocks})"
+
+
+@hijax.primitive(
+    like=lambda q, change, noise, *, calibration: q + change.astype(q.dtype), name="step_q"
+)
+def moved(q: QArray, change: jax.Array, noise: jax.Array | None, *, calibration: str) -> QArray:
+    return closed(rerounding.moved(opened(q), change, noise, recipe_of(q), calibration))
 
 
 _dense, _numbers = jax.jit(Coded.dense), jax.jit(Coded.numbers)

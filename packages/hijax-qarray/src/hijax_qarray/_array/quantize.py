@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,30 +14,18 @@ from jax.typing import DTypeLike
 import hijax
 from hijax.typing import AxisData, Spec, Tree, Value
 from hijax_qarray._array.qarray import (
-    HALVES,
     QArray,
-    check_piece,
-    checked,
+    QuantizedTy,
     checked_activations,
     closed,
-    is_quantized,
     opened,
     recipe_of,
 )
-from hijax_qarray._codec import encoding, formats
-from hijax_qarray._codec.decoding import Coded, Coding, wide_dtype
-from hijax_qarray._codec.encoding import Recipe, Storage
-from hijax_qarray._transformed.matrix import (
-    Transformed,
-    in_basis_of,
-    is_transformed,
-    put_together,
-    taken_apart,
-)
+from hijax_qarray._codec import encoding, formats, rerounding
+from hijax_qarray._codec.decoding import Coded, Coding
+from hijax_qarray._codec.recipes import HALVES, Recipe, Storage, check_piece
 
 Axis = int | Sequence[int] | None
-Q = TypeVar("Q", QArray, Transformed)
-CALIBRATIONS = ("absmax", "mse", "signed")
 
 
 @hijax.primitive(name="quantize")
@@ -49,8 +37,9 @@ def quantize_p(
         names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         if (shards := math.prod(sharding.mesh.shape[name] for name in names)) > 1:
             check_piece(recipe, axis, x.shape[axis] // shards)
-    old = None if like is None else opened(like)
-    return closed(encoding.encode(x, noise, old, recipe, calibration))
+    if like is None:
+        return closed(encoding.encode(x, noise, recipe, calibration))
+    return closed(rerounding.round_into(x, noise, opened(like), recipe, calibration))
 
 
 def _straight_through(
@@ -116,7 +105,7 @@ def quantize(
         round_writes: Quantize the dense values that are later written into the result or appended
             to it, as for a KV cache. Otherwise such a write is exact, and gives a dense array.
     """
-    x, definition = _as_floats(x), formats.lookup(format)
+    x, definition = as_floats(x), formats.lookup(format)
     grid, axes = definition.grid, _shared_axes(axis, x.ndim)
     if size := definition.group_size:
         if len(axes) > 1 or group_size not in (None, size) or not symmetric or scale_dtype:
@@ -157,24 +146,7 @@ def _scale_storage(coding: Coding, scale_dtype: DTypeLike | None) -> Storage:
     )
 
 
-def quantize_like(
-    x: Value, like: Q, *, calibration: str = "absmax", key: jax.Array | None = None
-) -> Q:
-    """Quantize `x` to the type of `like`: its format, blocks, kinds of scale and dtype.
-
-    A group that already lies on the grid that it has in `like` keeps its scale and its values.
-    Every other group gets a new scale, as from `quantize`. A `Transformed` keeps its basis.
-    """
-    return _like(_as_floats(x), hijax.unlift(like), calibration, key)
-
-
-def _like(x: jax.Array, like: Value, calibration: str, key: jax.Array | None) -> Value:
-    like = like if is_transformed(like) else checked("quantize_like", like)
-    if x.shape != like.shape:
-        raise ValueError(f"Cannot quantize an array of shape {x.shape} like {jax.typeof(like)}.")
-    if is_transformed(like):
-        base, basis = taken_apart(like)
-        return put_together(_like(in_basis_of(x, like), base, calibration, key), basis)
+def into_qarray(x: jax.Array, like: QArray, calibration: str, key: jax.Array | None) -> QArray:
     # `x` is not cast first, so that the rounding sees the low bits of a float32 master weight.
     return _quantize(x, _placed_as(x, like), recipe_of(like), calibration, key)
 
@@ -204,24 +176,8 @@ def _placed_as(x: jax.Array, like: QArray) -> QArray | None:
 def _quantize(
     x: jax.Array, like: QArray | None, recipe: Recipe, calibration: str, key: jax.Array | None
 ) -> QArray:
-    coding, noise = recipe.coding, None
-    if calibration not in CALIBRATIONS:
-        raise ValueError(f"Unknown calibration {calibration!r}. The choices are {CALIBRATIONS}.")
-    if calibration == "signed" and (not coding.symmetric or coding.definition.scales):
-        raise ValueError(
-            'calibration="signed" needs a symmetric format whose scales can be negative, and this '
-            f'{coding.format} is not one. Use "absmax" or "mse".'
-        )
-    if key is not None:
-        if calibration == "mse":
-            raise ValueError(
-                'calibration="mse" clips large values, so rounding with `key` could not be '
-                "unbiased. Use one or the other."
-            )
-        sharding = jax.typeof(x).sharding
-        placed = sharding if any(sharding.spec.partitions) else None
-        noise = jax.random.uniform(key, x.shape, wide_dtype(x.dtype), out_sharding=placed)
-        noise = noise.astype(coding.wide)
+    encoding.check_calibration(calibration, recipe.coding, is_random=key is not None)
+    noise = encoding.noise_for(key, x, recipe.coding)
     q = quantize_p(x, noise, like, recipe=recipe, calibration=calibration)
     if jnp.dtype(jnp.float16) in recipe[1:] and not isinstance(q, jax.core.Tracer):
         _check_scales(x, q)
@@ -229,24 +185,42 @@ def _quantize(
 
 
 def _check_scales(x: jax.Array, q: QArray) -> None:
-    """Under a transformation there is no raising, and such a group comes back as NaN."""
-    lost = _lost_a_group(x, opened(q))
-    if not isinstance(lost, jax.core.Tracer) and lost:
-        raise ValueError(
-            f"A group of this array is too large for the float16 scales of a {jax.typeof(q)}. Use "
-            'scale_dtype="bfloat16", or None.'
-        )
+    """Raise if float16 cannot hold the scales that `x` needs. A trace has no numbers to check."""
+    overflows, underflows = _scale_faults(x, opened(q))
+    if isinstance(overflows, jax.core.Tracer):
+        return
+    if overflows:
+        fault = "A group of this array is too large"
+    elif underflows and _is_coarser_than_needed(x, q):
+        fault = "This array's values are too small"
+    else:
+        return
+    raise ValueError(
+        f'{fault} for the float16 scales of a {jax.typeof(q)}. Use scale_dtype="bfloat16", or None.'
+    )
 
 
 @jax.jit
-def _lost_a_group(x: jax.Array, q: Coded) -> jax.Array:
-    return jnp.isfinite(x).all() & jnp.isnan(q.numbers()[0]).any()
+def _scale_faults(x: jax.Array, q: Coded) -> tuple[jax.Array, jax.Array]:
+    # Trained weights have dead groups, which may round to zero as long as others do not.
+    scale, least = q.numbers()[0], float(jnp.finfo(jnp.float16).smallest_subnormal)
+    overflows = jnp.isfinite(x).all() & jnp.isnan(scale).any()
+    return overflows, (jnp.abs(scale) <= least).all() & (x != 0).any()
 
 
-def _as_floats(x: Value) -> jax.Array:
-    if is_quantized(x) or is_transformed(x):
+def _is_coarser_than_needed(x: jax.Array, q: QArray) -> bool:
+    """Whether much of `x` became zero in `q`, which scales of full width would have kept."""
+    coding = recipe_of(q).coding
+    wide = Recipe(coding, coding.wide, None if coding.symmetric else coding.wide)
+    best, x = encoding.encode(x, None, wide, "absmax"), x.astype(coding.wide)
+    error, least = (jnp.abs(own.wide() - x).max() for own in (opened(q), best))
+    return bool(error > jnp.maximum(2 * least, jnp.abs(x).max() / 4))
+
+
+def as_floats(x: Value) -> jax.Array:
+    if isinstance(x, hijax.HiValue | jax.core.Tracer) and isinstance(jax.typeof(x), QuantizedTy):
         raise TypeError(f"This {jax.typeof(x)} is already quantized. Dequantize it first.")
-    x = jnp.asarray(x)
+    x = jnp.asarray(hijax.materialize(x) if isinstance(x, hijax.HiValue) else x)
     if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize < 2:
         raise TypeError(
             f"quantize takes float32, bfloat16, float16 or float64, but got {x.dtype}. Convert it "
@@ -283,12 +257,6 @@ def _group_sizes(group_size: Any, axis: Axis, count: int) -> list[int | None]:
             f"group_size={group_size!r} must be a positive integer, or one for each of axis={axis}."
         )
     return [int(size) for size in sizes]
-
-
-def dequantize(q: QArray | Transformed) -> jax.Array:
-    """The array that `q` stands for, in the dtype that it was quantized from."""
-    q = hijax.unlift(q)
-    return hijax.materialize(q if is_transformed(q) else checked("dequantize", q))
 
 
 def quantize_tree(

@@ -24,7 +24,7 @@ from hijax_qarray._calibration.weights import Use
 from hijax_qarray._codec import encoding, formats
 from hijax_qarray._codec.axes import replaced
 from hijax_qarray._codec.decoding import Coded, Coding, per_element, per_group, values_of
-from hijax_qarray._codec.encoding import Recipe
+from hijax_qarray._codec.recipes import Recipe
 
 # A longer group takes its scale before any feedback.
 _LONGEST_TRIED = 128
@@ -109,14 +109,14 @@ def _factors(coding: Coding) -> np.ndarray:
 
 def _candidates(w: jax.Array, recipe: Recipe) -> encoding.Parts:
     """The stored scales and shifts for each of `_factors`, along a new first axis."""
-    coding, (low, high) = recipe.coding, encoding._range(w, recipe)
-    aim, middle = encoding._Aim(_is_signed(coding)), low / 2 + high / 2 if coding.additive else 0
+    coding, (low, high) = recipe.coding, encoding.ranges(w, recipe)
+    aim, middle = encoding.Aim(_is_signed(coding)), low / 2 + high / 2 if coding.additive else 0
     # Scales that are quantized in turn must all be on one grid.
-    kept = encoding._keeping(encoding._fit(low * 1.25, high * 1.25, recipe, aim), None)
+    kept = encoding.fit(low * 1.25, high * 1.25, recipe, aim)
 
     def fit(factors: jax.Array) -> encoding.Parts:
         ends = [middle + (end - middle) * factors[n] for n, end in enumerate((low, high))]
-        return encoding._fit(jnp.minimum(*ends), jnp.maximum(*ends), recipe, aim, kept)
+        return encoding.fit(jnp.minimum(*ends), jnp.maximum(*ends), recipe, aim, kept)
 
     return jax.vmap(fit)(jnp.asarray(_factors(coding), w.dtype))
 
@@ -132,13 +132,13 @@ def _chosen(candidates: encoding.Parts, choice: jax.Array) -> encoding.Parts:
 
 
 def _affine(parts: encoding.Parts, coding: Coding) -> _Affine:
-    scale, shift = encoding._numbers(parts, coding)
+    scale, shift = encoding.numbers_of(parts, coding)
     return scale, shift if shift is None or coding.additive else -shift * scale
 
 
 def _nearest(x: jax.Array, affine: _Affine, grid: formats.Grid) -> jax.Array:
     scale, offset = affine
-    x = (x if offset is None else x - offset) / encoding._nonzero(scale)
+    x = (x if offset is None else x - offset) / encoding.nonzero(scale)
     if isinstance(grid, formats.Table):
         levels = sorted(grid.levels)
         level = jnp.full_like(x, levels[0])
@@ -271,6 +271,6 @@ def rounded(
     if plan is not None:
         order = jnp.argsort(plan.runs.ravel())[: len(importance)]
         values = use.as_stored(lax.collapse(values, 0, 2)[order], w.shape)
-    numbers = encoding._numbers(parts, coding)
-    codes = encoding._codes(values, *numbers, coding, None)
-    return encoding._assembled(codes, parts, coding), values_of(codes, *numbers, coding)
+    numbers = encoding.numbers_of(parts, coding)
+    codes = encoding.codes_for(values, *numbers, coding, None)
+    return encoding.assembled(codes, parts, coding), values_of(codes, *numbers, coding)

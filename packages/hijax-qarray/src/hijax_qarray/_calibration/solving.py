@@ -13,7 +13,7 @@ from hijax_qarray._calibration.bases import HostBasis
 from hijax_qarray._calibration.statistics import Moments
 from hijax_qarray._calibration.weights import Matrix
 from hijax_qarray._codec.decoding import Coded
-from hijax_qarray._codec.encoding import Recipe
+from hijax_qarray._codec.recipes import Recipe
 from hijax_qarray._transformed.matrix import Frame
 
 # How many outputs a basis is judged on.

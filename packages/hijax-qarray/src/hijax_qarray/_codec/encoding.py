@@ -16,108 +16,90 @@ from jax import lax
 from hijax_qarray._codec import decoding, formats, packing
 from hijax_qarray._codec.axes import flattened
 from hijax_qarray._codec.decoding import Coded, Coding, Part, any_in_group, per_element, per_group
+from hijax_qarray._codec.recipes import Recipe, Storage
+
+CALIBRATIONS = ("absmax", "mse", "signed")
 
 # The factors on a group's range that "mse" tries. They lie closest near 1, where 8 bits do best.
 _SHRINKS = tuple(1 - 0.55 * (n / 24) ** 1.5 for n in range(1, 25)) + (1.01, 1.02, 1.04, 1.07)
 
-Storage: TypeAlias = "np.dtype | Recipe"
 Parts: TypeAlias = "tuple[Part, Part | None]"
+# Earlier scales and shifts. Where those are quantized in turn, new ones go on the same grid.
+Onto: TypeAlias = "tuple[Part | None, Part | None]"
+ANEW: Onto = None, None
 
 
-class Recipe(NamedTuple):
-    """A coding, and how its scales and shifts are stored: in a dtype, or quantized in turn."""
-
-    coding: Coding
-    scale: Storage
-    shift: "Storage | None"
-
-    def stacked(self, size: int) -> "Recipe":
-        """The recipe for `size` such arrays along a new first axis."""
-        old = self.coding
-        packed = None if old.packed_axis is None else old.packed_axis + 1
-        new = old._replace(shape=(size, *old.shape), blocks=(1, *old.blocks), packed_axis=packed)
-        scale, shift = (p.stacked(size) if isinstance(p, Recipe) else p for p in self[1:])
-        return Recipe(new, scale, shift)  # type: ignore[arg-type]
-
-    def resized(self, axis: int, size: int) -> "Recipe":
-        """The recipe for `size` entries along an axis that the scales have too."""
-        new = self.coding.resized(axis, size)
-        own = new.scale_axes.index(axis)
-        count = new.scale_shape[own]
-        scale, shift = (p.resized(own, count) if isinstance(p, Recipe) else p for p in self[1:])
-        return Recipe(new, scale, shift)  # type: ignore[arg-type]
-
-    def unit(self, axis: int) -> int | None:
-        """Runs of this many entries along `axis` share nothing. It is None if they all do."""
-        coding, unit = self.coding, self.coding.unit(axis)
-        if (block := coding.blocks[axis]) is None:
-            return None
-        for part in self[1:]:
-            if isinstance(part, Recipe):
-                if (inner := part.unit(coding.scale_axes.index(axis))) is None:
-                    return None
-                unit = math.lcm(unit, block * inner)
-        return unit
-
-
-class _Kept(NamedTuple):
-    """Earlier scales or shifts, and the groups that keep theirs.
-
-    With no `groups` none does, but if they are quantized, the new ones go on their grid.
-    """
-
-    part: Part
-    groups: jax.Array | None
-
-
-class _Aim(NamedTuple):
+class Aim(NamedTuple):
     """`signed` is the calibration. With `exact`, nothing is clipped, so rounding has no bias."""
 
     signed: bool = False
     exact: bool = False
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def encode(
-    x: jax.Array, noise: jax.Array | None, like: Coded | None, recipe: Recipe, calibration: str
-) -> Coded:
-    """Quantize `x`. Each group that lies on the grid that it has in `like` keeps that grid."""
-    coding, source = recipe.coding, x.dtype
-    x = x.astype(decoding.wide_dtype(source))
+def check_calibration(calibration: str, coding: Coding, *, is_random: bool) -> None:
+    if calibration not in CALIBRATIONS:
+        raise ValueError(f"Unknown calibration {calibration!r}. The choices are {CALIBRATIONS}.")
+    if calibration == "signed" and (not coding.symmetric or coding.definition.scales):
+        raise ValueError(
+            'calibration="signed" needs a symmetric format whose scales can be negative, and this '
+            f'{coding.format} is not one. Use "absmax" or "mse".'
+        )
+    if is_random and calibration == "mse":
+        raise ValueError(
+            'calibration="mse" clips large values, so rounding with `key` could not be '
+            "unbiased. Use one or the other."
+        )
+
+
+def noise_for(key: jax.Array | None, x: jax.Array, coding: Coding) -> jax.Array | None:
+    """Uniform noise with which to round `x` at random, or None without a key."""
+    if key is None:
+        return None
+    sharding = jax.typeof(x).sharding
+    placed = sharding if any(sharding.spec.partitions) else None
+    noise = jax.random.uniform(key, x.shape, decoding.wide_dtype(x.dtype), out_sharding=placed)
+    return noise.astype(coding.wide)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def encode(x: jax.Array, noise: jax.Array | None, recipe: Recipe, calibration: str) -> Coded:
+    """Quantize `x`: to the nearest codes, or to those that uniform `noise` draws."""
+    x = x.astype(recipe.coding.wide)
     finite = jnp.isfinite(x)
-    given, x = x.astype(coding.wide), jnp.where(finite, x, 0).astype(coding.wide)
-    low, high = _range(x, recipe)
-    fits = jnp.maximum(-low, high) <= _limit(coding.dtype)
-    aim = _Aim(calibration == "signed", noise is not None)
-    kept: tuple[_Kept | None, ...] = None, None
-    if like is not None:
-        old_codes, on_grid = _matched(given, like, source)
-        kept = _keeping(like.parts, stay := ~any_in_group(~on_grid, coding))
+    codes, parts = fitted(jnp.where(finite, x, 0), noise, recipe, calibration)
+    return spoiled(assembled(codes, parts, recipe.coding), ~finite)
+
+
+def fitted(
+    x: jax.Array, noise: jax.Array | None, recipe: Recipe, calibration: str, onto: Onto = ANEW
+) -> tuple[jax.Array, Parts]:
+    """Unpacked codes for a finite `x`, and the scales and shifts that were chosen for it."""
+    coding, (low, high) = recipe.coding, ranges(x, recipe)
     if calibration == "mse":
-        low, high, first = _least_error(x, low, high, recipe)
-        kept = _keeping(first, None) if like is None else kept
-    parts = _fit(low, high, recipe, aim, kept)
-    scale, shift = _numbers(parts, coding)
+        low, high, onto = _least_error(x, low, high, recipe, onto)
+    parts = fit(low, high, recipe, Aim(calibration == "signed", noise is not None), onto)
     # Only a grid that was fitted exactly is sure to end within the range of its group.
-    overshoots = calibration == "mse" or not coding.symmetric or recipe.scale != coding.wide
-    bounds = _finite_levels(scale, shift, fits, coding) if overshoots else None
-    codes = _codes(x, scale, shift, coding, noise, bounds)
-    if like is not None:
-        for new, old in zip((scale, shift), like.numbers()):
-            stay &= True if new is None else new == old
-        codes = jnp.where(per_element(stay, coding), old_codes, codes)
-    return _spoiled(_assembled(codes, parts, coding), ~jnp.isfinite(given))
+    if calibration == "mse" or not coding.symmetric or recipe.scale != coding.wide:
+        return finite_codes(x, parts, coding, noise), parts
+    return codes_for(x, *numbers_of(parts, coding), coding, noise), parts
 
 
-def _spoiled(q: Coded, bad: jax.Array) -> Coded:
+def finite_codes(x: jax.Array, parts: Parts, coding: Coding, noise: jax.Array | None) -> jax.Array:
+    """Codes for `x` under these scales, of which none overflows the dtype unless `x` does."""
+    scale, shift = numbers_of(parts, coding)
+    fits = per_group(jnp.max, jnp.abs(x), coding) <= float(jnp.finfo(coding.dtype).max)
+    return codes_for(x, scale, shift, coding, noise, _finite_levels(scale, shift, fits, coding))
+
+
+def spoiled(q: Coded, bad: jax.Array) -> Coded:
     """A group that held a NaN or an infinity must never come back as plausible numbers."""
     groups = any_in_group(bad, q.coding)
 
     def spoil(part: Part) -> Part:
         if isinstance(part, Coded):
-            own = _shaped(groups, part.coding)
+            own = shaped(groups, part.coding)
             if (nan := getattr(part.coding.grid, "nan", None)) is None:
-                return _spoiled(part, own)
+                return spoiled(part, own)
             return Coded(jnp.where(own, nan, part.stored), part.affine, part.coding)
         own = groups if part.ndim == groups.ndim else groups[..., None]
         return jnp.where(own, 255 if part.dtype == jnp.uint8 else jnp.nan, part)
@@ -127,52 +109,31 @@ def _spoiled(q: Coded, bad: jax.Array) -> Coded:
     return Coded(q.stored, spoil(q.affine), q.coding)
 
 
-def _shaped(per_block: jax.Array, inner: Coding) -> jax.Array:
+def shaped(per_block: jax.Array, inner: Coding) -> jax.Array:
     """One number for each block, in the shape in which the scales are quantized."""
     same = per_block.shape == inner.shape
     return per_block if same else flattened(per_block, len(inner.shape) - 1)
 
 
-def _assembled(codes: jax.Array, parts: Parts, coding: Coding) -> Coded:
+def assembled(codes: jax.Array, parts: Parts, coding: Coding) -> Coded:
     if coding.packed_axis is not None:
         codes = packing.pack(codes, coding.packed_axis, coding.grid.bits)
     return Coded.of(codes, *parts, coding)
 
 
-def _keeping(parts: Parts, groups: jax.Array | None) -> tuple[_Kept | None, ...]:
-    return tuple(None if part is None else _Kept(part, groups) for part in parts)
-
-
-def _numbers(parts: Parts, coding: Coding) -> tuple[jax.Array, jax.Array | None]:
+def numbers_of(parts: Parts, coding: Coding) -> tuple[jax.Array, jax.Array | None]:
     scale, shift = parts
     return decoding.scales_of(scale, coding), None if shift is None else decoding.numbers(
         shift, coding
     )
 
 
-def _matched(x: jax.Array, like: Coded, source: np.dtype) -> tuple[jax.Array, jax.Array]:
-    """Codes for `x` under the scales of `like`, and where they give `x` back."""
-    coding, numbers = like.coding, like.numbers()
-
-    def gives_x(codes: jax.Array) -> jax.Array:
-        wide = decoding.in_dtype(codes, *numbers, coding._replace(dtype=coding.wide))
-        same = x == wide
-        for dtype in {source, coding.dtype}:
-            if dtype.itemsize < coding.wide.itemsize:
-                same |= _narrowed(wide, dtype).astype(x.dtype) == x
-        return same & jnp.isfinite(x)
-
-    own, nearest = like.codes(), _codes(x, *numbers, coding, None)
-    same = gives_x(own)
-    return jnp.where(same, own, nearest), same | gives_x(nearest)
-
-
-def _narrowed(x: jax.Array, dtype: np.dtype) -> jax.Array:
+def narrowed(x: jax.Array, dtype: np.dtype) -> jax.Array:
     # XLA may drop a conversion that another one undoes.
     return lax.optimization_barrier(x.astype(dtype))
 
 
-def _range(x: jax.Array, recipe: Recipe) -> tuple[jax.Array, jax.Array]:
+def ranges(x: jax.Array, recipe: Recipe) -> tuple[jax.Array, jax.Array]:
     """What each group's grid must cover. That includes zero, unless an offset can go anywhere."""
     coding = recipe.coding
     if not coding.additive or isinstance(recipe.shift, Recipe) or not x.size:
@@ -180,11 +141,17 @@ def _range(x: jax.Array, recipe: Recipe) -> tuple[jax.Array, jax.Array]:
     return per_group(jnp.min, x, coding, math.inf), per_group(jnp.max, x, coding, -math.inf)
 
 
-def _nonzero(scale: jax.Array) -> jax.Array:
+def nonzero(scale: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(scale) > 0, scale, 1)
 
 
-def _symmetric_scale(low: jax.Array, high: jax.Array, coding: Coding, aim: _Aim) -> jax.Array:
+def _least_scale(low: jax.Array, high: jax.Array, coding: Coding) -> jax.Array:
+    """The smallest normal number, or its negative if unsigned codes stand for negative values."""
+    is_negative = (high < -low) & (coding.symmetric and coding.grid.low >= 0)
+    return jnp.where(is_negative, -1, 1).astype(low.dtype) * jnp.finfo(low.dtype).tiny
+
+
+def _symmetric_scale(low: jax.Array, high: jax.Array, coding: Coding, aim: Aim) -> jax.Array:
     grid, largest = coding.grid, jnp.maximum(-low, high)
     if grid.low >= 0:
         return jnp.where(high >= -low, high, low) / grid.high
@@ -196,30 +163,33 @@ def _symmetric_scale(low: jax.Array, high: jax.Array, coding: Coding, aim: _Aim)
     return jnp.where(high > -low, -size, size)
 
 
-def _fit(
+def fit(
     low: jax.Array,
     high: jax.Array,
     recipe: Recipe,
-    aim: _Aim,
-    kept: tuple[_Kept | None, ...] = (None, None),
+    aim: Aim,
+    onto: Onto = ANEW,
 ) -> Parts:
     """The stored scales and shifts that map each range onto the grid."""
     coding, grid = recipe.coding, recipe.coding.grid
 
     def store_scale(scale: jax.Array) -> Part:
+        # XLA flushes a subnormal scale to zero, which would erase its group.
+        is_lost = (scale == 0) & (high > low)
+        scale = jnp.where(is_lost, _least_scale(low, high, coding), scale)
         # The two that round to the nearest do so by their definitions.
         nearest = not aim.exact and (aim.signed or coding.definition.scales is not None)
-        return _store(scale, recipe.scale, None if nearest else scale > 0, kept[0])
+        return _store(scale, recipe.scale, None if nearest else scale > 0, onto[0])
 
     if coding.definition.scales == "e8m0":
         exponents = _exponents(jnp.maximum(-low, high), grid, aim.exact)
-        return _store(exponents, recipe.scale, None, kept[0]), None
+        return _store(exponents, recipe.scale, None, onto[0]), None
     if recipe.shift is None:
         return store_scale(_symmetric_scale(low, high, coding, aim)), None
     if coding.additive:
         steps = grid.high - grid.low
         wanted = low - grid.low * (high / steps - low / steps)
-        shift = _store(wanted, recipe.shift, jnp.zeros_like(low, bool), kept[1])
+        shift = _store(wanted, recipe.shift, jnp.zeros_like(low, bool), onto[1])
         offset = decoding.numbers(shift, coding)
         # Halves, since a range may be wider than the largest float.
         scale = jnp.maximum((high / 2 - offset / 2) / (grid.high / 2), 0)
@@ -231,10 +201,10 @@ def _fit(
     steps = grid.high - grid.low - 2 * margin
     stored = store_scale(high / steps - low / steps)
     scale = decoding.numbers(stored, coding)
-    start = jnp.where(scale < 0, high, low) / _nonzero(scale)
+    start = jnp.where(scale < 0, high, low) / nonzero(scale)
     zero_point = jnp.where(jnp.abs(scale) > 0, grid.low + margin - start, 0)
     zero_point = jnp.round(zero_point) if grid.is_integer else zero_point
-    return stored, _store(zero_point, recipe.shift, None, kept[1], whole=True)
+    return stored, _store(zero_point, recipe.shift, None, onto[1], whole=True)
 
 
 def _exponents(largest: jax.Array, grid: formats.Grid, exact: bool) -> jax.Array:
@@ -249,27 +219,23 @@ def _store(
     wanted: jax.Array,
     storage: Storage,
     up: jax.Array | None,
-    kept: _Kept | None,
+    onto: "Part | None",
     whole: bool = False,
 ) -> Part:
     """Round scales or shifts to their storage: `up` or down, or with None to the nearest."""
     if isinstance(storage, Recipe):
-        return _quantized(wanted, storage, up, kept, whole)
+        return _quantized(wanted, storage, up, onto, whole)
     if jnp.issubdtype(storage, jnp.integer):
         info = jnp.iinfo(storage)
         new = jnp.clip(
             wanted if wanted.dtype.kind == "i" else jnp.round(wanted), info.min, info.max
         )
-        new = new.astype(storage)
-    else:
-        new = wanted if storage == wanted.dtype else _in_16_bits(wanted, storage, up)
-    if kept is None or kept.groups is None or isinstance(kept.part, Coded):
-        return new
-    return jnp.where(kept.groups, kept.part, new)
+        return new.astype(storage)
+    return wanted if storage == wanted.dtype else _in_16_bits(wanted, storage, up)
 
 
 def _in_16_bits(wanted: jax.Array, dtype: np.dtype, up: jax.Array | None) -> jax.Array:
-    nearest = _narrowed(wanted, dtype)
+    nearest = narrowed(wanted, dtype)
     got = nearest.astype(wanted.dtype)
     if up is None:  # A subnormal may be far too small, and would clip its group.
         outward = jnp.abs(got) < jnp.minimum(jnp.abs(wanted), float(jnp.finfo(dtype).tiny))
@@ -283,35 +249,20 @@ def _in_16_bits(wanted: jax.Array, dtype: np.dtype, up: jax.Array | None) -> jax
 
 
 def _quantized(
-    wanted: jax.Array, recipe: Recipe, up: jax.Array | None, kept: _Kept | None, whole: bool
+    wanted: jax.Array, recipe: Recipe, up: jax.Array | None, onto: "Part | None", whole: bool
 ) -> Coded:
-    """Quantize scales or shifts. With `whole`, earlier ones keep their grid of whole numbers."""
+    """Quantize scales or shifts. With `whole`, they are zero points, which round to the nearest."""
     coding, grid = recipe.coding, recipe.coding.grid
-    x = _shaped(wanted, coding)
-    old, same, outer = None, None, (None, None)
-    if kept is not None and isinstance(kept.part, Coded):
-        old, stay = kept.part, jnp.ones(coding.scale_shape, bool)
-        if kept.groups is not None:
-            same = _shaped(kept.groups, coding)
-        if same is not None and not whole:
-            # A grid stays if a value needs it, and if it still has room for those that moved.
-            level = _levels(x, *old.numbers(), coding)
-            scaleless = per_element(old.numbers()[0] == 0, coding)
-            room = (level >= grid.low) & (level <= grid.high) & ~scaleless
-            needed = any_in_group(same & (x != 0), coding) | ~any_in_group(~same, coding)
-            stay &= needed & ~any_in_group(~same & ~room, coding)
-        outer = _keeping(old.parts, stay)  # type: ignore[assignment]
-    parts = _fit(*_range(x, recipe), recipe, _Aim(exact=True), outer)
-    scale, shift = _numbers(parts, coding)
+    x = shaped(wanted, coding)
+    aim = Aim(exact=True)
+    parts = onto.parts if isinstance(onto, Coded) else fit(*ranges(x, recipe), recipe, aim)
+    scale, shift = numbers_of(parts, coding)
     noise = None
     if up is None and not whole and grid.is_integer:
         up = wanted > 0  # The nearest may be zero, which would erase a group.
     if up is not None:
-        noise = (_shaped(up, coding) != per_element(scale > 0, coding)).astype(x.dtype)
-    codes = _codes(x, scale, shift, coding, noise)
-    if old is not None and same is not None:
-        codes = jnp.where(same & per_element(stay, coding), old.codes(), codes)
-    return _assembled(codes, parts, coding)
+        noise = (shaped(up, coding) != per_element(scale > 0, coding)).astype(x.dtype)
+    return assembled(codes_for(x, scale, shift, coding, noise), parts, coding)
 
 
 def _levels(x: jax.Array, scale: jax.Array, shift: jax.Array | None, coding: Coding) -> jax.Array:
@@ -320,7 +271,7 @@ def _levels(x: jax.Array, scale: jax.Array, shift: jax.Array | None, coding: Cod
     # With an offset, the range itself may be more than the largest float.
     huge = jnp.abs(scale) > jnp.finfo(scale.dtype).max / (1024 if coding.additive else 8)
     shrink = per_element(jnp.where(huge, 0.125, 1).astype(scale.dtype), coding)
-    divisor = _nonzero(per_element(scale, coding) * shrink)
+    divisor = nonzero(per_element(scale, coding) * shrink)
     if shift is None:
         return x * shrink / divisor
     if coding.additive:
@@ -328,7 +279,7 @@ def _levels(x: jax.Array, scale: jax.Array, shift: jax.Array | None, coding: Cod
     return x * shrink / divisor + per_element(shift, coding)
 
 
-def _codes(
+def codes_for(
     x: jax.Array,
     scale: jax.Array,
     shift: jax.Array | None,
@@ -339,10 +290,6 @@ def _codes(
     grid = coding.grid
     low, high = (per_element(x, coding) for x in bounds) if bounds else (grid.low, grid.high)
     return grid.encode(jnp.clip(_levels(x, scale, shift, coding), low, high), noise)
-
-
-def _limit(dtype: np.dtype) -> float:
-    return float(jnp.finfo(dtype).max)
 
 
 def _finite_levels(
@@ -357,7 +304,7 @@ def _finite_levels(
         level = jnp.clip(level, grid.low, grid.high)
         nearest, rounded = grid.encode(level, None), grid.encode(level, jnp.full_like(level, noise))
         finite = jnp.isfinite(
-            _narrowed(decoding.in_dtype(nearest, scale, shift, each), coding.dtype)
+            narrowed(decoding.in_dtype(nearest, scale, shift, each), coding.dtype)
         )
         level = grid.decode(jnp.where(finite, nearest, rounded), scale.dtype)
         return jnp.where(fits & (jnp.abs(scale) > 0), level, last)
@@ -366,12 +313,12 @@ def _finite_levels(
 
 
 def _least_error(
-    x: jax.Array, low: jax.Array, high: jax.Array, recipe: Recipe
+    x: jax.Array, low: jax.Array, high: jax.Array, recipe: Recipe, onto: Onto
 ) -> tuple[jax.Array, jax.Array, Parts]:
     """The ranges that give the least squared error, and the parts that the whole ranges give."""
     coding = recipe.coding
-    size = per_element(_nonzero(jnp.maximum(-low, high)), coding)
-    first = _fit(low, high, recipe, _Aim())
+    size = per_element(nonzero(jnp.maximum(-low, high)), coding)
+    first = fit(low, high, recipe, Aim(), onto)
     factors = _SHRINKS + (1.15, 1.3, 1.5) * (coding.definition.scales is not None)
 
     def shrunk(shrink: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -381,9 +328,9 @@ def _least_error(
         return low + inset, high - inset
 
     def error(shrink: jax.Array) -> jax.Array:
-        parts = _fit(*shrunk(shrink), recipe, _Aim(), _keeping(first, None))
-        numbers = _numbers(parts, coding)
-        difference = decoding.values_of(_codes(x, *numbers, coding, None), *numbers, coding) - x
+        parts = fit(*shrunk(shrink), recipe, Aim(), first)
+        numbers = numbers_of(parts, coding)
+        difference = decoding.values_of(codes_for(x, *numbers, coding, None), *numbers, coding) - x
         return per_group(jnp.sum, (difference / size) ** 2, coding)
 
     def consider(

@@ -7,7 +7,7 @@ import hijax
 from hijax.operations import Concatenate
 from hijax_qarray._array.qarray import QArray, is_quantized, recipe_of
 from hijax_qarray._array.quantize import quantize_p
-from hijax_qarray._codec.encoding import Recipe
+from hijax_qarray._codec.recipes import Recipe
 from hijax_qarray._rules.moves import move
 
 

@@ -17,8 +17,9 @@ from jax.typing import ArrayLike
 
 import hijax
 from hijax import operations as ops
-from hijax_qarray._array.qarray import QArray, QArrayTy, opened
+from hijax_qarray._array.qarray import QArray, QArrayTy, QuantizedTy, opened, recipe_of
 from hijax_qarray._array.rescaling import cast
+from hijax_qarray._codec import rerounding
 from hijax_qarray._codec.axes import in_groups, replaced, ungrouped
 from hijax_qarray._codec.decoding import wide_dtype
 
@@ -120,13 +121,19 @@ def _aligned(part: jax.Array, axes: Sequence[int], x: jax.Array, places: Places)
     return part.reshape([sizes.get(axis, 1) for axis in range(x.ndim)])
 
 
-class TransformedTy(hijax.DerivedType):
+class TransformedTy(QuantizedTy):
     """The type of a `Transformed`. Its tangents are dense."""
 
     @functools.cached_property
     def _frame(self) -> Frame:
         ndim = self.components[0].ndim
         return Frame(self.roles.rjust(ndim, STACK), self.axis + ndim, self.block)
+
+    @property
+    def input_axes(self) -> tuple[int, ...] | None:
+        frame = self._frame
+        scaled = (axis for axis, role in enumerate(frame.roles) if role == SCALED)
+        return tuple(sorted({frame.axis, *scaled, *(self.components[0].input_axes or ())}))
 
     def describe(self) -> hijax.Layout:
         base, exponents, rotated = self.components
@@ -211,10 +218,29 @@ class Transformed(hijax.HiArray):
         basis = Basis(self.exponents, self.rotated, jax.typeof(self)._frame)
         return _dense(opened(self.base), *basis)
 
-    def apply_tangent(self, tangent: jax.Array, step: ArrayLike) -> "Transformed":
+    def apply_tangent(
+        self,
+        tangent: jax.Array,
+        step: ArrayLike,
+        *,
+        key: jax.Array | None = None,
+        calibration: str = "absmax",
+    ) -> "Transformed":
         """`self + step * tangent`, rounded in the same basis as `QArray.apply_tangent` rounds."""
         base, basis = taken_apart(self)
-        return put_together(hijax.apply_tangent(base, basis.into(tangent), step), basis)
+        moved = base.apply_tangent(basis.into(tangent), step, key=key, calibration=calibration)
+        return put_together(moved, basis)
+
+    def reconciled(self, master: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`QArray.reconciled`, in the basis in which this matrix is rounded."""
+        base, basis = taken_apart(self)
+        inside, axis = basis.into(master), basis.frame.axis
+        # A rotation spreads the last bits of the largest entries over all the others.
+        precision = 2 * float(jnp.finfo(self.dtype).eps) + 32 * float(jnp.finfo(inside.dtype).eps)
+        slack = precision * jnp.abs(opened(base).wide()).max(axis, keepdims=True, initial=0)
+        found, dropped = rerounding.reconciled(inside, opened(base), recipe_of(base), slack)
+        is_kept = (found == inside).all(axis, keepdims=True)
+        return jnp.where(is_kept, master, basis.out_of(found)), basis.out_of(dropped)
 
     def __repr__(self) -> str:
         return f"Transformed({jax.typeof(self)})"

@@ -1,0 +1,60 @@
+"""Converting between arrays and any of the quantized types."""
+
+from typing import TypeVar
+
+import jax
+
+import hijax
+from hijax.typing import Value
+from hijax_qarray._array.qarray import QArray, checked, is_quantized
+from hijax_qarray._array.quantize import as_floats, into_qarray
+from hijax_qarray._codec.decoding import wide_dtype
+from hijax_qarray._transformed.matrix import (
+    Transformed,
+    in_basis_of,
+    is_transformed,
+    put_together,
+    taken_apart,
+)
+
+Q = TypeVar("Q")
+
+
+def quantize_like(
+    x: Value, like: Q, *, calibration: str = "absmax", key: jax.Array | None = None
+) -> Q:
+    """Round `x` into `like`, keeping its type: its format, blocks, kinds of scale and dtype.
+
+    Each group keeps the scale that it has in `like` while its values fit that grid. A group that
+    outgrows the grid, or leaves much of it unused, gets a new scale by `calibration`. Without
+    `key`, the result is never further from `x` than `like` was.
+
+    Args:
+        x: An array of the shape of `like`.
+        like: A `QArray`. Or a `Transformed`, which keeps its basis, or any other value that rounds
+            its steps, such as hijax-hub's `Permuted`.
+        calibration: As for `quantize`.
+        key: As for `quantize`.
+    """
+    return _rounded(as_floats(x), hijax.unlift(like), calibration, key)
+
+
+def _rounded(x: jax.Array, like: Value, calibration: str, key: jax.Array | None) -> Value:
+    if not hasattr(like, "apply_tangent"):
+        like = checked("quantize_like", like)
+    if x.shape != like.shape:
+        raise ValueError(f"Cannot quantize an array of shape {x.shape} like {jax.typeof(like)}.")
+    if is_quantized(like):
+        return into_qarray(x, like, calibration, key)
+    if is_transformed(like):
+        base, basis = taken_apart(like)
+        return put_together(into_qarray(in_basis_of(x, like), base, calibration, key), basis)
+    wide = wide_dtype(x.dtype)
+    change = x.astype(wide) - hijax.materialize(like).astype(wide)
+    return hijax.apply_tangent(like, change, key=key, calibration=calibration)
+
+
+def dequantize(q: QArray | Transformed) -> jax.Array:
+    """The array that `q` stands for, in the dtype that it was quantized from."""
+    q = hijax.unlift(q)
+    return hijax.materialize(q if is_transformed(q) else checked("dequantize", q))
