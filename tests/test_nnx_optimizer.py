@@ -49,7 +49,7 @@ def train(model, optimizer, loss, steps):
 
 
 def dense(model):
-    return np.asarray(model.kernel.get_value(), np.float32)
+    return np.asarray(hijax.materialize(model.kernel.get_value()), np.float32)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_adapters_train_in_place_as_they_do_in_a_dict():
         factors = optax.apply_updates(factors, updates)
     np.testing.assert_allclose(found.left, factors["left"], atol=1e-5)
     np.testing.assert_allclose(found.right, factors["right"], atol=1e-5)
-    np.testing.assert_array_equal(np.asarray(found.base), base)
+    np.testing.assert_array_equal(hijax.materialize(found.base), base)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_an_adapted_weight_and_its_base_train_together(tx):
     before = hijax.lift(error)(model)
     train(model, hijax.nnx.Optimizer(model, tx(), wrt=nnx.Param), error, 30)
     assert hijax.lift(error)(model) < before / 5
-    assert not np.array_equal(np.asarray(model.kernel.get_value().base), dense(linear()))
+    assert not np.array_equal(hijax.materialize(model.kernel.get_value().base), dense(linear()))
 
 
 def test_a_line_search():
