@@ -149,6 +149,12 @@ COLLECTIVES = {
     "rows to groups": (GROUPED, P("i"), lambda m, x: m.all_to_all(x, "i", 1, 0, tiled=True)),
     "rows to columns": ({}, P("i"), lambda m, x: m.all_to_all(x, "i", 1, 0, tiled=True)),
     "columns to rows": ({}, P(None, "i"), lambda m, x: m.all_to_all(x, "i", 0, 1, tiled=True)),
+    "a shared scale to columns": (
+        {"axis": 0},
+        P("i"),
+        lambda m, x: m.all_to_all(x, "i", 1, 0, tiled=True),
+    ),
+    "along one axis": (GROUPED, P("i"), lambda m, x: m.all_to_all(x, "i", 1, 1, tiled=True)),
     "swap": ({}, P(None, "i"), lambda m, x: m.pswapaxes(x[:4], "i", 0)),
     "swap in groups": (
         {},
@@ -186,6 +192,25 @@ def test_collectives_exchange_codes(name, four_devices):
     close(found, jax.jit(run, static_argnums=0)(lax, dense(q)))
     text = jax.jit(lambda q: run(hijax, q)[0]).lower(q).as_text()
     assert re.search(r"(all_gather|all_to_all|collective_permute).*xu?i8>", text)
+
+
+def test_all_to_all_refuses_an_uneven_split_and_scales_that_differ(four_devices):
+    exchange = lambda q: dense(hijax.all_to_all(q, "i", 1, 0, tiled=True))
+    run = lambda body, x: hijax.shard_map(body, in_specs=P("i"), out_specs=P("i"))(x)
+    with pytest.raises(ValueError, match="evenly among 4 devices"):
+        run(exchange, hijax.device_put(quantize(normal(4, 6)), P("i")))
+    with pytest.raises(ValueError, match="all_to_all with tiled=True cannot join"):
+        run(lambda x: exchange(quantize(x, axis=0)), jax.device_put(normal(8, 4), P("i")))
+
+
+def test_all_to_all_from_one_batch_axis_to_another(four_devices):
+    q = hijax.device_put(quantize(normal(8, 4, 6)), P("i"))
+
+    def run(module, x):
+        body = lambda x: dense(module.all_to_all(x, "i", 1, 0))
+        return hijax.shard_map(body, in_specs=P("i"), out_specs=P("i"))(x)
+
+    close(run(hijax, q), run(lax, dense(q)))
 
 
 def test_collectives_under_vmap():
