@@ -258,3 +258,45 @@ def test_gradients_through_auto_axes(value, four_devices):
     found = jax.jit(jax.grad(f))(hijax.device_put(x, P("i")))
     expected = jax.grad(lambda v: body(v).sum())(x)
     close(*(jax.tree.leaves(hijax.to_arrays(tree)) for tree in (found, expected)))
+
+
+def test_through_adapts_a_function_that_has_no_counterpart():
+    q, other = quantize(normal(4, 6)), quantize(normal(4, 6, seed=1))
+
+    def choose(pick, *options, then):
+        """It knows only arrays, and calls back."""
+        return then(jax.tree.map(lambda *xs: lax.select_n(pick, *xs), *options))
+
+    ours = lambda q: hijax.through(choose)(1, other, q, then=lambda x: 2 * x)
+    assert jax.typeof(ours(q)) == jax.typeof(2 * q)
+    size = lambda f: jax.value_and_grad(lambda q: jnp.sin(dense(f(q))).sum())
+    close(jax.jit(size(ours))(q), size(lambda x: 2 * x)(dense(q)))
+    assert jax.typeof(hijax.through(lax.optimization_barrier)(q)) == jax.typeof(q)
+
+
+def test_through_adapts_a_function_that_returns_a_function():
+    q = quantize(normal(4, 6))
+    ours = hijax.through(jax.checkpoint)(lambda q, by: (by * q, dense(q).sum()))
+    found = jax.jit(jax.grad(lambda q: dense(ours(q, by=3.0)[0]).sum()))(q)
+    close(found, jnp.full((4, 6), 3.0))
+
+
+def test_a_loop_leaves_the_nodes_of_to_arrays_as_they_are():
+    arrays = hijax.to_arrays(quantize(normal(4, 6)))
+    same = hijax.fori_loop(0, 2, lambda _, x: hijax.to_arrays(hijax.from_arrays(x)), arrays)
+    assert jax.tree.structure(same) == jax.tree.structure(arrays)
+
+
+def test_a_branch_may_be_a_pytree():
+    q, scaled = quantize(normal(4, 6)), jax.tree_util.Partial(lambda by, q: by * q, 2.0)
+    close(dense(hijax.cond(True, scaled, scaled, q)), 2 * dense(q))
+
+
+def test_the_gradient_of_a_loop_keeps_one_copy_of_what_it_closes_over():
+    def total(w, x):
+        step = lambda _, x: jnp.tanh(hijax.lift(jnp.matmul)(x, w))
+        return hijax.fori_loop(0, 50, step, x).sum()
+
+    w, x = quantize(normal(32, 32)), normal(32)
+    saved = jax.eval_shape(lambda w, x: jax.vjp(total, w, x)[1], w, x)
+    assert hijax.nbytes(jax.tree.leaves(saved)) < 25 * hijax.nbytes(w)

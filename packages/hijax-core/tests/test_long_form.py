@@ -259,3 +259,24 @@ def test_shard_map_still_checks_that_a_result_is_replicated(hijax_mesh):
     value = centre(jax.device_put(rows(8, 3), P("i")))
     with pytest.raises(ValueError, match="require replication"):
         hijax.shard_map(restore, in_specs=P("i"), out_specs=P())(value)
+
+
+def test_a_type_can_be_tried_outside_jit_before_it_can_be_lowered():
+    @dataclasses.dataclass(frozen=True)
+    class Note:
+        pitch: float
+
+    NoteTy = dataclasses.make_dataclass("NoteTy", [], bases=(hijax.HiType,), frozen=True)
+    hijax.register_hitype(Note, lambda note: NoteTy())
+
+    class Octave(hijax.HiPrim):
+        def __init__(self):
+            self.in_avals, self.out_aval, self.params = (NoteTy(),), NoteTy(), {}
+            super().__init__()
+
+        def expand(self, note):
+            return Note(2 * note.pitch)
+
+    assert Octave()(Note(220.0)) == Note(440.0)
+    with pytest.raises(NotImplementedError, match="Lowering needs"):
+        jax.jit(Octave())(Note(220.0))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hijax
+from hijax._jax import refs
 
 equal = np.testing.assert_array_equal
 
@@ -229,3 +230,84 @@ def test_containers_copy_nothing():
     held = hijax.pack(Offset, value, value.factor)
     first = hijax.primitive(aliases=True)(lambda x: x.inner)
     assert hijax.unpack(held)[0].digits is first(held).digits is value.digits
+
+
+def scale_in_place(ref, factor):
+    ref[...] = factor * ref[...]
+    return jnp.sin(ref[...])
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        jax.jit,
+        hijax.jit,
+        jax.grad,
+        lambda f: jax.grad(jax.jit(f)),
+        lambda f: lambda x: jax.jvp(f, (x,), (x,))[1],
+        lambda f: lambda x: jax.vmap(f)(jnp.stack([x, 2 * x])),
+    ],
+)
+@pytest.mark.parametrize("out_type", [None, lambda ref, factor: factor])
+def test_a_primitive_that_writes_to_a_ref_keeps_its_write(transform, out_type):
+    def run(write, x):
+        ref = jax.new_ref(x)
+        first = write(ref, x)
+        jax.lax.scan(lambda c, _: (c, write(ref, x)), (), length=2)
+        return first + ref[...]
+
+    ours = hijax.primitive(out_type=out_type)(scale_in_place)
+    found, expected = (
+        transform(lambda x, write=write: run(write, x))(jnp.float32(1.5))
+        for write in (ours, scale_in_place)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_the_backward_rule_of_a_write_runs_although_it_has_no_result(wrap):
+    class Halve(hijax.HiPrim):
+        def __init__(self, ref_type):
+            self.in_avals, self.out_aval, self.params = (ref_type,), (), {}
+            self.effects = refs.writes([0])
+            super().__init__()
+
+        def expand(self, ref):
+            ref[...] /= 2
+            return ()
+
+        def vjp_fwd(self, nonzero, ref):
+            return self(ref), None
+
+        def vjp_bwd(self, saved, cotangent, total):
+            total.ref[...] /= 2
+
+    def halved(x):
+        ref = jax.new_ref(x)
+        Halve(jax.typeof(ref))(ref)
+        return ref[...] ** 2
+
+    assert jax.grad(wrap(halved))(3.0) == 1.5
+
+
+def test_a_ref_refuses_another_type_whose_methods_come_from_a_mixin():
+    @dataclasses.dataclass(frozen=True)
+    class Price:
+        amount: jax.Array
+        currency: str
+
+    class Scalar:
+        lo_ty = lambda self: [hijax.ShapedArray((), jnp.dtype("float32"))]
+        lower_val = lambda self, value: [value.amount]
+        raise_val = lambda self, amount: Price(amount, self.currency)
+
+    @dataclasses.dataclass(frozen=True)
+    class PriceTy(Scalar, hijax.HiType):
+        currency: str
+
+    hijax.register_hitype(Price, lambda price: PriceTy(price.currency))
+    ref = jax.new_ref(Price(jnp.float32(1), "yen"))
+    ref[...] = Price(jnp.float32(2), "yen")
+    with pytest.raises(TypeError, match="Cannot write"):
+        ref[...] = Price(jnp.float32(3), "euro")
+    assert ref[...].amount == 2

@@ -158,8 +158,8 @@ def test_equinox_serialisation_needs_to_arrays(tmp_path):
     assert_same(hijax.from_arrays(loaded), model)
     with pytest.raises(RuntimeError, match="Error at leaf with path.*weight"):
         eqx.tree_serialise_leaves(file, model)
-    eqx.tree_serialise_leaves(file, make_tup(jnp.ones(2)))
-    assert eqx.tree_deserialise_leaves(file, make_tup(jnp.zeros(2)))[0].tolist() == [0, 0]
+    with pytest.raises(RuntimeError, match="Error at leaf"):
+        eqx.tree_serialise_leaves(file, make_tup(jnp.ones(2)))
 
 
 def test_filter_jit_traces_once_through_to_arrays():

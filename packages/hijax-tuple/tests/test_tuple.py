@@ -133,3 +133,14 @@ def test_a_step_moves_each_element_and_keeps_its_integers():
 def test_a_tuple_without_a_shape_says_why():
     with pytest.raises(AttributeError, match="share no leading axis"):
         _ = jax.typeof(make_tup(jnp.ones(2), jnp.ones(3))).shape
+
+
+def test_a_negative_axis_is_each_elements_own_or_is_refused():
+    parts, f = (jnp.ones(2), jnp.arange(4.0).reshape(2, 2)), lambda t: t[0] * t[1].sum()
+    assert (hijax.vmap(f, -1)(make_tup(*parts)) == jax.vmap(f, -1)(parts)).all()
+    for mapped in jax.vmap(f, -1), jax.vmap(lambda t: t, 0, -1), jax.jit(jax.vmap(f, -1)):
+        with pytest.raises(ValueError, match="Use hijax.vmap"):
+            mapped(make_tup(*parts))
+
+    alike = parts[1], -parts[1]
+    assert (jax.vmap(f, -1)(make_tup(*alike)) == jax.vmap(f, -1)(alike)).all()

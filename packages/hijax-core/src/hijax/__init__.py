@@ -62,7 +62,6 @@ from hijax._transforms.control import (
     checkpoint,
     cond,
     fori_loop,
-    scan,
     stop_gradient,
     switch,
     while_loop,
@@ -70,9 +69,11 @@ from hijax._transforms.control import (
 from hijax._transforms.decoding import decode_late
 from hijax._transforms.jacobians import hessian, jacfwd, jacrev
 from hijax._transforms.placement import device_get, device_put, reshard, with_sharding_constraint
-from hijax._transforms.rows import map as map
 from hijax._transforms.rule_mapping import bdims_at_front, unmap_avals, vmap_rule
+from hijax._transforms.scan import map as map
+from hijax._transforms.scan import scan
 from hijax._transforms.shard_map import shard_map
+from hijax._transforms.through import through
 from hijax._transforms.vmap import vmap
 from hijax._trees.arrays import from_arrays, materialize, nbytes, to_arrays
 from hijax._trees.select import map_selected
@@ -190,6 +191,7 @@ __all__ = [
     "shard_map",
     "stop_gradient",
     "switch",
+    "through",
     "to_arrays",
     "unlift",
     "unmap_avals",

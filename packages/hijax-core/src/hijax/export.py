@@ -11,10 +11,10 @@ from hijax._jax import lowering, values
 from hijax._jax.values import Tree, Type
 from hijax._jit.arguments import Arguments
 from hijax._jit.jitted import choices_of, jit
-from hijax._jit.stages import abstract_value
 from hijax._storage import contents, encoding
 from hijax._storage.named import NamedTypes
-from hijax._trees.arrays import Arrays, _Kind, from_arrays, to_arrays
+from hijax._trees.arrays import from_arrays, to_arrays
+from hijax._types.parts import Kind, Parts
 
 __all__ = ["Exported", "deserialize", "export"]
 
@@ -74,7 +74,7 @@ def export(
         exporter = jax.export.export(
             jax.jit(of_arrays), platforms=platforms, disabled_checks=disabled_checks
         )
-        args, kwargs = to_arrays(jax.tree.map(abstract_value, (call.without_static(args), kwargs)))
+        args, kwargs = to_arrays((call.without_static(args), kwargs))
         return Exported(exporter(*args, **kwargs))
 
     return for_arguments
@@ -86,7 +86,7 @@ def deserialize(ser: bytearray) -> Exported:
 
 
 def _is_node(x: object) -> bool:
-    return isinstance(x, Arrays)
+    return isinstance(x, Parts)
 
 
 def _relabelled(given: Tree, declared: Tree) -> Tree:
@@ -98,7 +98,7 @@ def _relabelled(given: Tree, declared: Tree) -> Tree:
     ):
         with contextlib.suppress(TypeError, ValueError):
             if lowering.same_type(given.type, lowering.retype(declared.type, given.type.lo_ty())):
-                return Arrays(given.components, declared.type)
+                return Parts(given.components, declared.type)
     raise TypeError(
         f"This function was exported for a {lowering.spelled_out(declared.type)}, but got a "
         f"{lowering.spelled_out(given.type)}. Export it again for that type."
@@ -111,17 +111,17 @@ def _without_symbols(ty: Type) -> Type:
     return lowering.retype(ty, [values.ShapedArray(fixed(a), a.dtype) for a in ty.lo_ty()])
 
 
-def _write_kind(kind: _Kind) -> bytes:
+def _write_kind(kind: Kind) -> bytes:
     ty = _without_symbols(kind.ty)
     return json.dumps(encoding.hi_type(ty, ty.lo_ty(), NamedTypes(), ())).encode()
 
 
-def _read_kind(data: bytes) -> _Kind:
-    return _Kind(NamedTypes().rebuild(contents.read_type(json.loads(data)), "an exported value"))
+def _read_kind(data: bytes) -> Kind:
+    return Kind(NamedTypes().rebuild(contents.read_type(json.loads(data)), "an exported value"))
 
 
 jax.export.register_pytree_node_serialization(
-    Arrays,
+    Parts,
     serialized_name="hijax.Arrays",
     serialize_auxdata=_write_kind,
     deserialize_auxdata=_read_kind,

@@ -14,7 +14,8 @@ from hijax._jax.values import Tree
 from hijax._storage import contents, dtypes, encoding, paths, template
 from hijax._storage.named import NamedTypes
 from hijax._trees import graph as _graphs
-from hijax._trees.arrays import Arrays, from_arrays
+from hijax._trees.arrays import from_arrays
+from hijax._types.parts import Parts
 
 __all__ = ["Checkpointer"]
 
@@ -57,7 +58,7 @@ class Checkpointer(ocp.StandardCheckpointer):
                 "components": [[dtypes.name_of(x.dtype), list(x.shape)] for x in leaf.components],
             }
             for name, leaf in _named_leaves(stored).items()
-            if isinstance(leaf, Arrays)
+            if isinstance(leaf, Parts)
         ]
         metadata = {**(custom_metadata or {}), _KEY: {"version": 1, "values": records}}
         super().save(directory, stored, custom_metadata=metadata, **options)
@@ -95,7 +96,7 @@ class Checkpointer(ocp.StandardCheckpointer):
         if saved is not None:
             _check_types(saved, wanted, directory)
         restored = super().restore(directory, target, strict=strict)
-        if saved is None and any(isinstance(leaf, Arrays) for leaf in wanted.values()):
+        if saved is None and any(isinstance(leaf, Parts) for leaf in wanted.values()):
             warnings.warn(
                 f"{directory} records no types, so those of the template are taken on trust. Save "
                 "it again with hijax.orbax.Checkpointer to have them checked.",
@@ -135,7 +136,7 @@ def _as_arrays(leaf: object) -> object:
     if not is_hi(leaf):
         return leaf
     ty = values.typeof(leaf)
-    return Arrays(tuple(ty.lower_val(leaf)), lowering.unplaced(ty))
+    return Parts(tuple(ty.lower_val(leaf)), lowering.unplaced(ty))
 
 
 def _as_target(leaf: object) -> object:
@@ -143,7 +144,7 @@ def _as_target(leaf: object) -> object:
         return _as_arrays(leaf)
     pairs = zip(ty.lo_ty(), template.component_shardings(ty, leaf))
     parts = (jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=where) for aval, where in pairs)
-    return Arrays(tuple(parts), lowering.unplaced(ty))
+    return Parts(tuple(parts), lowering.unplaced(ty))
 
 
 def _name(keys: _graphs.KeyPath) -> _Name:
@@ -151,7 +152,7 @@ def _name(keys: _graphs.KeyPath) -> _Name:
 
 
 def _named_leaves(tree: object) -> dict[_Name, Any]:
-    pairs = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, Arrays))
+    pairs = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, Parts))
     return {_name(keys): leaf for keys, leaf in pairs}
 
 
@@ -159,7 +160,7 @@ def _check_types(
     saved: Mapping[_Name, Any], wanted: Mapping[_Name, Any], directory: object
 ) -> None:
     for name, leaf in wanted.items():
-        found, expected = saved.get(name), leaf.type if isinstance(leaf, Arrays) else None
+        found, expected = saved.get(name), leaf.type if isinstance(leaf, Parts) else None
         if found != expected:
             raise ValueError(
                 f"Cannot restore {directory}: at {paths.shown(name)} it has "
@@ -173,7 +174,7 @@ def _joined(tree: object, saved: Mapping[_Name, Any]) -> Tree:
 
     def join(keys: _graphs.KeyPath, node: Tree) -> object:
         ty = saved.get(_name(keys))
-        return node if ty is None else from_arrays(Arrays(tuple(node["components"]), ty))
+        return node if ty is None else from_arrays(Parts(tuple(node["components"]), ty))
 
     is_value = lambda keys, _: _name(keys) in saved
     return jax.tree.map_with_path(join, tree, is_leaf=is_value, is_leaf_takes_path=True)

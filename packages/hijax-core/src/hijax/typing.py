@@ -7,7 +7,31 @@ four, since their kinds share no attributes. `AxisData` describes the axis that 
 is a mesh, with or without devices.
 """
 
-from hijax._jax.batching import AxisData
-from hijax._jax.values import Mesh, Spec, Tree, Type, Value
+from collections.abc import Hashable
+from typing import Any, Protocol, TypeAlias
+
+import jax
 
 __all__ = ["AxisData", "Mesh", "Spec", "Tree", "Type", "Value"]
+
+Type: TypeAlias = Any
+Value: TypeAlias = Any
+Tree: TypeAlias = Any
+Spec: TypeAlias = Any
+Mesh: TypeAlias = jax.sharding.Mesh | jax.sharding.AbstractMesh
+
+
+class AxisData(Protocol):
+    """The axis that `vmap` maps: its name and size, and the mesh axes that it is sharded over."""
+
+    @property
+    def name(self) -> Hashable: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def spmd_name(self) -> tuple[Hashable, ...] | None: ...
+
+    @property
+    def explicit_mesh_axis(self) -> tuple[Hashable, ...] | None: ...

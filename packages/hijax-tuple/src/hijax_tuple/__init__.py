@@ -1,7 +1,6 @@
 """Tuples that JAX traces as one value."""
 
 from hijax_tuple._specs import TupP, TupSpec
-from hijax_tuple._type import TupTy
-from hijax_tuple._value import HiTup, get_tuple_element, make_tup
+from hijax_tuple._value import HiTup, TupTy, get_tuple_element, make_tup
 
 __all__ = ["HiTup", "TupP", "TupSpec", "TupTy", "get_tuple_element", "make_tup"]

@@ -10,8 +10,7 @@ from hijax.typing import Tree, Value
 from hijax_testing import Case
 from hijax_tuple import _value
 from hijax_tuple._specs import TupP
-from hijax_tuple._type import TupTy
-from hijax_tuple._value import get_tuple_element, make_tup
+from hijax_tuple._value import TupTy, get_tuple_element, make_tup
 
 P = jax.P
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 import hijax
-from hijax_tuple import _type, _value
+from hijax_tuple import _value
 
 
 @hijax.hookimpl
 def hijax_types() -> dict[str, type]:
-    return {"hijax-tuple/HiTup": _type.TupTy}
+    return {"hijax-tuple/HiTup": _value.TupTy}
 
 
 @hijax.hookimpl

@@ -1,5 +1,6 @@
 """The derived batch rule: a primitive that maps another one, and each of its rules."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,13 +11,15 @@ from hijax._jax import batching, binding, lowering, values
 from hijax._jax.auxiliary import with_aux
 from hijax._jax.values import Tree, TreeDef, Type, Value, fill
 from hijax._primitives import autodiff, checks, rules
-from hijax._primitives.autodiff import is_zero, nonzero, zero_tangents
+from hijax._primitives.autodiff import is_zero
 from hijax._primitives.base import application_of
 from hijax._primitives.builtin import Builtin, BuiltinApplication
 from hijax._primitives.dispatch import Application
 from hijax._primitives.rule_helpers import Static
+from hijax._transforms.rule_mapping import vmap_rule
 from hijax._types import batch_dims
 from hijax._types.parts import move_batch_axis
+from hijax.typing import Spec
 
 Values = Sequence[Any]
 
@@ -79,28 +82,10 @@ class Mapped(Builtin):
         self.effects = inner.effects
         super().__init__(tuple(avals), outputs, inner=inner, _axis=axis, _mask=mask)
 
-    def _dims(self, xs: Values, mask: Sequence[bool]) -> list[Any]:
-        """Leading axes for the marked values, leaving out symbolic zeros."""
-        pairs = [(x, marked) for x, marked in zip(xs, mask) if not is_zero(x)]
-        return [_leading(values.typeof(x)) if marked else None for x, marked in pairs]
-
-    def _map(
-        self, function: Callable[..., Values], xs: Values, dims: Values, keep: Iterable[bool]
-    ) -> list[Value]:
-        """Map a flat function. Results are stacked where `keep` is true, and otherwise summed."""
-
-        def without_zeros(*elements: Value) -> tuple[Values, list[bool]]:
-            outputs = function(*elements)
-            return nonzero(outputs), list(map(is_zero, outputs))
-
-        batches, zeros = with_aux(batching.run_batched, without_zeros, self._axis, xs, dims)
-        found, results = zip(*batches), []
-        for is_absent, kept in zip(zeros, keep):
-            value = None if is_absent else move_batch_axis(self._axis, *next(found))
-            if value is not None and not kept:
-                value = move_batch_axis(self._axis, value, _leading(values.typeof(value)), None)
-            results.append(value)
-        return results
+    def _dims(self, xs: Values, mask: Iterable[bool]) -> list[Spec]:
+        """The leading axis of each marked value, which may be a symbolic zero."""
+        types = (x.aval if is_zero(x) else values.typeof(x) for x in xs)
+        return [_leading(ty) if marked else None for ty, marked in zip(types, mask)]
 
     def expand(self, *args: Value) -> list[Value]:
         inner = self.inner
@@ -114,21 +99,12 @@ class Mapped(Builtin):
             for dim in batch_dims.component_dims(aval, _leading(aval) if marked else None)
         ]
         arrays = lowering.lower_all(self.in_avals, args)
-        keep = [True] * sum(len(lowering.lo_types(aval)) for aval in self.out_aval)
-        return lowering.raise_all(self.out_aval, self._map(run, arrays, dims, keep))
+        return lowering.raise_all(self.out_aval, vmap_rule(self._axis, run, dims, 0)(*arrays))
 
     def jvp(self, primals: Values, tangents: Values) -> tuple[Values, Values]:
-        inner, count = self.inner, len(self.out_aval)
-        present = [not is_zero(tangent) for tangent in tangents]
-
-        def rule(*xs: Value) -> Values:
-            dots = fill(present, xs[len(primals) :], zero_tangents(inner.in_types))
-            outputs, out_dots = autodiff.call_jvp(inner, xs[: len(primals)], dots)
-            return [*outputs, *out_dots]
-
-        dims = self._dims(primals, self._mask) + self._dims(tangents, self._mask)
-        results = self._map(rule, [*primals, *nonzero(tangents)], dims, [True] * (2 * count))
-        return results[:count], results[count:]
+        dims = self._dims(primals, self._mask), self._dims(tangents, self._mask)
+        rule = functools.partial(autodiff.call_jvp, self.inner)
+        return vmap_rule(self._axis, rule, dims, 0)(primals, tangents)
 
     def forward(self, nzs_in: Sequence[bool], *args: Value) -> tuple[Values, Tree]:
         count, in_dims = len(self.out_aval), self._dims(args, self._mask)
@@ -138,6 +114,7 @@ class Mapped(Builtin):
             leaves, tree = jax.tree.flatten(residuals)
             return [*outputs, *leaves], tree
 
+        # Residuals stay where they fall, so that one which is the same for all is saved once.
         batches, tree = with_aux(batching.run_batched, rule, self._axis, args, in_dims)
         found, dims = batches
         outputs = [move_batch_axis(self._axis, *pair) for pair in zip(found[:count], dims)]
@@ -153,24 +130,15 @@ class Mapped(Builtin):
         sums: Values,
     ) -> binding.Logs:
         """Map `rule(known, cotangents)`, and add what it gives to the `sums` that `mask` marks."""
-        present = [not is_zero(ct) for ct in cts]
-        zeros = [values.Zero(aval.to_ct_aval()) for aval in self.inner.out_types]
-
-        def flat(*xs: Value) -> tuple[Values, TreeDef]:
-            found, logs = rule(xs[: len(known)], fill(present, xs[len(known) :], zeros))
-            return [*found, *jax.tree.leaves(logs)], jax.tree.structure(logs)
-
-        keep = [batched for batched, marked in zip(self._mask, mask) if marked]
-        found, log_tree = with_aux(
-            self._map,
-            flat,
-            [*known, *nonzero(cts)],
-            [*dims, *self._dims(cts, present)],
-            itertools.chain(keep, itertools.repeat(True)),
+        # The cotangent of an argument that was not mapped is the sum over the batch.
+        out_dims = [0 if batched else None for batched in itertools.compress(self._mask, mask)]
+        in_dims = dims, self._dims(cts, itertools.repeat(True))
+        found, logs = vmap_rule(self._axis, rule, in_dims, (out_dims, 0), sum_match=True)(
+            known, cts
         )
         for total, cotangent in zip(itertools.compress(sums, mask), found):
             total.accum(cotangent)
-        return log_tree.unflatten(found[len(keep) :])
+        return logs
 
     def backward(
         self, residuals: Tree, cotangents: Values, *sums: values.GradAccum

@@ -12,7 +12,7 @@ from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import is_zero, nonzero
 from hijax._primitives.dispatch import Application
 from hijax._trees.arrays import materialize
-from hijax._types import pack_unpack, retraction, transposition
+from hijax._types import facts, pack_unpack, retraction, transposition
 from hijax._types.derived import DerivedType
 
 Values = Sequence[Any]
@@ -125,7 +125,7 @@ def from_body(applied: Application, primals: Values, tangents: Values) -> tuple[
             if not retraction.exists(ty):
                 tangent = "a dense tangent"
                 advice = 'Declare the type with tangent="self", give the primitive `like=` a function of arrays'
-                if lowering.tangent_kind(ty) == "other":
+                if facts.of(ty).tangent_kind == "other":
                     tangent = f"its tangent, a {ty.to_tangent_aval()},"
                     advice = "Give the class an `apply_tangent` that does not round"
                 raise NotImplementedError(
@@ -141,7 +141,7 @@ def _has_own_tangent(x: Value) -> bool:
 
 
 def _is_own_tangent(ty: values.Type) -> bool:
-    return lowering.has_hi_tangent(ty) and lowering.tangent_kind(ty) != "other"
+    return facts.of(ty).has_hi_tangent and facts.of(ty).tangent_kind != "other"
 
 
 def readable(x: Value, deep: bool = False) -> Value:

@@ -124,8 +124,9 @@ def _jax_array(self: Value) -> Callable[[], jax.Array]:
         raise AttributeError("__jax_array__")  # So `x @ value` reaches the value's own operator.
     # Traced code may close over a value, and then `lift` or `hijax.jit` can still apply its rules.
     is_traced = tracing.is_under_staging() or scope.is_expanding()
-    may_convert = is_traced and _may_convert(values.typeof(self))
-    return functools.partial(convert if may_convert else _refuse_conversion, self)
+    if is_traced and _may_convert(values.typeof(self)):
+        return functools.partial(convert, self)
+    return functools.partial(_refuse_conversion, self)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import jax
 from hijax._define import auto_jvp
 from hijax._define.auto_batch import batch_by_mapping
 from hijax._define.auto_transpose import transpose_by_body
-from hijax._jax import lowering, scope, tracing, values
+from hijax._jax import lowering, refs, scope, tracing, values
 from hijax._jax.auxiliary import with_aux
 from hijax._jax.values import Tree, TreeDef, Value
 from hijax._plugins import manager
@@ -191,7 +191,9 @@ def _instance(
 ) -> "_Applied":
     params, in_avals = {key: value for key, _, value in static}, tree.unflatten(avals)
     if owner._out_type is not None:
-        return owner._class(in_avals, owner._out_type(*in_avals, **params), frozenset(), params)
+        # The body is not traced, so it may write to any ref.
+        effects = refs.writes(n for n, ty in enumerate(avals) if isinstance(ty, values.AbstractRef))
+        return owner._class(in_avals, owner._out_type(*in_avals, **params), effects, params)
 
     def run(*arrays: Value) -> tuple[list[Value], Tree]:
         with scope.expanding():
@@ -214,7 +216,9 @@ def _instance(
             f"{owner.__name__} closes over a traced value, which its rules could not see. Pass "
             "that value as a positional argument."
         )
-    return owner._class(in_avals, out_aval, program.effects, params)
+    owners = [n for n, aval in enumerate(avals) for _ in lowering.lo_types(aval)]
+    effects = program.effects | refs.effects_on(program, owners)
+    return owner._class(in_avals, out_aval, effects, params)
 
 
 @tracing.cache

@@ -20,7 +20,7 @@ from hijax._jax import lowering, scope, tracing, values
 from hijax._jax.values import Tree, Type, Value
 from hijax._lift import deferred, report
 from hijax._lift.site import PRODUCTS
-from hijax._types import materialize
+from hijax._types import facts, materialize
 from hijax.operations import Operation
 
 
@@ -102,7 +102,7 @@ class RuleRunner:
 
     def __call__(self, operation: Operation, *operands: Value) -> Tree:
         own = [ty for ty in map(values.typeof, operands) if isinstance(ty, self._type_class)]
-        if all(lowering.tangent_kind(ty) == "fields" for ty in own):
+        if all(facts.of(ty).tangent_kind == "fields" for ty in own):
             return self._in_place(operation, operands)
 
         constants = tuple(map(_Constant.of, operands))
@@ -134,7 +134,7 @@ class RuleRunner:
         with report.under(report.Settings()):
             if (results := tracing.stage(run, *types).out_types) is None:
                 return None
-            if any(map(lowering.has_hi_tangent, jax.tree.leaves(results))):
+            if any(facts.of(ty).has_hi_tangent for ty in jax.tree.leaves(results)):
                 return _Plan(None, materialized)  # The dense derivative would not fit that result.
             is_linear = isinstance(operation, PRODUCTS) and self._is_linear(
                 operation, constants, types

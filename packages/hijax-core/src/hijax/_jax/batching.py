@@ -1,15 +1,13 @@
 """Moving values in and out of a `vmap`, with their batch axes visible."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from jax._src import core
 from jax._src.interpreters import batching
 
 from hijax._jax.values import Spec, Type, Value
-
-# The axis that `vmap` maps: its `name` and `size`, and the mesh axes that it is sharded over.
-AxisData: TypeAlias = batching.AxisData
+from hijax.typing import AxisData
 
 
 def current_axis() -> AxisData:

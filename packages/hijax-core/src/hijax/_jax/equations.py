@@ -231,6 +231,13 @@ class History(NamedTuple):
         return Run(self.raws, env).evaluate(self.outputs, step, None)
 
 
+def finished(made: Any) -> core.JaxprEqn:
+    """The equation behind a tracer, as it will be once its program has been recorded."""
+    invars = [operand.val for operand in made.in_tracers]
+    parts = made.outvars, made.primitive, made.params, made.effects
+    return core.JaxprEqn(invars, *parts, made.source_info, made.ctx)
+
+
 def history(tracer: Value, known: Container[object]) -> History:
     """Go back from a tracer as far as the variables in `known`, and the program's inputs."""
     found, seen, pending = History({}, [], []), set(), [(tracer, False)]
@@ -238,9 +245,7 @@ def history(tracer: Value, known: Container[object]) -> History:
         tracer, is_ready = pending.pop()
         var, made = variable_of(tracer), tracer.parent
         if is_ready:
-            invars = [operand.val for operand in made.in_tracers]
-            parts = made.outvars, made.primitive, made.params, made.effects
-            found.raws.append(core.JaxprEqn(invars, *parts, made.source_info, made.ctx))
+            found.raws.append(finished(made))
             found.outputs.extend(made.outvars)
         elif var is not None and (made is None or var in known):
             found.inputs[var] = tracer.aval
@@ -293,3 +298,11 @@ def differentiated_results(program: Program) -> list[bool]:
     made = [e for e in map(Equation, program.jaxpr.eqns) if "jvp" in e.transformations]
     variables = {id(var) for e in made for var in e.raw.outvars}
     return [id(var) in variables for var in program.jaxpr.outvars]
+
+
+def summed_arguments(program: Program) -> list[set[int | None] | None]:
+    """For each result that is a sum, the positions of the arguments that are its terms."""
+    positions = {id(var): n for n, var in enumerate(program.binders[len(program.consts) :])}
+    sums = (raw for raw in program.jaxpr.eqns if raw.primitive.name in ("add", "add_any"))
+    terms = {id(raw.outvars[0]): {positions.get(id(x)) for x in raw.invars} for raw in sums}
+    return [terms.get(id(var)) for var in program.jaxpr.outvars]

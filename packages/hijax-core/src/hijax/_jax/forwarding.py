@@ -1,15 +1,13 @@
 """Seeing through calls, loops and branches that return an operand as it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from jax._src import core, sharding_impls
 from jax._src.interpreters import partial_eval as pe
 
-from hijax._jax.calls import _scan_counts
-from hijax._jax.tracing import as_program
+from hijax._jax import calls, equations
+from hijax._jax.equations import Equation
+from hijax._jax.tracing import Program
 from hijax._jax.values import Value
-
-Equation = core.JaxprEqn | pe.TracingEqn
 
 
 def tracer_sources() -> Callable[[Value], Value]:
@@ -17,52 +15,45 @@ def tracer_sources() -> Callable[[Value], Value]:
 
     It remembers the bodies that it has read, so use one for all the results of a trace.
     """
-    known: dict[int, tuple[Equation, list[int | None]]] = {}
+    known: dict[int, tuple[object, Sequence[Value]]] = {}
 
     def source(x: Value) -> Value:
-        while isinstance(x, pe.DynamicJaxprTracer) and (equation := x.parent) is not None:
-            if id(equation) not in known:
-                known[id(equation)] = equation, _forwarded(equation)
-            if (operand := known[id(equation)][1][equation.outvars.index(x.val)]) is None:
+        while isinstance(x, pe.DynamicJaxprTracer) and (made := x.parent) is not None:
+            if id(made) not in known:
+                equation = Equation(equations.finished(made))
+                known[id(made)] = made, _forwarded(equation, made.in_tracers)
+            if not isinstance(operand := known[id(made)][1][made.outvars.index(x.val)], type(x)):
                 break
-            x = equation.in_tracers[operand]
+            x = operand
         return x
 
     return source
 
 
-def _forwarded(equation: Equation) -> list[int | None]:
-    """For each result, the position of the operand that it equals, or None."""
-    params = equation.params
-    match equation.primitive.name:
-        case "remat2":
-            return _through(params["jaxpr"])
-        case "jit":
-            shardings = (*params["in_shardings"], *params["out_shardings"])
-            if all(isinstance(s, sharding_impls.UnspecifiedValue) for s in shardings):
-                return _through(params["jaxpr"])
-        case "cond":
-            choices = map(set, zip(*map(_through, params["branches"])))
-            return [None if None in c or len(c) > 1 else 1 + min(c) for c in choices]  # type: ignore[type-var,operator]
-        case "while":
-            first, consts = params["cond_nconsts"], params["body_nconsts"]
-            carry = enumerate(_through(params["body_jaxpr"]), consts)
-            return [first + own if n == own else None for own, n in carry]
-        case "scan":
-            consts, carried = _scan_counts(params)
-            found = _through(params["jaxpr"])
-            kept = [n if n == own else None for own, n in enumerate(found[:carried], consts)]
-            is_sliced = lambda n: n is not None and n >= consts + carried
-            return kept + [n if is_sliced(n) else None for n in found[carried:]]
-    return [None] * len(equation.outvars)
+def _forwarded(e: Equation, operands: Sequence[object]) -> Sequence[object]:
+    """For each result, the operand that it equals, or None."""
+    match calls.read(e):
+        case calls.Inline(body) | calls.Wrapper(body, returns_arrays=False):
+            return _through(body, operands)
+        case calls.Cond(branches):
+            choices = zip(*(_through(branch, operands[1:]) for branch in branches))
+            return [first if all(x is first for x in rest) else None for first, *rest in choices]
+        case calls.While(_, body, consts, _, body_consts):
+            return _kept(body, operands[body_consts], operands[consts:], ())
+        case calls.Scan(body, consts, carried):
+            end = consts + carried
+            return _kept(body, operands[:consts], operands[consts:end], operands[end:])
+    return [None] * len(e.out_types)
 
 
-def _through(jaxpr: object) -> list[int | None]:
-    """For each result of a body, the position of the argument that it equals, or None."""
-    body = as_program(jaxpr)
-    sources = {id(var): n for n, var in enumerate(body.binders[len(body.consts) :])}
-    for equation in body.jaxpr.eqns:
-        for var, n in zip(equation.outvars, _forwarded(equation)):
-            if n is not None and id(equation.invars[n]) in sources:
-                sources[id(var)] = sources[id(equation.invars[n])]
-    return [sources.get(id(var)) for var in body.jaxpr.outvars]
+def _through(body: Program, operands: Sequence[object]) -> list[object]:
+    return equations.replay(body, operands, _forwarded)
+
+
+def _kept(body: Program, *groups: Sequence[object]) -> list[object]:
+    """A loop forwards a carry that stays in its place, and the slices that it stacks up again."""
+    # One operand may be in several places, so the body runs on a token for each place.
+    consts, carries, slices = ({object(): x for x in group} for group in groups)
+    found = _through(body, [*consts, *carries, *slices])
+    kept = [x if token is result else None for (token, x), result in zip(carries.items(), found)]
+    return [*kept, *(slices.get(y) if type(y) is object else None for y in found[len(kept) :])]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,28 @@ import jax.numpy as jnp
 from hijax._jax import scope, tracing, values
 from hijax._jax.auxiliary import with_aux
 from hijax._jax.values import Mesh, Type, Value
+from hijax.typing import Spec
+
+
+class OwnType(values.HiType):
+    """What primitives ask of hijax's types. `hijax.HiType` answers, with the help of primitives.
+
+    That is the one place where the two depend on each other. A type that was made with JAX's own base
+    class is a hi type too, but answers none of this.
+    """
+
+    # Whether a tangent holds the value's integer components.
+    _shares_integers: bool
+    # The arrays of a tracer; and one tracer for a value class around tracers.
+    _components_of: Callable[[Value], list[Value]]
+    _as_one_value: Callable[[Value], Value]
+    # A value in the form in which it leaves a `shard_map` for the backward pass.
+    _as_residual: Callable[[Value], Value]
+    # A tangent with the value's integers; and a derivative marked as this type is.
+    _aligned: Callable[[Value, Value], Value]
+    _relabel: Callable[[Value], Value]
+    # A batch axis as the type's batch rules expect it.
+    _batch_spec: Callable[[Spec], Spec]
 
 
 def is_hi_type(aval: Type) -> bool:
@@ -24,7 +46,7 @@ value_classes: dict[type, str] = {}
 def is_hi(x: object) -> bool:
     """Whether `x` is a hi value or a tracer of one."""
     if isinstance(x, values.Tracer):
-        return hasattr(type(x.aval), "_as_one_value")
+        return isinstance(x.aval, OwnType)
     cls = type(x)
     return cls in value_classes or any(base in value_classes for base in cls.__mro__[1:-1])
 
@@ -44,6 +66,14 @@ def components_of(value: Value) -> list[Value]:
     ty = values.typeof(value)
     is_traced = isinstance(value, values.Tracer) and is_hi_type(ty)
     return ty._components_of(value) if is_traced else lower(ty, value)
+
+
+def components_if_known(ty: Type, value: Value) -> list[Value]:
+    """A type needs no `lower_val` until it meets `jit`, so an author can try it out before."""
+    try:
+        return ty.lower_val(value)
+    except NotImplementedError:
+        return []
 
 
 def as_one_value(value: Value) -> Value:
@@ -162,71 +192,6 @@ def tangent_or_none(ty: Type) -> Type:
         return None
 
 
-def tangent_kind(ty: Type) -> str | None:
-    """For a `@hitype`, whether its tangent is "dense", that of its "fields", or some "other"."""
-    return ty._tangent_kind if is_declared(ty) else None
-
-
-@functools.lru_cache(maxsize=4096)
-def shares_integers(ty: Type) -> bool:
-    """Whether a tangent of this type holds integer components that are the value's."""
-    method = getattr(type(ty), "align_tangent", None)
-    if method is None or hasattr(method, "is_placeholder"):
-        return False
-    return has_hi_tangent(ty) and any(map(is_integer, ty.to_tangent_aval().lo_ty()))
-
-
-def has_hi_tangent(ty: Type) -> bool:
-    return is_hi_type(tangent_or_none(ty))
-
-
-@functools.lru_cache(maxsize=4096)
-def adds_componentwise(ty: Type) -> bool:
-    """Whether the floating-point components of a tangent type are linear coordinates on it."""
-    if not is_hi_type(ty):
-        return True
-    if any(aval.sharding.mesh.auto_axes + aval.sharding.mesh.explicit_axes for aval in ty.lo_ty()):
-        ty = unplaced(ty)  # Its mesh may not be the current one.
-    avals = ty.lo_ty()
-    if not all(is_inexact(aval) or is_float0(aval) or is_integer(aval) for aval in avals):
-        return False
-    if any(map(is_integer, avals)) and not (shares_integers(ty) and ty.to_tangent_aval() == ty):
-        return False
-
-    def add(*components: Value) -> list[Any]:
-        with scope.expanding():
-            return lower(ty, ty.vspace_add(*raise_all([ty, ty], components)))
-
-    try:
-        program = tracing.trace(add, [*avals, *avals], lower=True).pruned()
-    except NotImplementedError:
-        return False
-    inputs = program.binders[len(program.consts) :]
-    sums = {
-        id(eqn.outvars[0]): set(map(id, eqn.invars))
-        for eqn in program.jaxpr.eqns
-        if eqn.primitive.name in ("add", "add_any")
-    }
-    return all(
-        sums.get(id(out)) == {id(x), id(y)} or not is_inexact(aval)
-        for aval, out, x, y in zip(avals, program.jaxpr.outvars, inputs, inputs[len(avals) :])
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def is_transparent(ty: Type) -> bool:
-    """Whether the components of a tangent are the tangents of the components."""
-    if not is_hi_type(ty):
-        return True
-    tangent = tangent_or_none(ty)
-    if type(tangent) is not type(ty):
-        return False
-    expected = [aval.to_tangent_aval() for aval in ty.lo_ty()]
-    found = [aval.to_tangent_aval() for aval in tangent.lo_ty()]
-    same = len(expected) == len(found) and all(map(same_type, expected, found))
-    return same and adds_componentwise(tangent)
-
-
 @functools.lru_cache(maxsize=4096)
 def records_varying_axes(ty: Type, mesh: Mesh) -> bool:
     """Whether a type can say along which of a mesh's axes its components vary."""
@@ -263,16 +228,3 @@ def _traced_dense_type(ty: Type) -> Type:
 def unplaced(ty: Type) -> Type:
     """The type with no mesh, sharding or varying axes, to compare equal wherever a value is."""
     return retype(ty, [values.ShapedArray(aval.shape, aval.dtype) for aval in ty.lo_ty()])
-
-
-@tracing.cache
-def result_type(operation: Any, types: tuple[Any, ...]) -> Type:
-    """The type that an array operation gives, on the arrays that these types stand for."""
-    dense = list(map(dense_type, types))
-    varying = frozenset().union(*map(values.varying_axes, dense))
-    result = tracing.stage(operation, *dense).out_types
-    return (
-        jax.tree.map(lambda ty: values.with_varying_axes(ty, varying), result)
-        if varying
-        else result
-    )

@@ -5,12 +5,11 @@ JAX's transposition refuses an operation that is not linear, but drops an added 
 
 import enum
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax._src import core
 
-from hijax._jax import binding, calls
+from hijax._jax import calls, equations
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import Program
 from hijax._jax.values import Value
@@ -57,10 +56,14 @@ _JOINT = {
 def has_offset(program: Program, linear: Sequence[bool]) -> bool:
     """Whether a result may be nonzero when the arguments that `linear` marks are zero."""
     kinds = [_Kind.LINEAR if marked else _Kind.CONSTANT for marked in linear]
-    return any(kind in (_Kind.CONSTANT, _Kind.AFFINE) for kind in _run(program, kinds))
+    results = map(_kind, equations.replay(program, kinds, _step))
+    return any(kind in (_Kind.CONSTANT, _Kind.AFFINE) for kind in results)
 
 
-def _of_value(value: Value) -> _Kind:
+def _kind(value: Value) -> _Kind:
+    """What is known of a result, a literal or a constant."""
+    if isinstance(value, _Kind):
+        return value
     aval = core.typeof(value)
     if isinstance(value, core.Tracer) or aval.is_high or not isinstance(aval.dtype, np.dtype):
         return _Kind.CONSTANT
@@ -68,23 +71,14 @@ def _of_value(value: Value) -> _Kind:
     return _Kind.ZERO if is_zero else _Kind.CONSTANT
 
 
-def _run(program: Program, arguments: Sequence[_Kind]) -> list[_Kind]:
-    kinds = dict(zip(program.binders, [*map(_of_value, program.consts), *arguments]))
-
-    def read(atom: Any) -> _Kind:
-        return _of_value(atom.val) if isinstance(atom, core.Literal) else kinds[atom]
-
-    for equation in program.jaxpr.eqns:
-        operands = list(map(read, equation.invars))
-        if isinstance(call := calls.read(Equation(equation)), calls.Inline):
-            kinds.update(zip(equation.outvars, _run(call.body, operands)))
-        else:
-            kinds.update(dict.fromkeys(equation.outvars, _step(equation, operands)))
-    return list(map(read, program.jaxpr.outvars))
+def _step(e: Equation, operands: Sequence[Value]) -> list[_Kind]:
+    if isinstance(call := calls.read(e), calls.Inline):
+        return equations.replay(call.body, operands, _step)
+    return [_result(e, list(map(_kind, operands)))] * len(e.out_types)
 
 
-def _step(equation: Any, operands: list[_Kind]) -> _Kind:
-    name, rules = equation.primitive.name, binding.rules_of(equation)
+def _result(e: Equation, operands: list[_Kind]) -> _Kind:
+    name = e.kind
     if name in _PRODUCTS and _Kind.ZERO in operands:
         return _Kind.ZERO
     if _Kind.AFFINE in operands:
@@ -92,6 +86,6 @@ def _step(equation: Any, operands: list[_Kind]) -> _Kind:
     data = set(operands[_JOINT[name]]) if name in _JOINT else None
     if _Kind.LINEAR in operands:
         return _Kind.AFFINE if data and {_Kind.CONSTANT, _Kind.LINEAR} <= data else _Kind.LINEAR
-    if rules is not None and rules.name in ("pack", "join"):
+    if e.rules is not None and e.name in ("pack", "join"):
         data = set(operands)
     return _Kind.ZERO if data == {_Kind.ZERO} else _Kind.CONSTANT

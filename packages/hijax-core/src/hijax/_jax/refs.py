@@ -1,12 +1,13 @@
 """Indexing a ref of a hi value, by indexing the ref of each of its components."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from jax._src import tree_util
 from jax._src.state import indexing, primitives, types
 
+from hijax._jax.tracing import Program
 from hijax._jax.values import TreeDef, Type, Value
 
 # One index for each axis. It holds types in place of arrays while JAX asks for a result's type.
@@ -83,3 +84,15 @@ def swap(ref: Value, path: Sequence[Indexer], array: Value) -> Value:
 
 def holds_refs(ty: Type) -> bool:
     return any(isinstance(aval, types.AbstractRef) for aval in ty.lo_ty())
+
+
+def writes(positions: Iterable[int]) -> frozenset[object]:
+    """The effects of an equation that may read and write the refs among its operands at these places."""
+    return frozenset(map(types.WriteEffect, positions))
+
+
+def effects_on(program: Program, owners: Sequence[int]) -> frozenset[object]:
+    """A program's effects on its arguments, as those of an equation. `owners` are their operands."""
+    places = dict(zip(map(id, program.binders[len(program.consts) :]), owners))
+    touched = (e for e in program.jaxpr.effects if isinstance(e, types.RefEffect))
+    return frozenset(e.replace(places[id(e.input)]) for e in touched if id(e.input) in places)

@@ -3,21 +3,16 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-import jax
 from jax._src import ad_util, core, effects, hijax, tree_util
 from jax._src.interpreters import ad
 from jax._src.state import types
 from jax.experimental import hijax as public
 
-# JAX's type of a value: a `ShapedArray` or a `HiType`. Each has attributes that the other lacks.
-Type: TypeAlias = Any
-# An array, a hi value, or a tracer of either.
-Value: TypeAlias = Any
-# A pytree of values.
-Tree: TypeAlias = Any
-# How a value is mapped or sharded: an integer, None, a `jax.P`, or a type's own kind of spec.
-Spec: TypeAlias = Any
-Mesh: TypeAlias = jax.sharding.Mesh | jax.sharding.AbstractMesh
+from hijax.typing import Mesh as Mesh
+from hijax.typing import Spec as Spec
+from hijax.typing import Tree as Tree
+from hijax.typing import Type, Value
+
 # The structure of a pytree. JAX binds `PyTreeDef` to a variable, which is no type to a checker.
 TreeDef: TypeAlias = Any
 

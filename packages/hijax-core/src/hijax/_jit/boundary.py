@@ -17,7 +17,7 @@ from hijax._lift import interpreter
 from hijax._transforms import placement
 from hijax._types.base import HiType
 from hijax._types.derived import Structure
-from hijax._types.parts import Opened, close_tree, open_tree
+from hijax._types.parts import Parts, close_tree, is_opened, open_tree
 
 # What makes a hi value from a tuple of its arrays, or None for a leaf that needs no making.
 Builder = Structure | HiType | None
@@ -30,7 +30,7 @@ class Crossing(enum.IntEnum):
     ARRAYS = enum.auto()
     # Itself, so that its rules still apply.
     WHOLE = enum.auto()
-    # An `Opened`, whose arrays can each be given a sharding, and which keeps derivatives.
+    # Its `Parts`, whose arrays can each be given a sharding, and which keeps derivatives.
     OPENED = enum.auto()
 
 
@@ -81,11 +81,11 @@ class Results:
 
 def spread(group: object, ty: Type, target: object) -> object:
     """The shardings of one leaf's arrays, in the form of its group."""
-    if isinstance(group, Opened):
+    if isinstance(group, Parts) and is_opened(group):
         # A carrier goes wherever its type says. JAX would refuse to move it for `in_shardings`.
         found = placement.spread_like(group, ty, target)
-        return dataclasses.replace(found, carriers=[None] * len(group.carriers))
-    return tuple(placement.spread(ty, target, 0)[0]) if isinstance(group, tuple) else target
+        return dataclasses.replace(found, carriers=(None,) * len(found.carriers or ()))
+    return tuple(placement.spread(ty, target)) if isinstance(group, tuple) else target
 
 
 class Body:

@@ -17,8 +17,9 @@ from hijax._jax.lowering import value_classes
 from hijax._jax.values import Tree
 from hijax._jit.arguments import Arguments, Choices, Static
 from hijax._jit.boundary import Body, Builder, Crossing, Results, parts_of, spread
-from hijax._jit.stages import Stage, abstract_value, signature_of
-from hijax._transforms.closures import has_explicit_axes
+from hijax._jit.stages import Stage, signature_of
+from hijax._transforms.through import has_explicit_axes
+from hijax._trees.arrays import abstract_value
 from hijax._types.parts import open_tree
 
 P = ParamSpec("P")
@@ -223,7 +224,7 @@ class Jitted(Generic[P, R]):
         arguments, leaves = self._abstract(args, kwargs)
         positional, named = arguments.filled(leaves)
         function, groups = self._prepare(Crossing.ARRAYS, tuple(positional), named)
-        shapes = function.eval_shape(*groups)
+        shapes = function.trace(*groups).out_info
         if type(shapes) is not Results:
             return shapes
         pairs = zip(shapes.types, shapes.groups)

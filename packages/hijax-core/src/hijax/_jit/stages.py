@@ -5,22 +5,9 @@ from typing import Any
 
 import jax
 
-from hijax._jax import lowering
 from hijax._jax.lowering import value_classes
-from hijax._jax.values import Tree, Type
+from hijax._jax.values import Tree
 from hijax._jit.boundary import Results, parts_of
-
-
-def abstract_value(leaf: Tree) -> Tree:
-    """For a hi type, a value whose components are `jax.ShapeDtypeStruct`s. Other leaves pass."""
-    if not lowering.is_hi_type(leaf):
-        return leaf
-
-    def shape_of(aval: Type) -> jax.ShapeDtypeStruct:
-        sharding = None if aval.sharding.mesh.empty else aval.sharding
-        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
-
-    return leaf.raise_val(*map(shape_of, leaf.lo_ty()))
 
 
 def signature_of(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, list[Any]]:

@@ -126,7 +126,7 @@ class Pass:
             return [first.noting(is_asked=True) if first.type.is_implicit else first.dense()]
         site = Site(equation)
         if has_lazy and primitive is not None:
-            results = own_primitives.on_hi_values(equation.rules, operands)
+            results: Sequence[Value] | None = own_primitives.on_hi_values(equation.rules, operands)
             if results is not None or (results := site.as_primitive(operands)) is not None:
                 site.report_success()
                 return results

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
 
-from hijax._jax import batching, binding, lowering, tracing, values
+from hijax._jax import batching, binding, lowering, refs, tracing, values
 from hijax._jax.batching import AxisData
 from hijax._jax.values import Tree, Value, fill
 from hijax._primitives import accumulators, checks, prefixes, rules
@@ -44,7 +45,7 @@ def unmarked(cotangents: Values) -> list[Value]:
 
 def _sharing_integers(applied: Resolved, types: Values, primals: Values) -> list[Value | None]:
     """The values whose tangents need their integer components, and None for the others."""
-    needs = lambda ty: lowering.is_hi_type(ty) and lowering.shares_integers(ty)
+    needs = lambda ty: isinstance(ty, lowering.OwnType) and ty._shares_integers
     return [x if applied.aligns_tangents and needs(ty) else None for ty, x in zip(types, primals)]
 
 
@@ -251,7 +252,8 @@ def _apply_backward_later(
 ) -> Values:
     leaves, tree = jax.tree.flatten(residuals)
     pullback = _Pullback(applied, mask, out_mask, tree)
-    present = binding.bind(pullback, [*leaves, *nonzero(tangents)]) if any(out_mask) else []
+    is_needed = any(out_mask) or pullback.effects
+    present = binding.bind(pullback, [*leaves, *nonzero(tangents)]) if is_needed else []
     return fill(out_mask, present, zero_tangents(applied.out_types))
 
 
@@ -261,7 +263,6 @@ class _LinearStep:
     applied: Resolved
     mask: tuple[bool, ...]
     out_mask: tuple[bool, ...]
-    effects: frozenset[Any] = frozenset()
     skips_constants = True
 
     name = property(lambda self: f"{self.applied.name}_tangent")
@@ -271,6 +272,13 @@ class _LinearStep:
     def out_types(self) -> Values:
         pairs = zip(self.applied.out_types, self.out_mask)
         return [aval.to_tangent_aval() for aval, marked in pairs if marked]
+
+    @property
+    def effects(self) -> frozenset[object]:
+        """The tangent of a ref is a ref. A step that changes one counts, even if it has no result."""
+        types = itertools.compress(self.applied.in_types, self.mask)
+        places = enumerate(types, len(self._all_inputs()) - sum(self.mask))
+        return refs.writes(n for n, ty in places if isinstance(ty, values.AbstractRef))
 
     def _residuals(self, known: Values) -> Any:
         raise NotImplementedError
@@ -282,7 +290,7 @@ class _LinearStep:
         raise self.applied.missing("jvp")
 
     def transpose(self, cotangents: Values, args: Values) -> binding.Logs:
-        if not any_nonzero(cotangents):
+        if not any_nonzero(cotangents) and not self.effects:
             return None
         applied, known = self.applied, len(args) - sum(self.mask)
         zeros = [values.Zero(aval.to_ct_aval()) for aval in applied.out_types]
@@ -309,7 +317,7 @@ class _LinearStep:
         return batching.run_batched(lambda *xs: self.expand(xs), axis, args, dims)
 
     def dce(self, used: Sequence[bool], live: Sequence[bool] | None) -> Any:
-        return (self._all_inputs(), [True] * len(used), self) if any(used) else None
+        return (self._all_inputs(), [True] * len(used), self) if any(used) or self.effects else None
 
     def _all_inputs(self) -> list[bool]:
         raise NotImplementedError

@@ -109,12 +109,10 @@ def _where(tree: TreeDef, index: int) -> str:
 def typeof(what: str, value: Value) -> Type:
     try:
         return values.typeof(value)
-    except TypeError as error:
-        if type(value) in (str, list, dict, type(None)) or "not a valid JAX type" in str(error):
-            raise TypeError(
-                f"{what} is a {type(value).__name__}, which is not a JAX value."
-            ) from None
-        raise
+    except TypeError:
+        if lowering.is_hi(value):
+            raise  # Its type has said what is wrong with it.
+        raise TypeError(f"{what} is a {type(value).__name__}, which is not a JAX value.") from None
 
 
 def arguments(applied: Resolved, args: tuple[Any, ...]) -> list[Any]:
@@ -208,7 +206,7 @@ def derivative(applied: Resolved, method: str, what: str, declared: Type, value:
 
 def relabelled(derivative: Value, declared: Type) -> Value:
     """A derivative that is marked as a gradient, or is not, as the type `declared` is."""
-    is_other = hasattr(declared, "_relabel") and values.typeof(derivative) != declared
+    is_other = isinstance(declared, lowering.OwnType) and values.typeof(derivative) != declared
     return declared._relabel(derivative) if is_other else derivative
 
 

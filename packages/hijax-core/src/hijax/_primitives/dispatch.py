@@ -146,7 +146,7 @@ class Application(Resolved):
         if all(dim is None for dim in dims) and not by_hand:
             return binding.bind(self, args), [None] * len(self.out_types)
         dims = [
-            ty._batch_spec(dim) if dim is not None and hasattr(ty, "_batch_spec") else dim
+            ty._batch_spec(dim) if dim is not None and isinstance(ty, lowering.OwnType) else dim
             for ty, dim in zip(self.in_types, dims)
         ]
         unflatten = functools.partial(jax.tree.unflatten, self.in_tree)

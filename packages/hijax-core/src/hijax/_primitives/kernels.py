@@ -33,7 +33,10 @@ def find(primitive: Any) -> dict[str, Callable[..., Any]]:
     """The first kernel on offer for each platform."""
     if not _enabled.value or not manager.is_implemented("hijax_kernel"):
         return {}
-    arrays = [aval for ty in jax.tree.leaves(primitive.in_avals) for aval in lowering.lo_types(ty)]
+    try:
+        arrays = [a for ty in jax.tree.leaves(primitive.in_avals) for a in lowering.lo_types(ty)]
+    except NotImplementedError:
+        return {}  # The type cannot be lowered yet, and a kernel works on components.
     if any(jax.export.is_symbolic_dim(n) for aval in arrays for n in getattr(aval, "shape", ())):
         return {}  # Only an export has symbolic shapes.
     found = {}

@@ -66,4 +66,4 @@ def _is_concrete_hi(x: Value) -> bool:
 
 
 def _arrays(value: Value) -> list[Value]:
-    return values.typeof(value).lower_val(value)
+    return lowering.components_if_known(values.typeof(value), value)

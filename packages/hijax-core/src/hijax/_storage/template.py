@@ -108,7 +108,7 @@ def component_shardings(ty: Type, like: Value) -> list[Any]:
     own = hi_type(like)
     if type(own) is type(ty) and [a.shape for a in own.lo_ty()] == [a.shape for a in ty.lo_ty()]:
         return _own_shardings(like)
-    return placement.spread(ty, sharding(like), 0)[0]
+    return placement.spread(ty, sharding(like))
 
 
 def _own_shardings(like: Value) -> list[Any]:

@@ -15,7 +15,7 @@ from hijax._jax.values import Tree, Type
 from hijax._training.step import apply_tangent, summed_over_uses
 from hijax._trees import graph
 from hijax._trees.select import Select, is_selected
-from hijax._types import retraction, split_join
+from hijax._types import facts, retraction, split_join
 from hijax._types.pack_unpack import repack, unpack
 
 # A value, a dict of such parts, or None for what does not move.
@@ -70,7 +70,7 @@ def check_frozen(params: Tree, frozen: Select | None) -> None:
 def _opened(path: str, field: str, value: Value, other: Value, frozen: _IsFrozen) -> Opened:
     if frozen(field, value) or not has_derivatives(ty := values.typeof(value)):
         return None
-    if not is_hi(value) or not lowering.has_hi_tangent(ty):
+    if not is_hi(value) or not facts.of(ty).has_hi_tangent:
         return other
     if not _moves_by_fields(ty) and _shapes(ty) != _shapes(ty.to_tangent_aval()):
         raise TypeError(
@@ -103,7 +103,7 @@ def _closed(value: Value, new: Opened) -> Value:
 
 
 def _moves_by_fields(ty: Type) -> bool:
-    is_fields = lowering.tangent_kind(ty) == "fields"
+    is_fields = facts.of(ty).tangent_kind == "fields"
     return is_fields and not retraction.step_method(ty, ty._declaration.value_class)
 
 

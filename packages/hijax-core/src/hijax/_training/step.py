@@ -20,7 +20,7 @@ from hijax._primitives import autodiff, sharing
 from hijax._transforms.control import stop_gradient
 from hijax._transforms.vmap import vmap
 from hijax._trees import graph
-from hijax._types import pack_unpack, retraction, split_join, stand_ins
+from hijax._types import facts, pack_unpack, retraction, split_join, stand_ins
 from hijax._types.materialize import materialize_value
 
 T = TypeVar("T")
@@ -121,16 +121,16 @@ def _moved(value: Value, tangent: Value, step: ArrayLike, how: _Rounding) -> Val
     if not lowering.is_hi_type(ty):
         return _moved_array(value, tangent, step)
     _check_tangent(ty, given)
-    if lowering.tangent_kind(ty) == "fields" and lowering.shares_integers(ty):
+    if facts.of(ty).tangent_kind == "fields" and facts.of(ty).shares_integers:
         value = _completed(value, tangent)
     if takes_key(ty):
         return _by_method(value, tangent, step, next(how.keys), options=how.options)
     if retraction.step_method(ty, value_class(ty)):
         return _by_method(value, tangent, step, None, options=())
-    if lowering.tangent_kind(ty) == "fields":
+    if facts.of(ty).tangent_kind == "fields":
         pairs = zip(pack_unpack.unpack(value), pack_unpack.unpack(tangent))
         return pack_unpack.repack(ty, [_moved(x, t, step, how) for x, t in pairs])
-    if lowering.is_transparent(ty):
+    if facts.of(ty).is_transparent:
         pairs = zip(lowering.components_of(value), lowering.components_of(tangent))
         return split_join.join(ty, [_moved(x, t, step, how) for x, t in pairs])
     name = value_class(ty).__name__

@@ -10,7 +10,8 @@ from hijax._jax import lowering, values
 from hijax._jax.lowering import is_hi
 from hijax._jax.values import Tree, Value
 from hijax._transforms.control import stop_gradient
-from hijax._trees.arrays import Arrays, from_arrays, to_arrays
+from hijax._trees.arrays import from_arrays, to_arrays
+from hijax._types.parts import Parts
 from hijax._types.stand_ins import unlift
 
 
@@ -37,10 +38,8 @@ def on_arrays(
 
 
 def _expected(like: Value) -> Tree:
-    if not is_hi(like) and not lowering.is_hi_type(like):
-        return like
-    ty = lowering.unplaced(values.typeof(like) if is_hi(like) else like).normalize()
-    return Arrays(tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ty.lo_ty()), ty)
+    ty = values.typeof(like) if is_hi(like) else like
+    return to_arrays(lowering.unplaced(ty)) if lowering.is_hi_type(ty) else like
 
 
 def _with_results(
@@ -64,7 +63,7 @@ def _with_results(
         for value, wanted in zip(found, expected):
             # JAX compares only the arrays, and two types can have arrays of one shape.
             if jax.tree.structure(to_arrays(value)) != jax.tree.structure(wanted):
-                kind = wanted.type if isinstance(wanted, Arrays) else "array"
+                kind = wanted.type if isinstance(wanted, Parts) else "array"
                 raise TypeError(
                     f"The callback must give the {kind} that result_shape_dtypes declares, but gave "
                     f"a {lowering.spelled_out(values.typeof(value))}."

@@ -1,6 +1,5 @@
 """The collectives that only move data. They move a hi value's components, so devices exchange codes."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,11 +12,13 @@ from hijax._jax import lowering, tracing, values
 from hijax._jax.lowering import is_hi
 from hijax._jax.values import Tree, Type, Value
 from hijax._transforms.placement import spread_spec
+from hijax._transforms.through import through
 from hijax._trees.arrays import materialize
 from hijax._types import batch_dims, split_join
 from hijax._types.derived import DerivedType
-from hijax._types.parts import open_value
+from hijax._types.parts import Parts, open_value
 from hijax._types.stand_ins import unlift
+from hijax.typing import Spec
 
 AxisName = Hashable
 Groups = Sequence[Sequence[int]] | None
@@ -25,76 +26,60 @@ Groups = Sequence[Sequence[int]] | None
 Dims = list[int | None]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Parts:
-    """A hi value's components and carriers, in one list."""
+def _stacked_dims(parts: Parts, element: Type, spec: Spec) -> Dims:
+    """Where the new axis is, in values of the type `element` that `spec` stacks."""
+    dims = batch_dims.component_dims(element, spec)
+    dims += split_join.carrier_dims(element, spec) if parts.carriers else []
+    if None in dims:
+        raise ValueError(
+            f"A stack of {element} shares a component, so the values of several devices do not "
+            "make one. Send `hijax.to_arrays` of the value."
+        )
+    return dims
 
-    ty: Type
-    arrays: list[Value]
 
-    @classmethod
-    def of(cls, value: Value) -> "_Parts":
-        ty, carry = values.typeof(value), tracing.may_be_differentiated()
-        opened = open_value(value, carry)
-        return cls(ty, [*opened.components, *opened.carriers])
+def _following(parts: Parts, axis: int, size: int) -> Dims:
+    """The axes that follow `axis`, along which the value is cut into pieces of `size`."""
+    spec = parts.type.partition_spec(jax.P(*[None] * axis, "cut"))
+    if isinstance(parts.type, DerivedType):
+        parts.type.check_piece(axis, size)
+        parts.type.check_shard(spec)
+    entries = [tuple(own.partitions) for own in spread_spec(parts.type, spec, bool(parts.carriers))]
+    return [own.index("cut") if "cut" in own else None for own in entries]
 
-    @property
-    def carriers(self) -> int:
-        return len(self.arrays) - len(self.ty.lo_ty())
 
-    def joined(self, arrays: Sequence[Value], ty: Type = None) -> Value:
-        count = len(self.ty.lo_ty())
-        ty = lowering.unplaced(self.ty if ty is None else ty)
-        return split_join.join(ty, arrays[:count], arrays[count:])
-
-    def stacked_dims(self, element: Type, spec: object) -> Dims:
-        """Where the new axis is, in values of the type `element` that `spec` stacks."""
-        dims = batch_dims.component_dims(element, spec)
-        dims += split_join.carrier_dims(element, spec) if self.carriers else []
-        if None in dims:
+def _require_shared(parts: Parts, name: str, axis_name: AxisName, dims: Dims) -> None:
+    """Raise unless every device is known to hold the same of each component that has no dim."""
+    names = set(axis_name if isinstance(axis_name, tuple | list) else [axis_name])
+    is_known = names <= set(jax.sharding.get_abstract_mesh().manual_axes)
+    is_known = is_known and tracing.checks_varying_axes()
+    for array, dim in zip(parts.components, dims):
+        if dim is None and (not is_known or names & values.varying_axes(values.typeof(array))):
             raise ValueError(
-                f"A stack of {element} shares a component, so the values of several devices do not "
-                "make one. Send `hijax.to_arrays` of the value."
+                f"{name} with tiled=True cannot join these {parts.type} into one value: they would "
+                f"share a component, which may differ along {axis_name!r}. Use tiled=False, or an "
+                "axis that every component follows. A component that in_specs leaves whole is "
+                "known to be shared only in a shard_map with check_vma=True."
             )
-        return dims
-
-    def following(self, axis: int, size: int) -> Dims:
-        """The axes that follow `axis`, along which the value is cut into pieces of `size`."""
-        spec = self.ty.partition_spec(jax.P(*[None] * axis, "cut"))
-        if isinstance(self.ty, DerivedType):
-            self.ty.check_piece(axis, size)
-            self.ty.check_shard(spec)
-        components, carriers = spread_spec(self.ty, spec, self.carriers)
-        entries = [tuple(own.partitions) for own in (*components, *carriers)]
-        return [own.index("cut") if "cut" in own else None for own in entries]
-
-    def require_shared(self, name: str, axis_name: AxisName, dims: Dims) -> None:
-        """Raise unless every device is known to hold the same of each array that has no dim."""
-        names = set(axis_name if isinstance(axis_name, tuple | list) else [axis_name])
-        is_known = names <= set(jax.sharding.get_abstract_mesh().manual_axes)
-        is_known = is_known and tracing.checks_varying_axes()
-        for array, dim in zip(self.arrays[: len(self.ty.lo_ty())], dims):
-            if dim is None and (not is_known or names & values.varying_axes(values.typeof(array))):
-                raise ValueError(
-                    f"{name} with tiled=True cannot join these {self.ty} into one value: they would "
-                    f"share a component, which may differ along {axis_name!r}. Use tiled=False, or an "
-                    "axis that every component follows. A component that in_specs leaves whole is "
-                    "known to be shared only in a shard_map with check_vma=True."
-                )
-
-    def resized(self, arrays: Sequence[Value], shape: Sequence[int]) -> Value:
-        value = self.joined(arrays)
-        if tuple(getattr(found := values.typeof(value), "shape", shape)[: len(shape)]) != shape:
-            raise ValueError(
-                f"The components of these {self.ty} make a {found}, and not a value of shape {shape}. "
-                "Use tiled=False, or a batch axis."
-            )
-        return value
 
 
-def _each(x: Tree, of_array: Callable[[Value], Value], of_hi: Callable[[_Parts], Value]) -> Tree:
+def _resized(parts: Parts, arrays: Sequence[Value], shape: tuple[int, ...]) -> Value:
+    value = parts.holding(arrays).close()
+    if tuple(getattr(found := values.typeof(value), "shape", shape)[: len(shape)]) != shape:
+        raise ValueError(
+            f"The components of these {parts.type} make a {found}, and not a value of shape {shape}. "
+            "Use tiled=False, or a batch axis."
+        )
+    return value
+
+
+def _each(x: Tree, of_array: Callable[[Value], Value], of_hi: Callable[[Parts], Value]) -> Tree:
     def visit(leaf: Value) -> Value:
-        return of_hi(_Parts.of(leaf)) if is_hi(leaf := unlift(leaf)) else of_array(leaf)
+        return (
+            of_hi(open_value(leaf, tracing.may_be_differentiated()))
+            if is_hi(leaf := unlift(leaf))
+            else of_array(leaf)
+        )
 
     return jax.tree.map(visit, x)
 
@@ -124,18 +109,20 @@ def all_gather(
         lax.all_gather, axis_name=axis_name, axis_index_groups=axis_index_groups, tiled=tiled, to=to
     )
 
-    def of_hi(parts: _Parts) -> Value:
-        count, ty = _group_size(axis_name, axis_index_groups), parts.ty
+    def of_hi(parts: Parts) -> Value:
+        count, ty = _group_size(axis_name, axis_index_groups), parts.type
         if not tiled:
             spec = batch_dims.new_axis_spec(ty, axis)
-            pairs = zip(parts.arrays, parts.stacked_dims(ty, spec))
-            return parts.joined([gather(x, axis=dim) for x, dim in pairs], ty.inc_rank(count, spec))
+            pairs = zip(parts.arrays, _stacked_dims(parts, ty, spec))
+            return parts.holding(
+                [gather(x, axis=dim) for x, dim in pairs], ty.inc_rank(count, spec)
+            ).close()
         shape, (along,) = _shape_and_axes(ty, axis)
-        dims = parts.following(along, shape[along])
-        parts.require_shared("all_gather", axis_name, dims)
+        dims = _following(parts, along, shape[along])
+        _require_shared(parts, "all_gather", axis_name, dims)
         shape[along] *= count
         pairs = zip(parts.arrays, dims)
-        return parts.resized([x if n is None else gather(x, axis=n) for x, n in pairs], (*shape,))
+        return _resized(parts, [x if n is None else gather(x, axis=n) for x, n in pairs], (*shape,))
 
     return _each(x, functools.partial(gather, axis=axis), of_hi)
 
@@ -161,21 +148,23 @@ def all_to_all(
             return lax.slice_in_dim(exchange(array, split, split), 0, size, axis=split)
         return exchange(array, split, concat)
 
-    def of_hi(parts: _Parts) -> Value:
-        count, ty = _group_size(axis_name, axis_index_groups), parts.ty
+    def of_hi(parts: Parts) -> Value:
+        count, ty = _group_size(axis_name, axis_index_groups), parts.type
         if not tiled:
             element = ty.dec_rank(count, old := ty.axis_spec(split_axis))
             new = batch_dims.new_axis_spec(element, concat_axis)
-            dims = parts.stacked_dims(element, old), parts.stacked_dims(element, new)
-            return parts.joined([*map(exchange, parts.arrays, *dims)], element.inc_rank(count, new))
+            dims = _stacked_dims(parts, element, old), _stacked_dims(parts, element, new)
+            return parts.holding(
+                [*map(exchange, parts.arrays, *dims)], element.inc_rank(count, new)
+            ).close()
         shape, (split, concat) = _shape_and_axes(ty, split_axis, concat_axis)
         if shape[split] % count:
             raise ValueError(f"Cannot split axis {split} of {ty} evenly among {count} devices.")
         shape[split] //= count
-        dims = parts.following(split, shape[split]), parts.following(concat, shape[concat])
-        parts.require_shared("all_to_all", axis_name, dims[1])
+        dims = _following(parts, split, shape[split]), _following(parts, concat, shape[concat])
+        _require_shared(parts, "all_to_all", axis_name, dims[1])
         shape[concat] *= count
-        return parts.resized([tile(*each, count) for each in zip(parts.arrays, *dims)], (*shape,))
+        return _resized(parts, [tile(*each, count) for each in zip(parts.arrays, *dims)], (*shape,))
 
     return _each(x, lambda x: exchange(x, split_axis, concat_axis), of_hi)
 
@@ -183,10 +172,6 @@ def all_to_all(
 def pswapaxes(x: Tree, axis_name: AxisName, axis: int, *, axis_index_groups: Groups = None) -> Tree:
     """`jax.lax.pswapaxes`, along a batch axis."""
     return all_to_all(x, axis_name, axis, axis, axis_index_groups=axis_index_groups)
-
-
-def _whole(x: Tree, move: Callable[[Value], Value]) -> Tree:
-    return _each(x, move, lambda parts: parts.joined(list(map(move, parts.arrays))))
 
 
 def ppermute(x: Tree, axis_name: AxisName, perm: Sequence[tuple[int, int]]) -> Tree:
@@ -199,7 +184,7 @@ def ppermute(x: Tree, axis_name: AxisName, perm: Sequence[tuple[int, int]]) -> T
                     f"ppermute gives zeros to a device that is sent nothing, but a {ty} whose "
                     "components are zero is not. Send every device a value, and ignore the extra."
                 )
-    return _whole(x, lambda array: lax.ppermute(array, axis_name, perm))
+    return through(lax.ppermute)(x, axis_name, perm)
 
 
 @functools.lru_cache(maxsize=256)
@@ -211,11 +196,7 @@ def _zeros_make_zero(ty: Type) -> bool:
     return bool(tracing.evaluate_apart(is_zero))
 
 
-def pshuffle(x: Tree, axis_name: AxisName, perm: Sequence[int]) -> Tree:
-    """`jax.lax.pshuffle`."""
-    return _whole(x, lambda array: lax.pshuffle(array, axis_name, perm))
+pshuffle = through(lax.pshuffle)
 
 
-def pbroadcast(x: Tree, axis_name: AxisName, source: int) -> Tree:
-    """`jax.lax.pbroadcast`."""
-    return _whole(x, lambda array: lax.pbroadcast(array, axis_name, source))
+pbroadcast = through(lax.pbroadcast)

@@ -4,7 +4,6 @@ The coordinates of a hi value are the arrays whose tangents make up its own: its
 transparent type, its floating-point components.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from hijax._jax.lowering import is_hi
 from hijax._jax.values import Tree, Type, Value, fill
 from hijax._transforms.control import stop_gradient
 from hijax._transforms.vmap import vmap
-from hijax._types import split_join, tangents
+from hijax._types import facts, split_join, tangents
 from hijax._types.parts import open_value
 
 Argnums = int | Sequence[int]
@@ -118,17 +117,17 @@ class _Chart:
             )
         self._opened = open_value(value, carry=True)
         self._floats = list(map(lowering.is_inexact, lowering.lo_types(self._tangent)))
-        self._is_transparent = lowering.is_transparent(ty)
+        self._is_transparent = facts.of(ty).is_transparent
         own = [x for x, is_float in zip(self._opened.components, self._floats) if is_float]
-        self.coordinates = own if self._is_transparent else self._opened.carriers
+        self.coordinates = own if self._is_transparent else list(self._opened.carriers or ())
 
     def at(self, coordinates: list[Value]) -> Value:
         if not is_hi(self._value):
             return coordinates[0]
-        if not self._is_transparent:
-            return dataclasses.replace(self._opened, carriers=coordinates).close()
-        components = fill(self._floats, coordinates, self._opened.components)
-        return dataclasses.replace(self._opened, components=components).close()
+        components = self._opened.components
+        if self._is_transparent:
+            return self._opened.holding(fill(self._floats, coordinates, components)).close()
+        return self._opened.holding([*components, *coordinates]).close()
 
     def as_result(self) -> Tree:
         if not is_hi(self._value) or not lowering.is_hi_type(self._tangent):
@@ -150,6 +149,6 @@ class _Chart:
         avals = lowering.lo_types(target)
         parts = fill(self._floats, parts, list(map(values.Zero, avals)))
         made = split_join.from_components(target, list(map(values.instantiate_zeros, parts)))
-        if lowering.shares_integers(ty):
+        if facts.of(ty).shares_integers:
             return tangents.align(stop_gradient(self._value), made)
         return made

@@ -1,6 +1,5 @@
 """Putting hi values on devices, and fetching them back."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,35 +12,32 @@ from hijax._jax.values import Spec, Tree, Type, Value
 from hijax._trees.graph import with_ties
 from hijax._types import split_join
 from hijax._types.derived import DerivedType
-from hijax._types.parts import Opened, close_tree, open_value
+from hijax._types.parts import Parts, close_tree, open_value
 
 T = TypeVar("T")
 
 
-def spread_spec(ty: Type, spec: Spec, carriers: int) -> tuple[list[jax.P], list[jax.P]]:
-    """The partition specs of a value's components and carriers, from a spec that `ty` resolved."""
-    tangent = split_join.for_carriers(ty, spec.to_tangent_spec().to_lo()) if carriers else []
-    return list(spec.to_lo()), tangent
+def spread_spec(ty: Type, spec: Spec, has_carriers: bool) -> list[jax.P]:
+    """The partition specs of a value's components and carriers, from a spec over its own axes."""
+    spec = ty.partition_spec(spec)
+    tangent = split_join.for_carriers(ty, spec.to_tangent_spec().to_lo()) if has_carriers else []
+    return [*spec.to_lo(), *tangent]
 
 
-def spread(ty: Type, target: Spec, carriers: int) -> tuple[list[Any], list[Any]]:
+def spread(ty: Type, target: Spec, carriers: int = 0) -> list[Spec]:
     """Where a value's components and carriers go, when the value goes to `target`."""
     named = isinstance(target, jax.NamedSharding)
     if not named and not isinstance(target, jax.P | values.HiPspec):
-        return [target] * len(ty.lo_ty()), [target] * carriers
-    spec = target.spec if named else target
-    specs = spread_spec(ty, ty.partition_spec(spec), carriers)
-    mesh = target.mesh if named else jax.sharding.get_abstract_mesh()
+        return [target] * (len(ty.lo_ty()) + carriers)
+    spec, mesh = (target.spec, target.mesh) if named else (target, jax.sharding.get_abstract_mesh())
+    specs = spread_spec(ty, spec, bool(carriers))
     if isinstance(ty, DerivedType) and isinstance(spec, jax.P) and not mesh.empty:
         ty._check_pieces(mesh, spec.partitions)
-    if not named:
-        return specs
-    return [target.update(spec=s) for s in specs[0]], [target.update(spec=s) for s in specs[1]]
+    return [target.update(spec=own) for own in specs] if named else specs
 
 
-def spread_like(opened: Opened, ty: Type, target: Spec) -> Opened:
-    components, carriers = spread(ty, target, len(opened.carriers))
-    return dataclasses.replace(opened, components=components, carriers=carriers)
+def spread_like(opened: Parts, ty: Type, target: Spec) -> Parts:
+    return opened.holding(spread(ty, target, len(opened.carriers or ())))
 
 
 def per_leaf(name: str, targets: Tree, tree: Tree) -> list[Any]:

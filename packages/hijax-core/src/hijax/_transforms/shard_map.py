@@ -12,12 +12,12 @@ from hijax._jax import equations, lowering, tracing, values
 from hijax._jax.auxiliary import with_aux
 from hijax._jax.lowering import is_hi
 from hijax._jax.values import Mesh, Spec, Tree, TreeDef, Type, Value
-from hijax._transforms.closures import Boundary, compiled_once
 from hijax._transforms.placement import per_leaf, spread_spec
+from hijax._transforms.through import Boundary, compiled_once
 from hijax._types import partition
 from hijax._types.base import HiType
 from hijax._types.derived import DerivedType
-from hijax._types.parts import Opened, close_tree, open_value
+from hijax._types.parts import Parts, close_tree, open_value
 from hijax._types.specs import ComponentSpec
 
 _INFER: Any = inspect.signature(jax.shard_map).parameters["in_specs"].default
@@ -135,7 +135,7 @@ class _Call:
         for index, (ty, spec) in enumerate(zip(types, specs)):
             if ty is not None:
                 whole = self._whole_type(ty, spec, check_vma, leaves)
-                outputs[index] = dataclasses.replace(outputs[index], ty=whole).close()
+                outputs[index] = dataclasses.replace(outputs[index], type=whole).close()
         return tree.unflatten(outputs)
 
     def _all_record_varying_axes(self, leaves: list[Any]) -> bool:
@@ -155,7 +155,7 @@ class _Call:
         manual = self.axis_names or frozenset(self.mesh.axis_names)
         owner, full = _method_owner(ty, "shard", spec)
         local = owner.shard(ty, self.mesh, manual, check_vma, full)
-        opened = dataclasses.replace(opened, ty=local)
+        opened = dataclasses.replace(opened, type=local)
         return opened, _specs_like(opened, ty, spec)
 
     def _whole_type(self, local: Type, spec: Spec, check_vma: bool, leaves: list[Any]) -> Type:
@@ -192,6 +192,5 @@ def _method_owner(ty: Type, method: str, spec: Spec) -> tuple[Any, Any]:
     return HiType, full
 
 
-def _specs_like(opened: Opened, ty: Type, spec: Spec) -> Any:
-    components, carriers = spread_spec(ty, ty.partition_spec(spec), len(opened.carriers))
-    return dataclasses.replace(opened, components=components, carriers=carriers)
+def _specs_like(opened: Parts, ty: Type, spec: Spec) -> Parts:
+    return opened.holding(spread_spec(ty, spec, bool(opened.carriers)))

@@ -7,12 +7,12 @@ from typing import NamedTuple, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from hijax._jax import batching, lowering, values
+from hijax._jax import batching, values
 from hijax._jax.auxiliary import with_aux
 from hijax._jax.lowering import is_hi
 from hijax._jax.values import Tree, TreeDef, Type, Value
 from hijax._transforms.placement import per_leaf
-from hijax._types import batch_dims
+from hijax._types import batch_dims, facts
 from hijax._types.parts import move_batch_axis
 from hijax._types.specs import MappingSpec
 
@@ -172,7 +172,7 @@ def _finish(
     destination = batch_dims.new_axis_spec(element, destination)
     old, new = (batch_dims.component_dims(element, spec) for spec in (source, destination))
     is_summed = any(a is not None and b is None for a, b in zip(old, new))
-    if is_summed and may_sum and not lowering.adds_componentwise(element):
+    if is_summed and may_sum and not facts.of(element).adds_componentwise:
         raise ValueError(
             f"vmap's sum_match cannot sum a {element}, since that is not the sum of its components. "
             "Return `hijax.materialize` of it."

@@ -1,9 +1,6 @@
 """Functions on pytrees whose leaves may be hi values."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,6 +11,8 @@ from hijax._jax.values import Tree, Type
 from hijax._trees import graph as _graphs
 from hijax._types import split_join, stand_ins
 from hijax._types.materialize import materialize_value
+from hijax._types.parts import Parts
+from hijax.typing import Value
 
 
 def materialize(tree: Tree) -> Tree:
@@ -40,64 +39,38 @@ def nbytes(tree: Tree) -> int:
     return total
 
 
-class _Kind:
-    """A type, compared without the sizes that its components tell, as the shapes of leaves are."""
+def to_arrays(tree: Tree) -> Tree:
+    """Replace each hi leaf by a pytree node of plain arrays, for code that knows only arrays.
 
-    def __init__(self, ty: Type) -> None:
-        self.ty, self._key = ty, getattr(ty, "_structure", ty)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Kind) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __repr__(self) -> str:
-        return repr(self.ty)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _Kind, (self.ty,)
-
-
-@jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(frozen=True)
-class Arrays:
-    """The pytree node that `to_arrays` puts in place of a hi value.
-
-    Attributes:
-        components: The value's arrays, which are the node's leaves.
-        type: The value's type, without its sharding. It is static.
+    A hi type, as `jax.eval_shape` gives for a hi value, becomes a node of `jax.ShapeDtypeStruct`s.
     """
 
-    components: tuple[Any, ...]
-    type: Type
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], _Kind]:
-        return [(jax.tree_util.GetAttrKey("components"), self.components)], _Kind(self.type)
-
-    @classmethod
-    def tree_unflatten(cls, kind: _Kind, children: Sequence[Any]) -> "Arrays":
-        return cls(children[0], kind.ty)
-
-
-def to_arrays(tree: Tree) -> Tree:
-    """Replace each hi leaf by a pytree node of plain arrays, for code that knows only arrays."""
-
     def visit(leaf: object) -> object:
-        if not is_hi(leaf := stand_ins.unlift(leaf)):
+        if not is_hi(leaf := abstract_value(stand_ins.unlift(leaf))):
             return leaf
-        return Arrays(
-            tuple(lowering.components_of(leaf)), lowering.unplaced(values.typeof(leaf)).normalize()
-        )
+        ty = lowering.unplaced(values.typeof(leaf)).normalize()
+        return Parts(tuple(lowering.components_of(leaf)), ty)
 
     return _graphs.map_leaves(visit, tree)
+
+
+def abstract_value(leaf: Value) -> Value:
+    """For a hi type, a value whose components are `jax.ShapeDtypeStruct`s. Other leaves pass."""
+    if not lowering.is_hi_type(leaf):
+        return leaf
+
+    def shape_of(aval: values.ShapedArray) -> jax.ShapeDtypeStruct:
+        sharding = None if aval.sharding.mesh.empty else aval.sharding
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
+
+    return leaf.raise_val(*map(shape_of, leaf.lo_ty()))
 
 
 def from_arrays(tree: Tree) -> Tree:
     """Undo `to_arrays`. The arrays may have gained or lost leading batch axes in between."""
 
     def visit(node: object) -> object:
-        if not isinstance(node, Arrays):
+        if not isinstance(node, Parts):
             return node
         expected = node.type.lo_ty()
         for part, aval in zip(node.components, expected, strict=True):
@@ -116,4 +89,4 @@ def from_arrays(tree: Tree) -> Tree:
     def is_code(aval: Type) -> bool:
         return isinstance(aval.dtype, np.dtype) and aval.dtype.kind in "biu"
 
-    return _graphs.map_leaves(visit, tree, is_leaf=lambda node: isinstance(node, Arrays))
+    return _graphs.map_leaves(visit, tree, is_leaf=lambda node: isinstance(node, Parts))

@@ -13,14 +13,14 @@ from hijax._errors import PluginConflictError, UnreadableComponentError, refuse_
 from hijax._jax import lowering, refs, scope, tracing, values
 from hijax._jax.lowering import records_varying_axes, retype, value_classes, varying_axes
 from hijax._jax.values import Mesh, Spec, Tree, Type, Value
-from hijax._types import batch_dims, blocks, guards, indexed, partition, split_join, tangents
+from hijax._types import batch_dims, blocks, facts, guards, indexed, partition, split_join, tangents
 from hijax._types import parts as opened
 from hijax._types.specs import ComponentSpec, HiPspec, missing
 
 BlockSpec = TypeVar("BlockSpec")
 
 
-class HiType(values.HiType):
+class HiType(lowering.OwnType):
     """Base class of the types that hijax adds to JAX.
 
     A subclass must be hashable and comparable, as a frozen dataclass is, and define `lo_ty`,
@@ -36,10 +36,11 @@ class HiType(values.HiType):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         refs.make_indexable(cls)
-        if "lower_val" in vars(cls):
-            cls.lower_val = guards.checking_jax(cls.lower_val)  # type: ignore[assignment]
-        if "raise_val" in vars(cls):
-            cls.raise_val = _packing_when_traced(cls.raise_val)  # type: ignore[method-assign]
+        for name, wrap in ("lower_val", guards.checking_jax), ("raise_val", _packing_when_traced):
+            # The method may come from a mixin. One that a `HiType` defines has been wrapped already.
+            owner = next(base for base in cls.__mro__ if name in vars(base))
+            if owner is cls or not issubclass(owner, HiType):
+                setattr(cls, name, wrap(getattr(cls, name)))
 
     def __hash__(self) -> int:
         raise missing(self, "__hash__", "Comparing types (a frozen dataclass can)")
@@ -219,13 +220,15 @@ class HiType(values.HiType):
 
     _split = values.aval_method(refuse_jacobian)
 
-    # Types are built on primitives. These are the things that a primitive asks of a type in return.
+    # What primitives ask of a type. `OwnType` says what each is for.
+
+    _shares_integers = property(lambda self: facts.of(self).shares_integers)  # type: ignore[assignment]
 
     def _components_of(self, tracer: Value) -> list[Value]:
         return split_join.split(tracer)[0]
 
     def _as_one_value(self, value: Value) -> Value:
-        parts = self.lower_val(value)
+        parts = lowering.components_if_known(self, value)
         is_traced = any(map(tracing.is_hi_level_tracer, parts))
         return split_join.join(self, parts) if is_traced else value
 
@@ -248,6 +251,8 @@ class HiType(values.HiType):
             return len(getattr(self, "shape", ()))
         if name == "dtype":
             return np.dtype(object)
+        if name == "dense" and lowering.stands_for_array(self):
+            return lowering.dense_type(self)
         if name == "mat":
             return values.manual_axis_type(varying_axes(self))
         if hasattr(type(self), name):  # A property has failed, and its own error says why.
@@ -313,7 +318,7 @@ def register_hitype(value_class: type, typeof: Callable[[Any], HiType]) -> None:
 
 def _contents(ty: HiType, value: Value) -> Sequence[Any]:
     try:
-        return ty.lower_val(value)
+        return lowering.components_if_known(ty, value)
     except AttributeError:
         # A component is itself a traced hi value, which has no components to read.
         tracers = [x for x in jax.tree.leaves(vars(value)) if isinstance(x, values.Tracer)]

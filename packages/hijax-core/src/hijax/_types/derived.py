@@ -14,7 +14,7 @@ import numpy as np
 from hijax._jax import lowering, scope, tracing, values
 from hijax._jax.values import Mesh, Spec, Type, Value
 from hijax._primitives.static import kinds_of
-from hijax._types import layout, linearity, notes, pack_unpack, partition, retraction
+from hijax._types import facts, layout, notes, pack_unpack, partition, retraction
 from hijax._types.base import HiType, unreadable_component
 from hijax._types.layout import Layout, Pattern
 from hijax._types.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
@@ -244,8 +244,7 @@ class DerivedType(HiType):
         cotangent = tangent._with(a if lowering.is_integer(a) else a.to_ct_aval() for a in fields)
         if not lowering.stands_for_array(self):
             return cotangent
-        plain = lowering.unplaced(self).normalize()
-        return cotangent._marked(not linearity.materializes_linearly(plain))
+        return cotangent._marked(not facts.of(self).is_linear)
 
     @property
     def _overrides_tangent(self) -> bool:
@@ -272,7 +271,7 @@ class DerivedType(HiType):
             own, moved = getattr(value, name), getattr(tangent, name)
             if lowering.is_integer(aval):
                 return own
-            return aval.align_tangent(own, moved) if lowering.shares_integers(aval) else moved
+            return aval.align_tangent(own, moved) if facts.of(aval).shares_integers else moved
 
         fields = map(one, self.components, self._declaration.components)
         return pack_unpack.container(values.typeof(tangent), list(fields))

@@ -13,7 +13,7 @@ from hijax._jax.values import GradAccum, Spec, Tree, Type, Value
 from hijax._primitives import autodiff, checks
 from hijax._primitives.base import application_of
 from hijax._primitives.builtin import Builtin, BuiltinApplication
-from hijax._types import batch_dims, pack_unpack, retraction, split_join, transposition
+from hijax._types import batch_dims, facts, pack_unpack, retraction, split_join, transposition
 
 _LARGE = 2**20  # Bytes.
 
@@ -47,7 +47,7 @@ class Materialize(Builtin):
 
     def transpose(self, cotangent: Tree, total: GradAccum) -> None:
         (ty,) = self.in_avals
-        if not lowering.is_transparent(ty):
+        if not facts.of(ty).is_transparent:
             raise NotImplementedError(f"Cannot transpose materializing a {ty}. Use hijax.unpack.")
         transposition.transpose_expansion(application_of(self), cotangent, [total])
 
@@ -71,7 +71,7 @@ class Convert(Materialize):
         if not ty.is_implicit:
             raise refusal(ty)
         if isinstance(array.size, int) and array.size * array.dtype.itemsize >= _LARGE:
-            _warn_of_dense(type(value))
+            _warn_of_dense(value.__class__)
         return super().expand(value)
 
 
@@ -96,9 +96,9 @@ def refusal(ty: Type) -> MaterializationError:
 
 
 def _through_components(ty: Type, value: Value, tangent: Value) -> Value:
-    if lowering.tangent_kind(ty) == "fields":
+    if facts.of(ty).tangent_kind == "fields":
         return pack_unpack.dense_tangent(ty, pack_unpack.unpack(value), pack_unpack.unpack(tangent))
-    if lowering.is_transparent(ty):
+    if facts.of(ty).is_transparent:
         return split_join.dense_tangent(ty, *map(lowering.components_of, (value, tangent)))
     other = values.typeof(tangent)
     if lowering.is_declared(ty):

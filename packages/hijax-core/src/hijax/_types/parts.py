@@ -1,8 +1,7 @@
-"""Hi values as pytrees of arrays, for the JAX functions that would not take them whole."""
+"""`Parts`: a hi value as a pytree of arrays, for code that would not take it whole."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 from jax import lax
@@ -12,22 +11,26 @@ from hijax._jax.batching import AxisData
 from hijax._jax.lowering import is_hi
 from hijax._jax.values import Spec, Tree, Value
 from hijax._types import batch_dims, split_join
+from hijax.typing import Type
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Matched:
-    """A type that is compared as JAX compares those of a loop's carry, or of two branches."""
+class Kind:
+    """A type, compared without the sizes that its components tell, as the shapes of leaves are."""
 
-    ty: values.Type
+    def __init__(self, ty: Type) -> None:
+        self.ty, self._key = ty, getattr(normal := ty.normalize(), "_structure", normal)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Matched) and self.ty.normalize() == other.ty.normalize()
+        return isinstance(other, Kind) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self.ty.normalize())
+        return hash(self._key)
 
     def __repr__(self) -> str:
         return repr(self.ty)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Kind, (self.ty,)
 
 
 class _PrintsAsHiValue(type):
@@ -37,34 +40,55 @@ class _PrintsAsHiValue(type):
         return "hi value"
 
 
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True)
-class Opened(metaclass=_PrintsAsHiValue):
-    """The components and carriers of a hi value. `ty` serves only to join them again."""
+class Parts(metaclass=_PrintsAsHiValue):
+    """The pytree node that stands in the place of a hi value.
 
-    components: list[Any]
-    carriers: list[Any]
-    ty: Any
+    Attributes:
+        components: The value's arrays.
+        type: The value's type, without its sharding. It is static.
+        carriers: The arrays that carry its derivatives, if one of hijax's transformations has opened
+            it. It is None in a node from `to_arrays`, which those transformations leave as it is.
+    """
+
+    components: tuple[Value, ...]
+    type: Type
+    carriers: tuple[Value, ...] | None = None
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], Kind]:
+        # Checkpoints hold these keys.
+        names = ["components"] if self.carriers is None else ["components", "carriers"]
+        return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in names], Kind(self.type)
+
+    @classmethod
+    def tree_unflatten(cls, kind: Kind, children: Sequence[tuple[Value, ...]]) -> "Parts":
+        return cls(children[0], kind.ty, *children[1:])
+
+    @property
+    def arrays(self) -> tuple[Value, ...]:
+        return *self.components, *(self.carriers or ())
+
+    def holding(self, arrays: Iterable[object], ty: Type | None = None) -> "Parts":
+        """The same node with something else for each of `arrays`, and perhaps another type."""
+        arrays, count = tuple(arrays), len(self.components)
+        return Parts(arrays[:count], self.type if ty is None else ty, arrays[count:])
 
     def close(self) -> Value:
-        return split_join.join(self.ty, self.components, self.carriers)
-
-
-jax.tree_util.register_pytree_node(
-    Opened,
-    lambda x: ((x.components, x.carriers), _Matched(x.ty)),
-    lambda matched, children: Opened(*children, matched.ty),  # type: ignore[call-arg]
-)
+        return split_join.join(self.type, self.components, self.carriers or ())
 
 
 def is_opened(x: Value) -> bool:
-    return isinstance(x, Opened)
+    return isinstance(x, Parts) and x.carriers is not None
 
 
-def open_value(value: Value, carry: bool) -> Opened:
-    return Opened(*split_join.split(value, carry), lowering.unplaced(values.typeof(value)))
+def open_value(value: Value, carry: bool) -> Parts:
+    """With `carry`, derivatives pass through the node, at the price of arrays of the tangent's size."""
+    components, carriers = map(tuple, split_join.split(value, carry))
+    return Parts(components, lowering.unplaced(values.typeof(value)), carriers)
 
 
-def open_tree(tree: Tree, carry: bool, only: Callable[[Any], bool] = lambda ty: True) -> Tree:
+def open_tree(tree: Tree, carry: bool, only: Callable[[Type], bool] = lambda ty: True) -> Tree:
     """Open the hi leaves whose types `only` accepts, except those that would lose derivatives."""
 
     def visit(leaf: Value) -> Value:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from hijax._jax import lowering, scope, tracing, values
 from hijax._jax.values import Type, Value
 from hijax._primitives import autodiff
+from hijax._types import facts
 
 Step = Callable[[Value, Value, Value], Value]
 
@@ -21,7 +22,7 @@ def step_method(ty: Type, value_class: type) -> Step | None:
 def _program(ty: Type) -> tracing.Program | None:
     """From the components of a value and of a tangent to those of the moved value."""
     method, tangent = step_method(ty, ty._declaration.value_class), ty.to_tangent_aval()
-    if method is None or not lowering.adds_componentwise(tangent):
+    if method is None or not facts.of(tangent).adds_componentwise:
         return None
 
     def move(*arrays: Value) -> list[Value]:
@@ -38,7 +39,7 @@ def _program(ty: Type) -> tracing.Program | None:
 
 def exists(ty: Type) -> bool:
     """Whether this type's `apply_tangent` is what says how its components change."""
-    return lowering.tangent_kind(ty) == "other" and _program(ty) is not None
+    return facts.of(ty).tangent_kind == "other" and _program(ty) is not None
 
 
 def component_tangents(ty: Type, value: Value, tangent: Value) -> Sequence[Value]:

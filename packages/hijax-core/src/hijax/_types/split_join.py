@@ -16,7 +16,7 @@ from hijax._jax.values import GradAccum, Spec, Tree, Type, Value, fill
 from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import any_nonzero, zero_tangents
 from hijax._primitives.builtin import Builtin
-from hijax._types import batch_dims, retraction
+from hijax._types import batch_dims, facts, retraction
 
 Values = Sequence[Any]
 
@@ -24,12 +24,12 @@ Values = Sequence[Any]
 def can_carry(ty: Type) -> bool:
     """Whether derivatives of this type survive `split` and `join` with carriers."""
     tangent = lowering.tangent_or_none(ty)
-    return tangent is None or lowering.adds_componentwise(tangent)
+    return tangent is None or facts.of(tangent).adds_componentwise
 
 
 def carrier_types(ty: Type) -> list[Any]:
     tangent = lowering.tangent_or_none(ty)
-    if tangent is None or lowering.is_transparent(ty) or not can_carry(ty):
+    if tangent is None or facts.of(ty).is_transparent or not can_carry(ty):
         return []
     return [aval for aval in lowering.lo_types(tangent) if lowering.is_inexact(aval)]
 
@@ -84,7 +84,7 @@ class Split(Builtin):
         (ty,), (tangent,), (avals, carriers) = self.in_avals, tangents, self.out_aval
         if carriers:
             dots = zero_tangents(avals), for_carriers(ty, components_of(tangent))
-        elif lowering.is_transparent(ty):
+        elif facts.of(ty).is_transparent:
             dots = components_of(tangent), []
         elif retraction.exists(ty):
             dots = list(retraction.component_tangents(ty, primals[0], tangent)), []
@@ -113,7 +113,7 @@ class UndefinedTangent(Builtin):
 
     def _refuse(self, *args: Tree) -> NoReturn:
         ty, advice = self.params["of"], "Use the type's operations or hijax.materialize"
-        if lowering.tangent_kind(ty) == "other":
+        if facts.of(ty).tangent_kind == "other":
             advice = "Give its class an `apply_tangent` that does not round, write a jvp rule"
         raise TypeError(
             f"Cannot differentiate the components of {ty}: its tangent, a {self.in_avals[0]}, does "
@@ -137,7 +137,7 @@ class Join(Builtin):
         tangent_type = ty.to_tangent_aval()
         if not any_nonzero(tangents[1] if carriers else tangents[0]):
             tangent = values.Zero(tangent_type)
-        elif carriers or lowering.is_transparent(ty):
+        elif carriers or facts.of(ty).is_transparent:
             avals = lowering.lo_types(tangent_type)
             mask = [not carriers or lowering.is_inexact(aval) for aval in avals]
             parts = fill(mask, tangents[1] if carriers else tangents[0], [*map(values.Zero, avals)])
@@ -171,7 +171,7 @@ class Join(Builtin):
 
 def has_dense_tangent(ty: Type) -> bool:
     """Whether a tangent is the tangent of the array that the value stands for."""
-    is_array = not lowering.has_hi_tangent(ty) and lowering.tangent_kind(ty) != "other"
+    is_array = not facts.of(ty).has_hi_tangent and facts.of(ty).tangent_kind != "other"
     return is_array and stands_for_array(ty)
 
 

@@ -5,10 +5,11 @@ import contextvars
 from collections.abc import Iterator, Sequence
 from typing import NoReturn, Protocol
 
-from hijax._jax import lowering, values
+from hijax._jax import values
 from hijax._jax.batching import AxisData
 from hijax._jax.values import GradAccum, Spec, Tree, Type, Value
 from hijax._primitives.builtin import Builtin
+from hijax._types import facts
 
 
 class Lifting(Protocol):
@@ -74,7 +75,7 @@ class Unlift(Builtin):
         )
 
     def jvp(self, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
-        if lowering.has_hi_tangent(self.out_aval):
+        if facts.of(self.out_aval).has_hi_tangent:
             raise TypeError(
                 f"Inside hijax.lift, a derivative with respect to a {self.out_aval} is an array, "
                 "which the type's own functions cannot take. Put `lift` inside the derivative."

@@ -12,7 +12,7 @@ from hijax._jax.values import Tree, Value, fill
 from hijax._primitives import accumulators, kernels
 from hijax._primitives.autodiff import is_zero, nonzero
 from hijax._primitives.dispatch import Application
-from hijax._types import split_join
+from hijax._types import facts, split_join
 
 Values = Sequence[Any]
 # The ValueError is JAX's for a `while_loop`.
@@ -85,7 +85,7 @@ def _transpose_components(
     linear = [ty for ty, marked in zip(types, mask) if marked]
     cotangents = applied.out_tree.flatten_up_to(cotangent)
     for ty in (*linear, *applied.out_types):
-        if not lowering.is_transparent(ty):
+        if not facts.of(ty).is_transparent:
             raise NotLinearError(f"{ty} is not its own tangent type")
     known = [None if marked else lowering.components_of(arg) for arg, marked in zip(args, mask)]
     lo_mask = [marked for ty, marked in zip(types, mask) for _ in lowering.lo_types(ty)]

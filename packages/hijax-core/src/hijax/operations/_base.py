@@ -1,14 +1,14 @@
 """What every record has."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
 import jax
 from jax.typing import DTypeLike
 
-from hijax._jax.lowering import result_type
-from hijax._jax.values import Tree, Type, Value
+from hijax.typing import Tree, Type, Value
 
 Axes: TypeAlias = tuple[int, ...]
 Examples: TypeAlias = Iterator[tuple["Operation", tuple[Value, ...]]]
@@ -43,12 +43,23 @@ class Operation:
 
     def result_type(self, *types: Type) -> Tree:
         """The array type of the result, for operand types that are arrays' or stand for them."""
-        return result_type(self, types)
+        arrays = tuple(ty.dense if ty.is_high else ty for ty in types)
+        return _result_type(self, arrays, jax.sharding.get_abstract_mesh(), jax.enable_x64.value)
 
     @classmethod
     def examples(cls, on: Sample) -> Examples:
         """Records of this class, each with its operands, for the conformance suite to try."""
         return iter(())
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_type(operation: Operation, arrays: tuple[Type, ...], *settings: Hashable) -> Tree:
+    # A new function each time, or JAX's cache would keep the record, and what it holds, alive.
+    jaxpr, shapes = jax.make_jaxpr(lambda *xs: operation(*xs), return_shape=True)(*arrays)
+    # In a `shard_map`, a result varies between devices wherever any operand does.
+    varying = frozenset().union(*(ty.mat.varying for ty in arrays if hasattr(ty, "mat")))
+    results = (ty.update(manual_axis_type=ty.mat.update(varying=varying)) for ty in jaxpr.out_avals)
+    return jax.tree.structure(shapes).unflatten(results if varying else jaxpr.out_avals)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from hijax._jax.values import Value
 from hijax.operations._base import Examples, Operation, Sample
+from hijax.typing import Value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hijax._jax.values import Value
 from hijax.operations._base import Axes, Examples, Operation, Sample
+from hijax.typing import Value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,11 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from hijax._jax.batching import AxisData
-from hijax._jax.lowering import result_type
-from hijax._jax.values import Type, Value
-from hijax._types.specs import padded
 from hijax.operations._base import Axes, Examples, Operation, Sample
+from hijax.typing import AxisData, Type, Value
 
 
 def _promoted(left: Value, right: Value) -> list[jax.Array]:
@@ -64,7 +61,7 @@ class Dot(Operation):
 
     def result_type(self, left: Type, right: Type) -> Type:  # type: ignore[override]
         """The array type of the result, for operand types that are arrays' or stand for them."""
-        return result_type(self, (left, right))
+        return super().result_type(left, right)
 
     def batched(
         self, axis_data: AxisData, args: Sequence[Any], dims: Sequence[Any]
@@ -89,7 +86,7 @@ class Dot(Operation):
         else:
             out_dim = len(dot.batch[0]) + len(left) + right.index(dims[1])
         if (target := dot.out_sharding) is not None:
-            entries = list(padded(target.spec, out_dim))
+            entries = [*target.spec.partitions, *[None] * (out_dim - len(target.spec.partitions))]
             entries.insert(out_dim, axis_data.explicit_mesh_axis)
             dot = dataclasses.replace(dot, out_sharding=target.update(spec=jax.P(*entries)))
         return dot, out_dim

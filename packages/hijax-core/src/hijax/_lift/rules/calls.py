@@ -17,9 +17,10 @@ from hijax._jax.values import Tree, Type, Value
 from hijax._lift import lazy, registry, report, stacks
 from hijax._lift.lazy import Lazy
 from hijax._transforms import control, placement
-from hijax._transforms.closures import Boundary
+from hijax._transforms.scan import scan
 from hijax._transforms.shard_map import shard_map
-from hijax._types import split_join
+from hijax._transforms.through import Boundary
+from hijax._types import facts, split_join
 from hijax._types.derived import DerivedType
 from hijax._types.parts import close_tree, open_tree
 
@@ -175,9 +176,7 @@ class Enter:
 
         def attempt(agreed: Agreed) -> tuple[list[Any], list[Any]]:
             init = self._meeting(_fresh(operands[call.consts : end]), agreed)
-            return control.scan(
-                functools.partial(step, agreed), init, [*xs, *indices], **call.options
-            )
+            return scan(functools.partial(step, agreed), init, [*xs, *indices], **call.options)
 
         carry, ys = _until_types_agree(attempt)
         shifted = lambda y: y.but(order=(0, *(axis + 1 for axis in y.order)))
@@ -241,7 +240,7 @@ class Enter:
         # Before JAX 0.12 no hi value can be a result of a checkpoint, nor a cotangent.
         carry = tracing.may_be_differentiated()
         opened = open_tree(
-            operands, carry, lambda ty: not call.takes_hi or lowering.has_hi_tangent(ty)
+            operands, carry, lambda ty: not call.takes_hi or facts.of(ty).has_hi_tangent
         )
         passed: dict[int, Lazy] = {}
 

@@ -25,7 +25,7 @@ from hijax._lift.lazy import Lazy
 from hijax._lift.rules.calls import Evaluate
 from hijax._primitives.rule_helpers import Static
 from hijax._transforms import control
-from hijax._types import linearity, split_join
+from hijax._types import facts, split_join
 from hijax._types.parts import close_tree, open_tree
 
 Values = Sequence[Value]
@@ -56,11 +56,9 @@ def apply(
 
 def _is_wrapper(ty: Type) -> bool:
     floats = [aval.shape for aval in ty.lo_ty() if lowering.is_inexact(aval)]
-    if lowering.tangent_kind(ty) != "fields" or floats not in ([], [ty.shape]):
+    if facts.of(ty).tangent_kind != "fields" or floats not in ([], [ty.shape]):
         return False
-    return all(map(ty.is_batch_axis, range(ty.ndim))) and linearity.materializes_linearly(
-        lowering.unplaced(ty)
-    )
+    return all(map(ty.is_batch_axis, range(ty.ndim))) and facts.of(ty).is_linear
 
 
 def _has_array_tangent(ty: Type) -> bool:

@@ -1,5 +1,6 @@
 """Rewriting the equations that rearrange, cut, join or place a lazy array."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -174,7 +175,7 @@ def _labelled(operands: Sequence[Any], label: Any) -> Sequence[Any]:
     leaves, tree = jax.tree.flatten(opened, is_leaf=is_opened)
     parts = [x.components if is_opened(x) else None if lowering.is_hi(x) else x for x in leaves]
     labelled = [
-        type(x)(new, x.carriers, x.ty) if is_opened(x) else x if new is None else new
+        dataclasses.replace(x, components=new) if is_opened(x) else x if new is None else new
         for x, new in zip(leaves, label(parts))
     ]
     return close_tree(tree.unflatten(labelled))
