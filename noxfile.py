@@ -25,7 +25,7 @@ JAX = {"0.10": ("jax==0.10.2", 11), "0.11": ("jax==0.11.*", 12), "0.12": ("jax==
 NEXT_DEFAULTS = ["JAX_REMAT3", "JAX_CUSTOM_JVP3", "JAX_CUSTOM_VJP3"]
 CONFORMANCE = sorted(map(str, ROOT.glob("packages/*/tests/*_conformance.py")))
 TEST_TOOLS = ["pytest-xdist", "hypothesis", "optax", "flax", "equinox", "orbax-checkpoint", "nox"]
-TEST_TOOLS += ["mypy", "tokenizers>=1"]
+TEST_TOOLS += ["mypy", "tokenizers>=1", "lineax", "diffrax", "numpyro"]
 EXAMPLE_TOOLS = ["huggingface_hub", "tokenizers>=1", "optax"]
 PEERS = ["transformers", "accelerate", "compressed-tensors", "bitsandbytes"]
 PEERS += ["peft", "mlx[cpu]" if sys.platform == "linux" else "mlx", "torch==2.13.0"]
@@ -160,10 +160,11 @@ PLATFORMS["nox_sessions"](install=[*EDITABLE, *WITH_KERNELS], pytest_args=["-q",
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code, and mypy on the packages' source."""
-    session.install(*EDITABLE, "ruff", "mypy", "nox")
+    """Run ruff on all code, and check the imports and the types of the packages' source."""
+    session.install(*EDITABLE, *WITH_KERNELS, "ruff", "mypy", "import-linter", "nox")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
+    session.run("lint-imports", "--no-cache")
     session.run("mypy")
 
 

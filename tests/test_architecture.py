@@ -1,7 +1,6 @@
-"""Imports run one way, and the public names and signatures stay as they were released."""
+"""Plugins use only public names, and those and their signatures stay as they were released."""
 
 import ast
-import graphlib
 import importlib
 import inspect
 import pathlib
@@ -26,26 +25,6 @@ PUBLIC = [*MODULES, *(name for name in PLUGINS if name != "hijax_qarray_cpu")]
 # The packages that build on another's types, and whose public names they may use.
 EXTENDS = {"hijax_qarray_cpu": ["hijax_qarray"], "hijax_hub": ["hijax_qarray", "hijax_rank1"]}
 
-# Each part of core may import only those before it.
-LAYERS = [
-    "_errors",
-    "_tables",
-    "_jax",
-    "operations",
-    "_plugins",
-    "_primitives",
-    "_types",
-    "_trees",
-    "_transforms",
-    "_lift",
-    "_jit",
-    "_define",
-    "_training",
-    "_storage",
-    "_cli",
-]
-# The adapter builds the records of operations, which are plain data.
-UPWARD = {("_jax", "operations"), ("operations", "_types")}
 CORE = ROOT / "packages/hijax-core/src/hijax"
 
 
@@ -55,27 +34,6 @@ def imports(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_core_imports_run_toward_the_adapter():
-    found = set()
-    for path in CORE.rglob("*.py"):
-        own = path.relative_to(CORE).parts[0].removesuffix(".py")
-        for name in imports(path):
-            assert not name.startswith("hijax_"), f"{path} knows the plugin {name}"
-            part = name.split(".")[1] if name.startswith("hijax.") else None
-            if own in LAYERS and part in LAYERS and LAYERS.index(part) > LAYERS.index(own):
-                found.add((own, part))
-    assert found == UPWARD
-
-
-def test_core_has_no_import_cycle():
-    name = lambda path: ".".join(path.relative_to(CORE.parent).with_suffix("").parts)
-    files = {name(path).removesuffix(".__init__"): path for path in CORE.rglob("*.py")}
-    owner = lambda imported: imported if imported in files else imported.rpartition(".")[0]
-    graph = {module: set(map(owner, imports(path))) & set(files) for module, path in files.items()}
-    assert graph["hijax._types.base"]
-    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_core_imports_none_of_its_modules_inside_a_function():
