@@ -639,7 +639,7 @@ def test_what_a_primitive_does_inside_is_its_own_affair():
 def test_rows_of_a_table_are_legal_and_matrices_are_not():
     table, stack = rows(6, 5), Diagonal(normal(4, 3))
     found = agrees(lambda t: jnp.sin(t[jnp.arange(12).reshape(3, 4) % 6]) + t[2][None, None], table)
-    assert not is_hi(found) and is_hi(hijax.lift(lambda t: t[I], strict=True)(table))
+    assert not is_hi(found) and not is_hi(table[I]) and not is_hi(table[I[0]]) and is_hi(table[2])
     assert isinstance(hijax.lift(lambda s: s[I], strict=True)(stack), Diagonal)
     with pytest.raises(hijax.MaterializationError, match="`sin`"):
         hijax.lift(lambda s: jnp.sin(s[I]), strict=True)(stack)

@@ -17,7 +17,9 @@ jobs:
         defaults: [today, flags]
     env:
       # JAX's nightly builds have an index of their own. Set this repository variable to use it.
-      PIP_EXTRA_INDEX_URL: ${{ vars.JAX_NIGHTLY_INDEX }}
+      # nox installs with uv, which would otherwise take each package from the first index that has it.
+      UV_EXTRA_INDEX_URL: ${{ vars.JAX_NIGHTLY_INDEX }}
+      UV_INDEX_STRATEGY: unsafe-best-match
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -27,16 +27,18 @@ def _is_entrywise(ty: Type) -> bool:
     return isinstance(ty, DerivedType) and all(map(ty.is_batch_axis, range(ty.ndim)))
 
 
-def _as_rows(source: Lazy, rows: Value) -> Value:
-    """Rows that were looked up are what the program wants, so computing them is not reported."""
+def _as_rows(source: Lazy, rows: Value, is_lookup: bool) -> Value:
+    """Rows of a matrix are what the program wants, so computing them is not reported.
+
+    Those at indices that are computed, as an embedding's are, go on to be used as activations. They
+    become an array at once, so that the code which gets them from `table[tokens]` need not be lifted.
+    """
     if not isinstance(rows, Lazy) or not rows.type.is_implicit:
         return rows
-    # A vector whose entries are each a value has no rows: a piece of it is just a smaller vector.
-    return (
-        rows
-        if _is_entrywise(source.type) and _is_vector(source.shape)
-        else rows.noting(is_rows=True)
-    )
+    if not _is_entrywise(source.type):
+        return rows.dense() if is_lookup else rows.noting(is_rows=True)
+    # Such a value has no rows to decode: a piece of it is just a smaller value.
+    return rows if _is_vector(source.shape) else rows.noting(is_rows=True)
 
 
 @rewrite.register
@@ -45,7 +47,7 @@ def _slice(op: ops.Slice, site: Site, x: Lazy) -> Value:
         return x
     is_row = _is_vector(site.equation.out_types[0].shape)
     result = layout.sharded_as_declared(site, layout.select(site, op, x, is_rows=is_row))
-    return _as_rows(x, result) if is_row else result
+    return _as_rows(x, result, is_lookup=False) if is_row else result
 
 
 @rewrite.register
@@ -64,7 +66,8 @@ def _dynamic_slice(window: windows.DynamicSlice, site: Site, x: Value, *starts: 
             indices = jnp.clip(start, 0, x.shape[axis] - sizes[axis])
             indices += jnp.arange(sizes[axis], dtype=start.dtype)
             result = layout.select(site, ops.Take(axis), result, indices, is_rows=is_rows)
-    return _as_rows(x, result) if _is_vector(sizes) else result
+    is_lookup = any(deferred.constant(starts[axis]) is None for axis in cut)
+    return _as_rows(x, result, is_lookup) if _is_vector(sizes) else result
 
 
 @rewrite.register
@@ -105,7 +108,7 @@ def _gather(site: Site, lookup: windows.Lookup, x: Lazy, starts: Value) -> Value
         rows, place = layout.select(site, ops.Gather(cut), x, *indices, is_rows=is_rows), 0
     if rows is None:
         return None
-    rows = _as_rows(x, rows) if is_rows else rows
+    rows = _as_rows(x, rows, is_lookup=True) if is_rows else rows
     labels = [*whole[:place], *grid, *whole[place:]]
     shape = [grid[label] if label in grid else x.shape[label] for label in labels]
     result = layout.reshape(site, rows, shape)
