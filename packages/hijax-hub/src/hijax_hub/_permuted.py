@@ -51,11 +51,12 @@ class Permuted(hijax.HiArray):
         moved = hijax.apply_tangent(self.base, self._as_stored(tangent), step, **rounding)
         return Permuted(moved, self.order)
 
-    def reconciled(self, master: jax.Array) -> jax.Array:
-        """An optimizer's float copy, without whatever has gone stale in it."""
+    def reconciled(self, master: jax.Array) -> tuple[jax.Array, ...]:
+        """An optimizer's float copy without what has gone stale, and its distance from this value."""
         if not hasattr(self.base, "reconciled"):
-            return hijax.materialize(self).astype(master.dtype)
-        return Permuted(self.base.reconciled(self._as_stored(master)), self.order).materialize()
+            return self.materialize().astype(master.dtype), jnp.zeros_like(master)
+        found = self.base.reconciled(self._as_stored(master))
+        return tuple(Permuted(x, self.order).materialize() for x in found)
 
     def _as_stored(self, dense: jax.Array) -> jax.Array:
         return jnp.take_along_axis(dense, self.order[..., None, :], axis=-1)

@@ -1,0 +1,1 @@
+"""`hijax-hub run`: from a model's name to its answers."""
