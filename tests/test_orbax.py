@@ -1,4 +1,4 @@
-"""`hijax.orbax.Checkpointer`, against Orbax itself."""
+"""`hijax.orbax`, against Orbax itself."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import hijax
-from hijax.orbax import Checkpointer
+from hijax.orbax import Checkpointer, Restore, Save
 from hijax_qarray import quantize, quantize_tree
 from hijax_rank1 import lora
 from hijax_tuple import make_tup
@@ -54,6 +54,37 @@ def saved(tmp_path_factory):
 )
 def test_restoring_with_values_types_or_no_template(checkpointer, saved, like):
     same(checkpointer.restore(saved, like()), tree())
+
+
+def test_a_manager_keeps_the_types_of_each_step_and_item(tmp_path):
+    both = lambda model, notes: ocp.args.Composite(model=model, notes=notes)
+    with ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(max_to_keep=2)) as m:
+        for step, state in enumerate([{"w": weight()}, {"w": weight("int4")}, tree()]):
+            m.save(step, args=both(Save(state), ocp.args.JsonSave({"step": step})))
+    with ocp.CheckpointManager(tmp_path) as m:
+        assert list(m.all_steps()) == [1, 2]
+        same(m.restore(1).model, {"w": weight("int4")})
+        found = m.restore(2, args=both(Restore(jax.eval_shape(tree)), ocp.args.JsonRestore()))
+        same(found.model, tree())
+        assert found.notes == {"step": 2}
+        with pytest.raises(ValueError, match="at 'w' it has qint4"):
+            m.restore(1, args=ocp.args.Composite(model=Restore({"w": weight()})))
+
+
+def test_a_manager_that_is_given_the_checkpointer(tmp_path):
+    with ocp.CheckpointManager(tmp_path, checkpointers=Checkpointer()) as manager:
+        manager.save(0, {"w": weight()})
+        manager.wait_until_finished()
+        same(manager.restore(0), {"w": weight()})
+        same(manager.restore(0, {"w": jax.typeof(weight())}), {"w": weight()})
+
+
+def test_the_options_are_those_of_orbaxs_own(tmp_path):
+    options = {"async_options": ocp.AsyncOptions(timeout_secs=60), "use_ocdbt": False}
+    with Checkpointer(**options) as checkpointer:
+        checkpointer.save(tmp_path / "a", {"w": weight()})
+        same(checkpointer.restore(tmp_path / "a"), {"w": weight()})
+    assert not (tmp_path / "a" / "manifest.ocdbt").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 """Orbax checkpoints that know their hi types. Only this module imports Orbax."""
 
+import dataclasses
+import inspect
+import json
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import jax
 import orbax.checkpoint as ocp
@@ -17,7 +20,11 @@ from hijax._trees import graph as _graphs
 from hijax._trees.arrays import from_arrays
 from hijax._types.parts import Parts
 
-__all__ = ["Checkpointer"]
+if TYPE_CHECKING:
+    from etils.epath import Path
+    from orbax.checkpoint.future import Future
+
+__all__ = ["Checkpointer", "Handler", "Restore", "Save"]
 
 _T = TypeVar("_T")
 _KEY = "hijax"
@@ -25,13 +32,94 @@ _KEY = "hijax"
 _Name = tuple[str, ...]
 
 
-class Checkpointer(ocp.StandardCheckpointer):
-    """Orbax's `StandardCheckpointer`, for trees that hold hi values.
+class Handler(ocp.StandardCheckpointHandler):
+    """Orbax's `StandardCheckpointHandler`, for trees that hold hi values.
 
-    The arrays are laid out as `hijax.to_arrays` gives them, each written by the processes that
-    hold it. The types go into the checkpoint's custom metadata, under the key "hijax". A Flax NNX
-    model is laid out as its state, so what it shares is stored once, and is restored shared.
+    A `CheckpointManager` uses it for the arguments `Save` and `Restore`. The arrays are laid out as
+    `hijax.to_arrays` gives them, each written by the processes that hold it. The types go into the
+    tree's custom metadata, under the key "hijax". A Flax NNX model is laid out as its state, so what
+    it shares is stored once, and is restored shared.
     """
+
+    async def async_save(self, directory: "Path", args: "Save") -> "list[Future] | None":  # type: ignore[override]
+        stored, record = _taken_apart(args.item)
+        metadata = {**(args.custom_metadata or {}), _KEY: record}
+        own = ocp.args.StandardSave(stored, args.save_args, metadata)
+        return await super().async_save(directory, args=own)
+
+    def restore(self, directory: "Path", args: "Restore | None" = None) -> Tree:  # type: ignore[override]
+        args, saved = args or Restore(), self._saved_types(directory)
+        if (like := args.item) is None:
+            return _joined(super().restore(directory, args=args), saved or {})
+        plain = _without_objects(like)
+        target = jax.tree.map(_as_target, plain)
+        wanted = _named_leaves(target)
+        if saved is not None:
+            _check_types(saved, wanted, directory)
+        restored = super().restore(directory, args=dataclasses.replace(args, item=target))
+        if saved is None and any(isinstance(leaf, Parts) for leaf in wanted.values()):
+            warnings.warn(
+                f"{directory} records no types, so those of the template are taken on trust. Save "
+                "it again with hijax.orbax to have them checked.",
+                stacklevel=2,
+            )
+        join = lambda leaf, found: found if template.hi_type(leaf) is None else from_arrays(found)
+        result = jax.tree.map(join, plain, restored)
+        return result if plain is like else _with_objects(like, result)
+
+    def _saved_types(self, directory: "Path") -> dict[_Name, Any] | None:
+        """The type of each hi value, or None for a checkpoint that another handler wrote."""
+        record = (self.metadata(directory).custom_metadata or {}).get(_KEY)
+        # hijax-core 0.1 kept it with the checkpoint's own metadata, which a handler cannot write.
+        if record is None and (file := directory / "_CHECKPOINT_METADATA").exists():
+            record = (json.loads(file.read_text()).get("custom_metadata") or {}).get(_KEY)
+        match record:
+            case None:
+                return None
+            case {"version": 1, "values": list(records)}:
+                types = NamedTypes()
+                try:
+                    return dict(_read_record(each, types) for each in records)
+                except ValueError as error:
+                    raise ValueError(f"Cannot restore {directory}: {error}") from error
+        raise ValueError(
+            f"Cannot restore {directory}: its record of types is damaged, or comes from a newer "
+            "hijax-core than this."
+        )
+
+
+@ocp.args.register_with_handler(Handler, for_save=True)
+@dataclasses.dataclass
+class Save(ocp.args.StandardSave):
+    """As `ocp.args.StandardSave`, as in `manager.save(step, args=Save(tree))`.
+
+    Raises:
+        TypeError: No plugin names the type of a value.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # By the time that it calls a handler, Orbax has made folders, and `force` has removed one.
+        if _KEY in (self.custom_metadata or {}):
+            raise ValueError(f"The key {_KEY!r} of custom_metadata holds the types. Use another.")
+        _taken_apart(self.item)
+
+
+@ocp.args.register_with_handler(Handler, for_restore=True)
+@dataclasses.dataclass
+class Restore(ocp.args.StandardRestore):
+    """As `ocp.args.StandardRestore`, with a template as `Checkpointer.restore` takes it, or none."""
+
+
+class Checkpointer(ocp.AsyncCheckpointer):
+    """As Orbax's `StandardCheckpointer`, and with its options, for trees that hold hi values."""
+
+    def __init__(self, **options: Any) -> None:
+        own, handlers = (
+            inspect.signature(cls).parameters.keys() for cls in (ocp.AsyncCheckpointer, Handler)
+        )
+        handler = Handler(**{k: x for k, x in options.items() if k in handlers or k not in own})
+        super().__init__(handler, **{k: x for k, x in options.items() if k in own})
 
     def save(  # type: ignore[override]
         self,
@@ -48,20 +136,9 @@ class Checkpointer(ocp.StandardCheckpointer):
         Raises:
             TypeError: No plugin names the type of a value. Nothing has been written.
         """
-        if _KEY in (custom_metadata or {}):
-            raise ValueError(f"The key {_KEY!r} of custom_metadata holds the types. Use another.")
-        stored, types = jax.tree.map(_as_arrays, _without_objects(tree)), NamedTypes()
-        records = [
-            {
-                "path": list(name),
-                **encoding.hi_type(leaf.type, leaf.components, types, name),
-                "components": [[dtypes.name_of(x.dtype), list(x.shape)] for x in leaf.components],
-            }
-            for name, leaf in _named_leaves(stored).items()
-            if isinstance(leaf, Parts)
-        ]
-        metadata = {**(custom_metadata or {}), _KEY: {"version": 1, "values": records}}
-        super().save(directory, stored, custom_metadata=metadata, **options)
+        metadata = None if custom_metadata is None else dict(custom_metadata)
+        args = Save(tree, options.pop("save_args", None), metadata)
+        super().save(directory, args=args, custom_metadata=metadata, **options)
 
     @overload  # type: ignore[override]
     def restore(self, directory: str | os.PathLike[str], *, strict: bool = True) -> Tree: ...
@@ -87,40 +164,22 @@ class Checkpointer(ocp.StandardCheckpointer):
             ValueError: A type in `like` is not the saved one, or needs a plugin that is missing.
         """
         self.wait_until_finished()
-        saved = self._saved_types(directory)
-        if like is None:
-            return _joined(super().restore(directory, strict=strict), saved or {})
-        plain = _without_objects(like)
-        target = jax.tree.map(_as_target, plain)
-        wanted = _named_leaves(target)
-        if saved is not None:
-            _check_types(saved, wanted, directory)
-        restored = super().restore(directory, target, strict=strict)
-        if saved is None and any(isinstance(leaf, Parts) for leaf in wanted.values()):
-            warnings.warn(
-                f"{directory} records no types, so those of the template are taken on trust. Save "
-                "it again with hijax.orbax.Checkpointer to have them checked.",
-                stacklevel=2,
-            )
-        join = lambda leaf, found: found if template.hi_type(leaf) is None else from_arrays(found)
-        result = jax.tree.map(join, plain, restored)
-        return result if plain is like else _with_objects(like, result)
+        return super().restore(directory, args=Restore(like, strict=strict))
 
-    def _saved_types(self, directory: str | os.PathLike[str]) -> dict[_Name, Any] | None:
-        """The type of each hi value, or None for a checkpoint that another checkpointer wrote."""
-        match (self.metadata(directory).custom_metadata or {}).get(_KEY):
-            case None:
-                return None
-            case {"version": 1, "values": list(records)}:
-                types = NamedTypes()
-                try:
-                    return dict(_read_record(record, types) for record in records)
-                except ValueError as error:
-                    raise ValueError(f"Cannot restore {directory}: {error}") from error
-        raise ValueError(
-            f"Cannot restore {directory}: its record of types is damaged, or comes from a newer "
-            "hijax-core than this."
-        )
+
+def _taken_apart(tree: object) -> tuple[Tree, dict[str, object]]:
+    """The tree as plain arrays, and the record of its types."""
+    stored, types = jax.tree.map(_as_arrays, _without_objects(tree)), NamedTypes()
+    records = [
+        {
+            "path": list(name),
+            **encoding.hi_type(leaf.type, leaf.components, types, name),
+            "components": [[dtypes.name_of(x.dtype), list(x.shape)] for x in leaf.components],
+        }
+        for name, leaf in _named_leaves(stored).items()
+        if isinstance(leaf, Parts)
+    ]
+    return stored, {"version": 1, "values": records}
 
 
 def _read_record(record: object, types: NamedTypes) -> tuple[_Name, Any]:
