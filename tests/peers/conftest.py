@@ -59,7 +59,14 @@ def tiny(smol, tmp_path):
     import transformers
 
     def make(kind="llama", **changes):
-        sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
+        sizes = {
+            "pad_token_id": None,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+            "hidden_size": 256,
+            "intermediate_size": 256,
+            "num_hidden_layers": 2,
+        }
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
         rest = {"vocab_size": 49152, "tie_word_embeddings": False, "max_position_embeddings": 512}
         config = transformers.AutoConfig.for_model(kind, **sizes | heads | rest | changes)

@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import itertools
+import json
 
 import gguf
 import jax
@@ -31,9 +32,10 @@ def their_quantize(source, name, **options):
 
 
 def their_model(path):
-    return llama_cpp.Llama(
-        str(path), n_ctx=WINDOW, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False
-    )
+    # The binding has its own defaults for YaRN, and -1 asks for the file's.
+    yarn = dict.fromkeys(("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"), -1.0)
+    options = {"n_threads": 1, "n_threads_batch": 1, "logits_all": True, "verbose": False}
+    return llama_cpp.Llama(str(path), n_ctx=WINDOW, **options, **yarn)
 
 
 def their_logits(path, tokens):
@@ -48,11 +50,12 @@ def divergence(reference, other):
 
 
 def check_tensors(path):
-    """Every tensor equals the makers' decoder's, and takes at most 5% more than in the file."""
+    """Every tensor equals the makers' decoder's, and takes little more memory than in the file."""
     tree, tensors = hijax.load(path), gguf.GGUFReader(path).tensors
     for t in tensors:
         assert_array_equal(hijax.materialize(tree[t.name]), gguf.dequantize(t.data, t.tensor_type))
-        assert hijax.nbytes(tree[t.name]) <= 1.05 * t.n_bytes
+        is_small = t.tensor_type.name.startswith(("IQ1", "IQ2", "IQ3", "TQ"))
+        assert hijax.nbytes(tree[t.name]) <= (1.5 if is_small else 1.05) * t.n_bytes
     return collections.Counter(t.tensor_type.name for t in tensors)
 
 
@@ -98,6 +101,25 @@ def test_its_other_types(tiny, name):
     assert name.removesuffix("_M") in check_tensors(path)
 
 
+@pytest.mark.parametrize(
+    "name", ["IQ3_S", "IQ3_XXS", "IQ2_M", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S", "TQ1_0"]
+)
+def test_its_smallest_types_run_and_are_written_back(tiny, logits, tokens, name):
+    _, folder = tiny(num_hidden_layers=1, tie_word_embeddings=True)
+    save_gguf(floats := folder / "F32.gguf", hijax.load(folder), source=folder)
+    names = [t.name.encode() for t in gguf.GGUFReader(floats).tensors if len(t.shape) == 2]
+    ones, entry = (ctypes.c_float * 256)(*[1] * 256), llama_cpp.llama_model_imatrix_data
+    importance = (entry * (len(names) + 1))(*(entry(each, ones, 256) for each in names))
+    options = {"token_embedding_type": llama_cpp.GGML_TYPE_Q8_0, "pure": True, "nthread": 1}
+    path = their_quantize(floats, name, imatrix=importance, **options)
+    assert name.replace("IQ2_M", "IQ2_S") in check_tensors(path)
+    weights, config, _ = load_model(path)
+    theirs = their_logits(path, tokens[:16])
+    assert divergence(theirs, logits(weights, config, tokens[:16])) < 0.01
+    save_gguf(again := folder / "again.gguf", weights, source=path)
+    np.testing.assert_allclose(their_logits(again, tokens[:16]), theirs, atol=1e-4)
+
+
 def test_it_generates_from_our_int4(smol, dense, example, logits, tokens, tmp_path):
     weights, config = example.quantized(dense[0], "int4"), dense[1]
     save_gguf(path := tmp_path / "ours.gguf", weights, source=smol)
@@ -140,6 +162,12 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
 
 
 @pytest.mark.parametrize(
@@ -150,6 +178,9 @@ LLAMA3 = {
         ("mistral", {"head_dim": 32}),
         ("qwen2", {}),
         ("qwen3", {"tie_word_embeddings": True}),
+        ("qwen2", {"rope_parameters": YARN}),
+        ("llama", {"rope_parameters": YARN | {"attention_factor": 1.4}}),
+        ("smollm3", {"num_hidden_layers": 4}),
     ],
 )
 def test_each_architecture_agrees_with_transformers(tiny, logits, tokens, kind, changes):
@@ -161,3 +192,44 @@ def test_each_architecture_agrees_with_transformers(tiny, logits, tokens, kind, 
         found = logits(*load_model(source)[:2], tokens[:96])
         np.testing.assert_allclose(found, expected, atol=1e-3)
     assert divergence(expected, their_logits(path, tokens[:96])) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("mistral", {}),
+        ("ministral", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}),
+    ],
+)
+def test_a_window_is_kept_here_and_refused_for_llama_cpp(tiny, logits, tokens, kind, changes):
+    model, folder = tiny(kind, sliding_window=16, **changes)
+    with torch.no_grad():
+        expected = model(torch.tensor(tokens[None, :48])).logits[0].numpy()
+    weights, config, _ = load_model(folder)
+    np.testing.assert_allclose(logits(weights, config, tokens[:48]), expected, atol=1e-3)
+    with pytest.raises(ValueError, match="would differ after 16 tokens"):
+        save_gguf(folder / "F32.gguf", weights, source=folder)
+    shorter = {f"{'qwen2' if kind == 'qwen2' else 'llama'}.context_length": 16}
+    save_gguf(path := folder / "F32.gguf", weights, source=folder, metadata=shorter)
+    theirs = their_logits(path, tokens[:48])
+    # If llama.cpp learns of windows, the second half fails, and the refusal can go.
+    assert divergence(expected[:16], theirs[:16]) < 1e-4 < divergence(expected[16:], theirs[16:])
+
+
+@pytest.mark.parametrize("pre", ["smollm", "tekken", "llama-bpe", "qwen2"])
+def test_tokens_stops_and_the_template_reach_it(tiny, smol, text, pre):
+    _, folder = tiny(num_hidden_layers=1, tie_word_embeddings=True)
+    settings = json.loads((smol / "tokenizer_config.json").read_text()) | {"add_eos_token": True}
+    (folder / "chat_template.jinja").write_text(template := settings.pop("chat_template"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 11, 12]}')
+    options = {"source": folder, "metadata": {"tokenizer.ggml.pre": pre}}
+    save_gguf(path := folder / "F32.gguf", hijax.load(folder), **options)
+
+    model, sample = their_model(path), text[:4000] + " McDonald's 12345 ÉTÉ/\n\n x"
+    ours = tokenizers.Tokenizer.from_str(load_model(path).tokenizer).encode(sample).ids
+    assert model.tokenize(sample.encode()) == ours and ours[-1] == 2
+    vocabulary = llama_cpp.llama_model_get_vocab(model.model)
+    assert all(llama_cpp.llama_vocab_is_eog(vocabulary, stop) for stop in (2, 11, 12))
+    assert model.metadata["tokenizer.chat_template"] == template

@@ -201,19 +201,45 @@ def test_transformers_decodes_gpt_oss_alike(check, weight):
         {"target_modules": ["embed_tokens", "k_proj"]},
         {"target_modules": ["lm_head"]},
         {"target_modules": ["o_proj"], "lora_bias": True, "bias": "all"},
+        {"target_modules": ["up_proj"], "lora_bias": True},
+        {"target_modules": ["q_proj", "down_proj", "embed_tokens"], "use_dora": True},
+        {"target_modules": ["q_proj"], "init_lora_weights": "mica"},
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+        {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True},
+        {
+            "target_modules": ["q_proj"],
+            "modules_to_save": ["embed_tokens"],
+            "ensure_weight_tying": True,
+        },
+        {"target_modules": ["q_proj"], "resized": True},
+        {"target_modules": ["embed_tokens"], "resized": True},
+        {"target_modules": ["lm_head"], "resized": True},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"], "resized": True},
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"], "resized": True},
     ],
 )
 @pytest.mark.parametrize("tied", [False, True])
-def test_peft_writes(tiny, logits, tokens, tmp_path, options, tied):
-    model, folder = tiny(tie_word_embeddings=tied, attention_bias=True)
+def test_peft_writes_and_reads_it_back(tiny, logits, tokens, tmp_path, options, tied):
+    base, folder = tiny(tie_word_embeddings=tied, attention_bias=True, vocab_size=64)
+    options, tokens = dict(options), tokens[:32] % 64
+    if resized := options.pop("resized", False):
+        base.resize_token_embeddings(72, mean_resizing=False)
     settings = peft.LoraConfig(r=4, lora_alpha=16, task_type="CAUSAL_LM", **options)
-    model = peft.get_peft_model(model, settings)
+    model = peft.get_peft_model(base, settings)
     for parameter in model.parameters():
         parameter.data += parameter.requires_grad * 0.03 * torch.randn_like(parameter)
-    model.save_pretrained(tmp_path / "adapter")
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=resized or "auto")
+    expected = their_logits(model, tokens)
     weights, config, _ = load_model(folder)
-    ours = logits(load_adapters(tmp_path / "adapter", weights), config, tokens[:32])
-    assert_allclose(ours, their_logits(model, tokens[:32]), atol=1e-3)
+    adapted = load_adapters(tmp_path / "adapter", weights)
+    assert_allclose(logits(adapted, config, tokens), expected, atol=1e-3)
+
+    save_adapters(tmp_path / "again", adapted)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    if resized:
+        base.resize_token_embeddings(72, mean_resizing=False)
+    again = peft.PeftModel.from_pretrained(base, tmp_path / "again")
+    assert_allclose(their_logits(again, tokens), expected, atol=1e-3)
 
 
 def trained(tree, select, rank, scale):
@@ -222,12 +248,14 @@ def trained(tree, select, rank, scale):
     return attach_adapters(tree, jax.tree.map(noisy, adapters), scale=scale)
 
 
-def test_peft_reads(tiny, logits, tokens, tmp_path):
-    model, folder = tiny()
+@pytest.mark.parametrize("tied", [False, True])
+def test_peft_reads(tiny, logits, tokens, tmp_path, tied):
+    model, folder = tiny(tie_word_embeddings=tied)
     weights, config, _ = load_model(folder)
     weights = trained(trained(weights, "[qv]_proj", 4, 2.0), "0.mlp.up_proj|embed_tokens", 6, 0.3)
-    weights["lm_head.weight"] *= jnp.float32(1.5)
-    save_adapters(tmp_path / "adapter", weights, modules_to_save=["lm_head"])
+    whole = "model.norm" if tied else "lm_head"
+    weights[f"{whole}.weight"] *= jnp.float32(1.5)
+    save_adapters(tmp_path / "adapter", weights, modules_to_save=[whole.removeprefix("model.")])
     theirs = their_logits(peft.PeftModel.from_pretrained(model, tmp_path / "adapter"), tokens[:32])
     assert_allclose(theirs, logits(weights, config, tokens[:32]), atol=1e-3)
 
@@ -244,3 +272,39 @@ def test_peft_and_gpt2s_transposed_weights(tmp_path):
     for name, merged in model.merge_and_unload().transformer.state_dict().items():
         for tree in (ours, again):
             assert_allclose(hijax.materialize(tree[name]), merged, atol=1e-6)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_gpt2s_square_layers_beside_its_head(tmp_path, use_dora):
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=32)
+    config.tie_word_embeddings = False
+    model = transformers.GPT2LMHeadModel(config)
+    base = {name: jnp.array(x.numpy()) for name, x in model.state_dict().items()}
+    settings = peft.LoraConfig(target_modules=["attn.c_proj", "lm_head"], use_dora=use_dora)
+    model = peft.get_peft_model(model, settings)
+    for parameter in model.parameters():
+        parameter.data += parameter.requires_grad * 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(tmp_path)
+    ours = load_adapters(tmp_path, base)
+    theirs = model.base_model.model.transformer.h[0].attn.c_proj.eval()
+    name = "transformer.h.0.attn.c_proj.weight"
+    assert_allclose(hijax.materialize(ours[name]), theirs(torch.eye(16)).detach(), atol=1e-6)
+
+
+def test_an_adapter_of_a_model_that_transformers_renames(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2}
+    text = sizes | {"vocab_size": 32, "num_key_value_heads": 2, "head_dim": 8}
+    vision = sizes | {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    model.save_pretrained(tmp_path / "base")
+    settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    (model := peft.get_peft_model(model, settings)).save_pretrained(tmp_path / "adapter")
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    ours = hijax.materialize(load_adapters(tmp_path / "adapter", hijax.load(tmp_path / "base")))
+    jax.tree.map(
+        lambda a, b: assert_allclose(a, b, atol=1e-6), ours, hijax.load(tmp_path / "merged")
+    )

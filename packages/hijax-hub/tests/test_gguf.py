@@ -133,7 +133,7 @@ def test_vectors_and_stacks_of_experts(rng, path, in_pieces, shape, name):
 def test_a_tied_embedding_is_looked_up_and_multiplied_under_strict_lift(rng, path, name):
     data = random_blocks(rng, name, (4, 256))
     w, dense = hijax.load(write(path, {"w": (data, name)}))["w"], gguf.dequantize(data, Type[name])
-    model = lambda w, x: (w[np.array([2, 0])], x @ w.T)
+    model = lambda w, x: (hijax.materialize(w[np.array([2, 0])]), x @ w.T)
     run = lambda: hijax.jit(hijax.lift(model, strict=True))(w, np.eye(256, dtype="f4")[:3])
     with hijax.use_kernels(False):
         rows, columns = run()

@@ -76,10 +76,17 @@ def _from_gguf(path: pathlib.Path, contents: hijax.Contents) -> Model:
         if not isinstance(order := architectures.row_order(config, theirs), slice):
             value = _take_rows(value, np.argsort(order))
         if name in factors:
-            factor = np.asarray(tensors[factors[name]]).item()
-            value = hijax.lift(lambda w, factor=factor: w * factor, strict=True)(value)
+            value = _times(value, np.asarray(tensors[factors[name]]).item())
         weights[name] = value
     return Model(weights, values, None if tokenizer is None else json.dumps(tokenizer))
+
+
+def _times(value: Any, factor: float) -> Any:
+    if getattr(value, "format_name", None) != "nvfp4":
+        return hijax.lift(lambda w: w * factor)(value)
+    # Its one component with no axes is the factor for the whole tensor, which was read as 1.
+    scale = lambda array: array if array.ndim else array * factor
+    return hijax.from_arrays(jax.tree.map(scale, hijax.to_arrays(value)))
 
 
 def _take_rows(value: Any, rows: np.ndarray) -> Any:

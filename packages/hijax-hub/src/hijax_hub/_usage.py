@@ -6,11 +6,11 @@ A folder spreads these over six files, which have moved between versions of Tran
 import dataclasses
 import pathlib
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pydantic
 
-from hijax_hub._described import Described, Index, Section
+from hijax_hub._described import Described, Index, Section, refuse
 from hijax_hub._files import read_json, read_text
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "mask")
@@ -27,7 +27,8 @@ class Sampling(Described):
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """
+    """What a program needs, beside the tokenizer, to hold a conversation.
+
     Attributes:
         roles: The token for each of `ROLES` that the model has one for.
         stops: Every token that ends an answer, the "eos" first.
@@ -44,8 +45,8 @@ class Usage:
 
 class _Ids(Described):
     # Some configs have -1 for a token that the model lacks.
-    bos_token_id: int | None = None
-    pad_token_id: int | None = None
+    bos_token_id: Literal[-1] | Index | None = None
+    pad_token_id: Literal[-1] | Index | None = None
     eos_token_id: Index | list[Index] = pydantic.Field(default_factory=list)
 
     @property
@@ -78,13 +79,22 @@ class _TokenizerConfig(Described):
     chat_template: str | list[_Template] = pydantic.Field(default_factory=list)
 
 
-def of_folder(folder: pathlib.Path, number_of: Callable[[str], int | None]) -> Usage:
+def of_folder(
+    folder: pathlib.Path, number_of: Callable[[str], int | None], size: int = 2**31
+) -> Usage:
+    """`number_of` looks up a token, and `size` is how many the model has."""
+
     def section(name: str) -> Section:
         file = folder / name
         return Section(read_json(file) if file.is_file() else {}, str(file))
 
     model = _Ids.read(section("config.json"))
     generation = _Generation.read(section("generation_config.json"))
+    for name, ids in ("config.json", model), ("generation_config.json", generation):
+        used = {"bos": [ids.bos_token_id], "pad": [ids.pad_token_id], "eos": ids.stops}
+        for role, numbers in used.items():
+            if any((number or 0) >= size for number in numbers):
+                refuse(section(name), f"{role}_token_id", f"the model has only {size} tokens")
     names = "tokenizer_config.json", "special_tokens_map.json", "chat_template.json"
     tokenizer = _TokenizerConfig.read(*map(section, names))
 

@@ -22,7 +22,10 @@ def text(data: memoryview) -> str:
 
 def _implied(value: Any) -> np.ndarray:
     """Numbers, in the type that llama.cpp uses for most of their kind."""
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:  # Its lists are ragged.
+        return np.asarray(value, object)
     if isinstance(value, np.ndarray | np.generic) or array.dtype.kind not in "iuf":
         return array
     if array.dtype.kind == "f":
@@ -58,7 +61,7 @@ def write(writer: "gguf.GGUFWriter", values: Mapping[str, Any]) -> None:
     for key, value in values.items():
         if isinstance(value, str):
             writer.add_key_value(key, encode(value), GGUFValueType.STRING)
-        elif isinstance(value, list | tuple | np.ndarray) and not np.size(value[:1]):
+        elif (isinstance(value, list | tuple) or np.ndim(value)) and not len(value):
             continue  # The gguf package writes no empty array, and llama.cpp needs none.
         elif isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
             items = list(map(encode, value))

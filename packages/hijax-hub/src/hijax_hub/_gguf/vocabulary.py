@@ -80,11 +80,11 @@ def to_metadata(folder: pathlib.Path, size: int, given: Mapping[str, object]) ->
         is_unknown = model.byte_fallback and added.content == model.unk_token
         found[added.id] = added.content, _UNKNOWN if is_unknown else kind
     numbers = {token: n for n, (token, _) in found.items()}
-    usage = _usage.of_folder(folder, numbers.get)
+    usage = _usage.of_folder(folder, numbers.get, size)
     before, after = tokenizer.ends()
-    if (last := max(*found, *usage.roles.values(), *usage.stops, *before, *after, 0)) >= size:
+    if (last := max(*found, *before, *after, 0)) >= size:
         raise ValueError(
-            f"{file} or a config beside it has the token {last}, but vocab_size is {size}. Use the "
+            f"{file} has the token {last}, but vocab_size is {size}. Use the "
             "files that came with the weights."
         )
     tokens, kinds = zip(*(found.get(n, (f"[PAD{n}]", _UNUSED)) for n in range(size)))

@@ -27,13 +27,14 @@ class Text:
         self._encode = self._tokenizer.encode
         if self._is_compiled:
             self._encode = functools.partial(self._encode, padding=None, truncation=None)
+            added = self._tokenizer.added_tokens
         else:
             tokenizer.no_padding()
             tokenizer.no_truncation()
+            added = tokenizer.get_added_tokens_decoder()
         self.number_of: Callable[[str], int | None] = self._tokenizer.token_to_id
         self.token_of: Callable[[int], str | None] = self._tokenizer.id_to_token
-        added = self._tokenizer.get_added_tokens_decoder().values()
-        special = "|".join(re.escape(token.content) for token in added if token.special)
+        special = "|".join(re.escape(token.content) for token in added.values() if token.special)
         self._special = re.compile(special or "(?!)")
 
     def quoted(self, message: str) -> str:
