@@ -22,7 +22,7 @@ from hijax_sparse import from_coo
 from hijax_tuple import HiTup, make_tup
 
 DATA = pathlib.Path(__file__).absolute().parent / "data"
-RELEASES = ["0.1.1"]
+RELEASES = ["0.1.1", "0.2.0"]
 
 
 def examples():

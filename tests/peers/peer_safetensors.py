@@ -231,6 +231,11 @@ def test_peft_writes_and_reads_it_back(tiny, logits, tokens, tmp_path, options, 
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=resized or "auto")
     expected = their_logits(model, tokens)
     weights, config, _ = load_model(folder)
+    if resized and not tied and "q_proj" not in options["target_modules"]:
+        # PEFT has saved only the one of the two matrices that it adapted.
+        with pytest.raises(ValueError, match="resizes only one of"):
+            load_adapters(tmp_path / "adapter", weights)
+        return
     adapted = load_adapters(tmp_path / "adapter", weights)
     assert_allclose(logits(adapted, config, tokens), expected, atol=1e-3)
 

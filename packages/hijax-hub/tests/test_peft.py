@@ -278,7 +278,7 @@ def test_a_resized_embedding_is_also_the_head_that_is_tied_to_it(adapter, normal
     save_adapters(path / "again", found)
     again = load_adapters(path / "again", base)
     jax.tree.map(assert_array_equal, *hijax.materialize((again, found)))
-    with pytest.raises(ValueError, match="resizes .* and not 'lm_head.weight'"):
+    with pytest.raises(ValueError, match="resizes only one of"):
         load_adapters(path, base | {"lm_head.weight": normal(10, 8)})
 
 

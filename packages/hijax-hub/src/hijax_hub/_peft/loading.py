@@ -162,8 +162,8 @@ class _Model:
             self._put(theirs, value)
         if tied is not None:
             self._untie(tied, before[tied], originals, layers)
-        for name, value in self.tree.items():
-            if name.endswith(HEAD) and name in before and value is before[name]:
+        for name in before:
+            if name.endswith(HEAD):
                 self._check_rows(name, before)
 
     def _put(self, theirs: str, value: jax.Array) -> None:
@@ -184,14 +184,14 @@ class _Model:
         self._note(name, theirs, is_whole=True)
 
     def _check_rows(self, head: str, before: Tree) -> None:
+        """PEFT may leave out the new rows of one, which it then fills with random numbers."""
         embedding = names.tied_embedding(name for name in before if name != head)
-        if (
-            embedding
-            and before[embedding].shape == before[head].shape != self.tree[embedding].shape
-        ):
+        if embedding is None or before[embedding].shape != before[head].shape:
+            return
+        if self.tree[embedding].shape != self.tree[head].shape:
             raise ValueError(
-                f"it resizes {embedding!r} and not {head!r}. If the two are tied, leave {head!r} out "
-                "of the tree."
+                f"it resizes only one of {embedding!r} and {head!r}. If the two are tied, leave "
+                f"{head!r} out of the tree. If not, save the adapter with the other in modules_to_save."
             )
 
     def _untie(self, name: str, shared: Any, originals: Tree, layers: Mapping[str, _Layer]) -> None:
