@@ -207,6 +207,14 @@ def qlora(session: nox.Session) -> None:
 
 
 @nox.session
+def sampler(session: nox.Session) -> None:
+    """Run Tunix's own sampler on quantized weights, with `hijax.lifting()` and without."""
+    session.install("google-tunix", JAX["0.10"][0])
+    install(session)  # Afterwards, since Tunix asks for an older safetensors than it needs.
+    session.run("python", "docs/examples/sampler.py", *session.posargs)
+
+
+@nox.session
 def graph(session: nox.Session) -> None:
     """Train a graph convolution on a sparse adjacency matrix of 200,000 nodes."""
     session.install(*EDITABLE)

@@ -57,6 +57,20 @@ def dispatch(count: int) -> float:
     return found["hi"] / found["twin"]
 
 
+def lifting_call(count: int) -> tuple[float, float]:
+    """A plain `jax.jit` inside `hijax.lifting()`, and outside it, over `hijax.jit`."""
+    (hi, _), x = weights(count), jnp.ones(8)
+    ours, plain = (jit(lambda x, ws: x + 1, keep_unused=True) for jit in (hijax.jit, jax.jit))
+    calls = lambda f: lambda: [f(x, hi) for _ in range(50)]
+    contenders = {
+        "jit": calls(ours),
+        "lifting": hijax.lifting()(calls(plain)),
+        "plain": calls(plain),
+    }
+    found = interleaved(contenders, 11)
+    return found["lifting"] / found["jit"], found["plain"] / found["jit"]
+
+
 def nnx_call(count: int) -> float:
     """A call of `count` small layers through `nnx.jit`: lifted and quantized, over plain floats."""
     from flax import nnx
@@ -125,6 +139,9 @@ def run() -> str:
         ]
         for n in (2, 100)
     ]
+    for n in 1, 100:
+        measured = "{:.1f} times `hijax.jit`, and {:.1f} without `lifting`".format(*lifting_call(n))
+        rows.append([f"`jax.jit` inside `hijax.lifting()` with {n} hi arguments", measured])
     for name in "matmul_q", "x @ q":
         ratio, growth = hundred[name] / hundred["twin"], thousand[name] / hundred[name]
         rows.append([f"Tracing and lowering 100 layers of `{name}`", f"{ratio:.2f} times the twin"])

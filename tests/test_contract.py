@@ -111,6 +111,14 @@ def test_equality_is_that_of_the_arrays_in_every_mode(make):
     assert len({a, b, a}) == 2
 
 
+def test_jax_numpy_computes_with_a_value():
+    q, x = VALUES["quantized"](), normal(2, 8)
+    for f in functools.partial(jnp.einsum, "bi,ij->bj", x), jnp.tanh, lambda q: jnp.vstack([q, x]):
+        close(f(q), f(hijax.materialize(q)))
+    state = optax.adam(0.1).init({"w": q})
+    assert state[0].mu["w"].shape == q.shape
+
+
 def test_traced_code_may_close_over_a_value():
     q, x = VALUES["quantized"](), normal(2, 8)
     product = lambda x: jnp.einsum("bi,ij->bj", x, q)

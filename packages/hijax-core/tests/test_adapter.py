@@ -193,16 +193,20 @@ def test_the_callers_that_ask_for_an_array_are_recognised():
     class Probe:
         @property
         def __jax_array__(self):
-            seen.append((frames.is_array_operator(sys._getframe(1)), frames.is_in_optax_update()))
+            caller = sys._getframe(1)
+            found = frames.is_array_operator(caller), frames.is_array_constructor(caller)
+            seen.append((*found, frames.is_in_optax_update()))
             return lambda: X
 
         dtype, __add__ = np.dtype("float32"), lambda self, other: self
 
     for use, expected in [
-        (lambda p: X * p, (True, False)),
-        (lambda p: X @ p, (True, False)),
-        (jnp.asarray, (False, False)),
-        (lambda p: optax.apply_updates(p, X), (False, True)),
+        (lambda p: X * p, (True, False, False)),
+        (lambda p: X @ p, (True, False, False)),
+        (jnp.asarray, (False, True, False)),
+        (jnp.array, (False, True, False)),
+        (lambda p: jnp.einsum("i->", p), (False, False, False)),
+        (lambda p: optax.apply_updates(p, X), (False, True, True)),
     ]:
         seen = []
         use(Probe())

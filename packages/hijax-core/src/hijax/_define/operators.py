@@ -120,13 +120,14 @@ def _may_convert(ty: HiType) -> bool:
 
 
 def _jax_array(self: Value) -> Callable[[], jax.Array]:
-    if frames.is_array_operator(sys._getframe(1)):
+    if frames.is_array_operator(caller := sys._getframe(1)):
         raise AttributeError("__jax_array__")  # So `x @ value` reaches the value's own operator.
-    # Traced code may close over a value, and then `lift` or `hijax.jit` can still apply its rules.
+    # In traced code, `lift` or `hijax.jit` can still apply the type's rules to what follows.
     is_traced = tracing.is_under_staging() or scope.is_expanding()
-    if is_traced and _may_convert(values.typeof(self)):
-        return functools.partial(convert, self)
-    return functools.partial(_refuse_conversion, self)
+    is_stored = not is_traced and frames.is_array_constructor(caller)
+    if is_stored or not _may_convert(values.typeof(self)):
+        return functools.partial(_refuse_conversion, self)
+    return functools.partial(convert, self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,7 +168,7 @@ EVERY_VALUE: dict[str, Any] = {
     "block_until_ready": _block_until_ready,
     "transpose": transpose,
     "_split": refuse_jacobian,
-    # These mostly refuse. Without them NumPy would read a value row by row, or wrap it as an object,
+    # These refuse where they can. Without them NumPy would read a value row by row, or wrap it as an object,
     # and Equinox would leave it out of a checkpoint.
     "__jax_array__": property(_jax_array),
     "__array__": _refuse_conversion,

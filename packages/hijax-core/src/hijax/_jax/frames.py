@@ -12,7 +12,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from jax._src import core, stages
-from jax._src.numpy import array_methods
+from jax._src.numpy import array_constructors, array_methods
 from jax._src.state import primitives
 
 from hijax._jax import values
@@ -44,6 +44,11 @@ def is_in_optax_update() -> bool:
 def is_array_operator(frame: FrameType) -> bool:
     """Whether this is an operator of JAX's arrays, which defers to an operand that it cannot take."""
     return frame.f_globals.get("__name__") == array_methods.__name__
+
+
+def is_array_constructor(frame: FrameType) -> bool:
+    """Whether this is `jnp.asarray` or `jnp.array`, with which libraries convert what they store."""
+    return frame.f_globals.get("__name__") == array_constructors.__name__
 
 
 def is_jax(frame: FrameType | None) -> bool:

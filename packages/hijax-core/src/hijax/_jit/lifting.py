@@ -1,7 +1,7 @@
 """`lifting`: `hijax.jit` and `lift` for the calls of `jax.jit` that a library makes."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from hijax._jax import interception
 from hijax._jax.tracing import FlatFunction, Program
@@ -10,7 +10,8 @@ from hijax._jit.jitted import jit
 from hijax._lift import interpreter
 
 
-def lifting() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def lifting() -> Iterator[None]:
     """A context manager, in which a `jax.jit` function that gets a hi value uses the type's rules.
 
     It is for code whose `jax.jit` you do not own, such as a library's sampler or `predict`. Each
@@ -18,7 +19,8 @@ def lifting() -> contextlib.AbstractContextManager[None]:
     arguments, and is compiled once. The Python between the calls runs as usual. It holds for the
     current thread only.
     """
-    return interception.intercepting(_compile)
+    with interception.intercepting(_compile):
+        yield
 
 
 def _compile(
