@@ -32,11 +32,11 @@ def test_round_trips(dense, exact):
     a = sparse(dense)
     assert (a.shape, a.dtype) == (dense.shape, dense.dtype)
     assert a.capacity == np.count_nonzero(dense, axis=(-2, -1)).max()
-    assert_array_equal(a, dense)
+    assert_array_equal(hijax.materialize(a), dense)
     assert_array_equal(a.to_scipy().toarray(), dense)
     for other in a.to_scipy(), a.to_bcoo(), a.to_bcsr():
         assert jax.typeof(sparse(other)) == jax.typeof(a)
-        assert_array_equal(sparse(other), dense)
+        assert_array_equal(hijax.materialize(sparse(other)), dense)
 
 
 def test_jax_reads_what_it_is_given():
@@ -56,8 +56,8 @@ def test_jax_reads_what_it_is_given():
 )
 def test_every_layout_of_jaxs_formats(make):
     matrix = make(jnp.asarray(STACK))
-    assert_array_equal(sparse(matrix), STACK)
-    assert_array_equal(jax.jit(sparse)(matrix), STACK)
+    assert_array_equal(hijax.materialize(sparse(matrix)), STACK)
+    assert_array_equal(hijax.materialize(jax.jit(sparse)(matrix)), STACK)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -72,7 +72,7 @@ def test_duplicates_are_summed_in_any_order(seed, exact):
     shuffled = from_coo(rows[:, order], cols[order], values[:, order], (2, 6, 5))
     traced = jax.jit(from_coo, static_argnums=3)(rows, cols, values, (6, 5))
     for a in known, shuffled, traced:
-        assert_allclose(a, expected, atol=1e-14)
+        assert_allclose(hijax.materialize(a), expected, atol=1e-14)
         assert_array_equal(sparse(a).rows, known.rows)
         assert_array_equal(sparse(a).cols, known.cols)
 
@@ -86,7 +86,7 @@ def test_values_are_differentiated_through_from_coo():
 
 def test_a_stored_zero_stays_and_can_be_trained():
     a = from_coo([0, 1], [1, 0], [0.0, 2.0], (2, 2))
-    assert_array_equal(jax.grad(lambda a: a.sum())(a), [[0, 1], [1, 0]])
+    assert_array_equal(hijax.materialize(jax.grad(lambda a: a.sum())(a)), [[0, 1], [1, 0]])
     assert from_coo([], [], [], (2, 2)).capacity == 0
 
 
@@ -133,4 +133,4 @@ def test_save_and_load(tmp_path):
     hijax.save(tmp_path / "a.safetensors", tree)
     for name, a in hijax.load(tmp_path / "a.safetensors").items():
         assert isinstance(a, SparseMatrix) and jax.typeof(a) == jax.typeof(tree[name])
-        assert_array_equal(a, np.asarray(tree[name]))
+        assert_array_equal(hijax.materialize(a), tree[name].toarray())

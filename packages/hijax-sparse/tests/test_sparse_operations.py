@@ -26,8 +26,14 @@ STAY_SPARSE = {
     "plus a diagonal": lambda xp, a, b, x: a + xp.diag(x.ravel()[:N])[(None,) * (a.ndim - 2)],
     "slice": lambda xp, a, b, x: a[..., 1:5, 1::2],
     "where": lambda xp, a, b, x: xp.where(a.real > 0, b, 0) + xp.where(x.real > 0, a, b),
+    "reverse": lambda xp, a, b, x: a[..., ::-1, :] + xp.flip(b),
+    "sparse product": lambda xp, a, b, x: a @ b.mT,
+    "joins": lambda xp, a, b, x: xp.block([[a, b[..., :2]], [b.mT, x[..., :2]]]),
+    "border": lambda xp, a, b, x: xp.pad(a, [(0, 0)] * (a.ndim - 2) + [(1, 0), (2, 3)]),
 }
 GIVE_ARRAYS = {
+    "inner": lambda xp, a, b, x: xp.einsum("...ij,...ji->...", a, b),
+    "extremes": lambda xp, a, b, x: a.real.max(-1) + b.real.min(-2) + (-abs(a)).max(),
     "products": lambda xp, a, b, x: a @ x + x @ b + a.mT @ x + x @ (a + b).mT,
     "vectors": lambda xp, a, b, x: a @ x.ravel()[:N] + x.ravel()[:N] @ b,
     "einsum": lambda xp, a, b, x: xp.einsum("...ij,...ij->...", a, x),
@@ -95,7 +101,9 @@ def test_gradients_are_the_dense_ones_on_the_pattern(dtype, names, exact):
     for seed in range(10):
         values, arrays = operands(seed, dtype=dtype)
         for value, array, actual, expected in zip(values, arrays, ours(*values), dense(*arrays)):
-            assert_allclose(actual, np.where(array != 0, expected, 0), rtol=1e-9, atol=1e-11)
+            assert_allclose(
+                hijax.materialize(actual), np.where(array != 0, expected, 0), rtol=1e-9, atol=1e-11
+            )
             if isinstance(value, SparseMatrix):
                 assert_array_equal(actual.rows, value.rows)
                 assert_array_equal(actual.cols, value.cols)
@@ -109,12 +117,12 @@ def test_batch_axes(exact):
         return a.sum(0), a.sum((1, 2)), a[1] + a[0], a + a[:1], a.transpose(1, 0, 3, 2), summed
 
     for actual, expected in zip(jax.jit(strict(lambda a: f(jnp, a)))(a), f(np, dense)):
-        assert_allclose(actual, expected, atol=1e-13)
+        assert_allclose(hijax.materialize(actual), expected, atol=1e-13)
 
 
 @pytest.mark.parametrize(
     "f",
-    [jnp.exp, lambda a: a + 1, lambda a: jnp.maximum(a, 0.5), lambda a: a == 0, lambda a: a @ a],
+    [jnp.exp, lambda a: a + 1, lambda a: jnp.maximum(a, 0.5), lambda a: a == 0],
 )
 def test_what_fills_the_matrix_is_right_and_reported(f):
     dense = jnp.array([[0.0, 2.0], [-1.0, 0.0]])
@@ -126,13 +134,15 @@ def test_what_fills_the_matrix_is_right_and_reported(f):
 def test_a_traced_bound_is_not_taken_for_zero():
     a = sparse(np.array([[0.0, 2.0], [-1.0, 0.0]]))
     assert_array_equal(jax.jit(hijax.lift(jnp.maximum))(a, 0.5), [[0.5, 2], [0.5, 0.5]])
-    assert_array_equal(strict(lambda a: jnp.maximum(a, 0))(a), [[0, 2], [0, 0]])
+    assert_array_equal(hijax.materialize(strict(lambda a: jnp.maximum(a, 0))(a)), [[0, 2], [0, 0]])
 
 
 def test_what_is_not_stored_meets_no_infinity():
     a = traced_from_coo(jnp.array([0, 0]), jnp.array([1, 1]), jnp.array([1.0, 3.0]), (2, 2))
     assert_array_equal(a @ jnp.array([jnp.nan, 2.0]), [8, 0])
-    assert_array_equal(strict(lambda a: a / a.sum(1, keepdims=True))(a), [[0, 1], [0, 0]])
+    assert_array_equal(
+        hijax.materialize(strict(lambda a: a / a.sum(1, keepdims=True))(a)), [[0, 1], [0, 0]]
+    )
     assert_array_equal(jax.grad(strict(lambda a: jnp.sqrt(a).sum()))(a).values, [0.25, 0])
 
 

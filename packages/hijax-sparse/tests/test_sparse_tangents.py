@@ -1,13 +1,15 @@
 """Derivatives whose places are not those of their matrix."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import hijax
-from hijax_sparse import sparse
+from hijax_sparse import from_coo, sparse
 
 DENSE, EYE = np.float32([[0, 1, 0], [0, 0, 2], [3, 0, 0]]), np.eye(3, dtype=np.float32)
 X = np.float32([1, 10, 100])
@@ -36,8 +38,39 @@ def test_a_tangent_is_read_by_its_places(compile_):
     a = sparse(DENSE).T
     push = compile_(lambda tangent: jax.jvp(lambda a: a @ X, (a,), (tangent,))[1])
     assert_array_equal(push(sparse(DENSE.T)), DENSE.T @ X)
-    partly = np.float32([[5, 0, 7], [0, 0, 0], [0, 9, 0]])
-    assert_array_equal(push(sparse(partly)), (partly * (DENSE.T != 0)) @ X)
+    partly = from_coo([2, 0, 0], [1, 0, 2], np.float32([9, 0, 7]), (3, 3))
+    assert_array_equal(push(partly), partly.toarray() @ X)
+
+
+def test_a_tangent_outside_the_pattern_is_not_ignored():
+    push = lambda tangent: jax.jvp(lambda a: a @ X, (sparse(DENSE),), (tangent,))[1]
+    with pytest.raises(ValueError, match="does not store"):
+        push(sparse(EYE))
+    assert np.isnan(jax.jit(push)(sparse(EYE))).all()
+
+
+def test_a_step_outside_the_pattern_is_refused_and_the_advice_works():
+    a, tangent = sparse(DENSE).with_capacity(6), sparse(DENSE + EYE)
+    with pytest.raises(ValueError, match="does not store"):
+        hijax.apply_tangent(a, tangent)
+    with pytest.raises(Exception, match="does not store"):
+        jax.jit(hijax.apply_tangent)(a, tangent).block_until_ready()
+    within = a.with_values(tangent[a.rows, a.cols])
+    assert_array_equal(hijax.apply_tangent(a, within).toarray(), 2 * DENSE)
+    stack = sparse(np.stack([DENSE, EYE]))
+    assert_array_equal(hijax.vmap(hijax.apply_tangent)(stack, stack).values, 2 * stack.values)
+
+
+@pytest.mark.parametrize("dense", [DENSE, DENSE * (DENSE == 2)], ids=["three entries", "one"])
+def test_second_derivatives_in_every_order(dense):
+    a, loss = sparse(dense), lambda a: jnp.sum((a @ X) ** 2)
+    of_scale = lambda t: loss(a.with_values(t * a.values))
+    orders = itertools.product([jax.jacfwd, jax.jacrev], repeat=2)
+    found = jax.jit(lambda t: [outer(inner(of_scale))(t) for outer, inner in orders])(0.5)
+    assert_allclose(found, 2 * loss(dense), rtol=1e-6)
+    stepped = lambda a: loss(hijax.apply_tangent(a, jax.grad(loss)(a), -1e-5))
+    twin = jax.grad(lambda a: loss(a - 1e-5 * jax.grad(loss)(a) * np.sign(dense)))(dense)
+    assert_allclose(jax.jit(jax.grad(stepped))(a).toarray(), twin * np.sign(dense), rtol=1e-5)
 
 
 def test_a_cotangent_is_read_by_its_places():

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from hijax_sparse import _products
+import hijax
+from hijax_sparse import _bilinear
 from hijax_sparse._construct import summing_duplicates
+from hijax_sparse._functions import matmul
 from hijax_sparse._type import SparseMatrix
 from hijax_testing import Case
 
@@ -41,6 +43,23 @@ def _dense_sample(targets: Array, sources: Array, y: Array, x: Array) -> Array:
     return (y @ x.T).at[targets, sources].get(mode="fill", fill_value=0)
 
 
+def _single(key: Array) -> SparseMatrix:
+    """With a large diagonal, so that it is not singular."""
+    values, rows, cols = (x[0, :5] for x in hijax.unpack(_matrix(key)))
+    diagonal = jnp.arange(4, dtype=jnp.int32)
+    rows, cols = (jnp.concatenate([x, diagonal]) for x in (rows, cols))
+    values = jnp.concatenate([values / 2, 3 + jax.random.uniform(key, (4,))])
+    return summing_duplicates(values, rows, cols, 4, 4)
+
+
+def _pair(key: Array) -> tuple[SparseMatrix, ...]:
+    return tuple(map(_single, jax.random.split(key)))
+
+
+# SciPy does these on the host.
+_ON_HOST = {"export": "host_callbacks", "lowers_for_accelerators": "lowering platform"}
+_strict = functools.partial(hijax.lift, strict=True)
+
 CASES = [
     Case(
         "matmul",
@@ -51,16 +70,32 @@ CASES = [
     ),
     Case(
         "product",
-        functools.partial(_products.product, size=4),
+        functools.partial(_bilinear.product, size=4),
         _product_inputs,
         _dense_product,
-        primitive=_products.product,
+        primitive=_bilinear.product,
     ),
     Case(
         "sampled_product",
-        _products.sampled_product,
+        _bilinear.sampled_product,
         lambda key: (*_places(), *_normal(key, (4, 2), (3, 2))),
         _dense_sample,
-        primitive=_products.sampled_product,
+        primitive=_bilinear.sampled_product,
     ),
+    Case("sparse_matmul", _strict(jnp.matmul), _pair, jnp.matmul, unsupported=_ON_HOST),
+    Case(
+        "matmul_within",
+        functools.partial(matmul, capacity=16),
+        _pair,
+        jnp.matmul,
+        unsupported=_ON_HOST,
+    ),
+    Case(
+        "solve",
+        _strict(jnp.linalg.solve),
+        lambda key: (_single(key), *_normal(key, (4, 2))),
+        jnp.linalg.solve,
+        unsupported=_ON_HOST,
+    ),
+    Case("kron", _strict(jnp.kron), _pair, jnp.kron),
 ]

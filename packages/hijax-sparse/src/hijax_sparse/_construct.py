@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 import hijax
-from hijax_sparse import _search
-from hijax_sparse._type import SparseMatrix, SparseMatrixTy, each_matrix, scattered
+from hijax_sparse import _host, _search
+from hijax_sparse._bilinear import summed
+from hijax_sparse._entries import LARGEST, accumulator, each_matrix
+from hijax_sparse._type import SparseMatrix, SparseMatrixTy
 
 if TYPE_CHECKING:
     import scipy.sparse
     from jax.experimental.sparse import BCOO, BCSR
 
 Vectors = Array | np.ndarray
-_LARGEST = np.iinfo(np.int32).max
 
 
 def sparse(
@@ -44,7 +45,7 @@ def sparse(
         return _from_bcoo(matrix if isinstance(matrix, BCOO) else matrix.to_bcoo())
     if isinstance(matrix, scipy.sparse.sparray | scipy.sparse.spmatrix):
         coo = matrix.tocoo()
-        return _from_entries(coo.coords, coo.data, _checked_shape(coo.shape))
+        return _from_entries(coo.coords, coo.data, checked_shape(coo.shape))
     if isinstance(matrix, jax.core.Tracer):
         if isinstance(jax.typeof(matrix), SparseMatrixTy):
             return cast(SparseMatrix, matrix)
@@ -54,7 +55,7 @@ def sparse(
         )
     dense = np.asarray(matrix)
     _check_numbers("sparse takes an array or a sparse matrix", dense)
-    shape, indices = _checked_shape(dense.shape), np.nonzero(dense)
+    shape, indices = checked_shape(dense.shape), np.nonzero(dense)
     return _from_entries(indices, dense[indices], shape)
 
 
@@ -71,7 +72,7 @@ def from_coo(
         values: Likewise. The leading axes of the three broadcast, and are batch axes.
         shape: The number of rows and of columns, after the batch axes if you wish.
     """
-    shape = _checked_shape(shape)
+    shape = checked_shape(shape)
     given = {"rows": rows, "cols": cols, "values": values}
     arrays = {name: _as_array(x) for name, x in given.items()}
     shapes = ", ".join(f"{name} has shape {x.shape}" for name, x in arrays.items())
@@ -101,14 +102,14 @@ def _check_numbers(requirement: str, x: Vectors) -> None:
         raise TypeError(f"{requirement}, but got something of dtype {x.dtype}.")
 
 
-def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:
         raise TypeError(f"The shape must be a sequence of integers, not {shape!r}.") from None
-    if len(sizes) < 2 or not all(0 <= size <= _LARGEST for size in sizes):
+    if len(sizes) < 2 or not all(0 <= size <= LARGEST for size in sizes):
         raise ValueError(
-            f"A SparseMatrix has two or more axes, of sizes from 0 to {_LARGEST}, but the shape is "
+            f"A SparseMatrix has two or more axes, of sizes from 0 to {LARGEST}, but the shape is "
             f"{sizes}."
         )
     return sizes
@@ -119,29 +120,23 @@ def _in_range(name: str, index: Vectors, size: int) -> Vectors:
     if index.size and not jnp.issubdtype(index.dtype, jnp.integer):
         raise TypeError(f"{name} must be integers, but has dtype {index.dtype}.")
 
-    def checked(index: Vectors) -> np.ndarray:
-        index = np.asarray(index)
-        if len(wrong := np.argwhere((index < 0) | (index >= size))):
-            kind = "rows" if name == "rows" else "columns"
-            raise IndexError(
-                f"{name}{wrong[0].tolist()} is {index[tuple(wrong[0])]}, which is out of range for a "
-                f"matrix of {size} {kind}. Indices count from 0."
-            )
-        return index.astype(np.int32)
+    def refuse(index: np.ndarray) -> None:
+        wrong = np.argwhere((index < 0) | (index >= size))[0]
+        kind = "rows" if name == "rows" else "columns"
+        raise IndexError(
+            f"{name}{wrong.tolist()} is {index[tuple(wrong)]}, which is out of range for a "
+            f"matrix of {size} {kind}. Indices count from 0."
+        )
 
-    if isinstance(index, np.ndarray):
-        return checked(index)
-    narrow = index.astype(jnp.int32)
+    narrow = cast(Array, index.astype(np.int32))
     is_wrong = (narrow < 0) | (narrow >= size) | (narrow.astype(index.dtype) != index)
-    result = jax.ShapeDtypeStruct(index.shape, jnp.int32)
-    on_host = lambda: jax.pure_callback(checked, result, index, vmap_method="sequential")
-    return lax.cond(jnp.any(is_wrong), on_host, lambda: narrow)
+    return _host.checked(narrow, is_wrong, refuse, cast(Array, index))
 
 
 def _from_bcoo(matrix: "BCOO") -> SparseMatrix:
     from jax.experimental.sparse import bcoo_update_layout
 
-    shape = _checked_shape(matrix.shape)
+    shape = checked_shape(matrix.shape)
     if matrix.n_dense or matrix.n_sparse != 2:
         matrix = bcoo_update_layout(matrix, n_batch=len(shape) - 2, n_dense=0, on_inefficient=None)
     indices = _as_array(matrix.indices)
@@ -191,10 +186,12 @@ def _from_entries(
     rows[matrices, slots], cols[matrices, slots] = np.divmod(places, max(n, 1))
     sums: Vectors
     if isinstance(values, np.ndarray):
-        sums = np.zeros(room, values.dtype)
-        np.add.at(sums, (matrices, slots), values[order])
+        sums = np.zeros(room, _host.wide(accumulator(values.dtype)))
+        np.add.at(sums, (matrices, slots), values[order].astype(sums.dtype))
+        sums = sums.astype(values.dtype)
     else:
-        sums = scattered(room, (matrices, slots), values[order])
+        targets = jnp.asarray(matrices * room[1] + slots, jnp.int32)
+        sums = summed(values[order], targets, math.prod(room))
     components = (jnp.asarray(x.reshape(*batch, room[1])) for x in (sums, rows, cols))
     return hijax.pack(SparseMatrix, *components, m=m, n=n)
 
@@ -208,7 +205,7 @@ def summing_duplicates(values: Array, rows: Array, cols: Array, m: int, n: int) 
         slots = jnp.cumulative_sum(is_new, dtype=jnp.int32, include_initial=True)
         slots = jnp.where(rows < m, slots, len(rows))
         return (
-            scattered(values.shape, (slots,), values[origin]),
+            summed(values[origin], slots, len(rows)),
             jnp.full_like(rows, m).at[slots].set(rows, mode="drop"),
             jnp.full_like(cols, n).at[slots].set(cols, mode="drop"),
         )

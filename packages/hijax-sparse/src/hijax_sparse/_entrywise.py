@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,58 +9,71 @@ from jax import Array
 
 import hijax
 from hijax import operations as ops
-from hijax_sparse._type import (
-    SparseMatrix,
+from hijax_sparse._bilinear import positions, spread
+from hijax_sparse._entries import (
+    Entries,
     by_xla,
     coordinates,
-    distinct,
     each_matrix,
-    is_array,
-    is_sparse,
-    keeping,
+    joined,
+    kept,
     masked,
     scattered,
+)
+from hijax_sparse._type import (
+    SparseMatrix,
+    entries_of,
+    have_one_pattern,
+    is_array,
+    is_sparse,
+    matrix_of,
     slots_of,
     values_in,
 )
 
-Operand = Any  # A SparseMatrix or an array.
+Operand = SparseMatrix | Array
 
 
 def _sampled(x: Array, pattern: SparseMatrix) -> Array:
     """The entries, at the places of `pattern`, of an array that broadcasts to its shape."""
-    if not jnp.ndim(x):
-        return jnp.full_like(pattern.rows, x, jnp.result_type(x))
+    if jnp.size(x) == 1:
+        return jnp.full_like(pattern.rows, jnp.reshape(x, ()), jnp.result_type(x))
     if not x.size:
         return jnp.zeros_like(pattern.rows, x.dtype)
-    # Clipping takes care of padding, and of axes of size 1.
-    read = lambda x, rows, cols: x.at[coordinates(rows, cols)].get(mode="clip")
+
+    def read(x: Array, rows: Array, cols: Array) -> Array:
+        if x.shape == pattern.shape or not jnp.issubdtype(x.dtype, jnp.inexact):
+            # Clipping takes care of padding, and of axes of size 1.
+            return x.at[coordinates(rows, cols)].get(mode="clip")
+        varying = [axis for axis, size in enumerate(x.shape) if size != 1]
+        return spread(x.ravel(), positions(pattern.shape, varying, rows, cols)).reshape(rows.shape)
+
     return by_xla(read, jax.typeof(pattern.rows), jnp.asarray(x), pattern.rows, pattern.cols)
 
 
-def _broadcast(a: SparseMatrix, shape: Sequence[int]) -> SparseMatrix:
+def _broadcast(a: SparseMatrix, shape: tuple[int, ...]) -> SparseMatrix:
+    if a.shape == shape:
+        return a
     grow = lambda x: jnp.broadcast_to(x, (*shape[:-2], a.capacity))
     return SparseMatrix(grow(a.values), grow(a.rows), grow(a.cols), a.m, a.n)
 
 
-def _joined(a: SparseMatrix, b: SparseMatrix) -> SparseMatrix:
-    fields = zip((a.values, a.rows, a.cols), (b.values, b.rows, b.cols))
-    values, rows, cols = (jnp.concatenate(pair, axis=-1) for pair in fields)
-    return SparseMatrix(values, rows, cols, a.m, a.n)
-
-
 def _union(matrices: Sequence[SparseMatrix]) -> tuple[SparseMatrix, list[Array]]:
     """A pattern with the places of them all, and the values of each at those places."""
-    matrices = list(map(distinct, matrices))
-    pattern, found = matrices[0], [matrices[0].values]
-    for b in matrices[1:]:
-        room, slots = pattern.capacity, slots_of(pattern, b.rows, b.cols)
-        is_new = (slots == room) & (b.rows < b.m)
-        extra = keeping(is_new, jnp.zeros_like(b.rows, pattern.dtype), b.rows, b.cols, b.m, b.n)
-        shared = each_matrix(functools.partial(scattered, (room,)), slots)((slots,), b.values)
-        found = [jnp.concatenate([x, jnp.zeros_like(b.rows, x.dtype)], axis=-1) for x in found]
-        found.append(jnp.concatenate([shared, masked(is_new, b.values)], axis=-1))
-        pattern = _joined(pattern, extra)
+    first, m, n = matrices[0], matrices[0].m, matrices[0].n
+    if all(have_one_pattern(first, b) for b in matrices):
+        return first, [b.values for b in matrices]
+    pattern = SparseMatrix(*entries_of(first), m, n)
+    found = [pattern.values]
+    for values, rows, cols in map(entries_of, matrices[1:]):
+        room, slots = pattern.capacity, slots_of(pattern, rows, cols)
+        is_new = (slots == room) & (rows < m)
+        extra = kept(is_new, Entries(jnp.zeros_like(rows, pattern.dtype), rows, cols), m, n)
+        shared = each_matrix(functools.partial(scattered, (room,)), slots)((slots,), values)
+        found = [jnp.concatenate([x, jnp.zeros_like(rows, x.dtype)], axis=-1) for x in found]
+        found.append(jnp.concatenate([shared, masked(is_new, values)], axis=-1))
+        old = Entries(pattern.values, pattern.rows, pattern.cols)
+        pattern = SparseMatrix(*joined(old, extra), m, n)
     return pattern, found
 
 
@@ -71,12 +83,14 @@ def _intersection(
     """A pattern with the places that they share, and the values of each at those places."""
     if b is None:
         return a, [a.values]
+    if have_one_pattern(a, b):
+        return a, [a.values, b.values]
     if b.capacity < a.capacity:
         pattern, found = _intersection(b, a)
         return pattern, found[::-1]
     slots = slots_of(b, a.rows, a.cols)
-    pattern = keeping(slots < b.capacity, a.values, a.rows, a.cols, a.m, a.n)
-    return pattern, [a.values, values_in(b, slots)]
+    shared = kept(slots < b.capacity, Entries(a.values, a.rows, a.cols), a.m, a.n)
+    return SparseMatrix(*shared, a.m, a.n), [a.values, values_in(b, slots)]
 
 
 def _keeps_zero(op: Callable[..., Array], operands: Sequence[Operand]) -> bool:
@@ -113,9 +127,11 @@ def elementwise(op: ops.Elementwise, *operands: Operand) -> SparseMatrix | None:
     else:
         return None
     stored = iter(entries)
-    return _applied(
-        op, pattern, [_sampled(x, pattern) if is_array(x) else next(stored) for x in operands]
-    )
+    arguments = [_sampled(x, pattern) if is_array(x) else next(stored) for x in operands]
+    result = _applied(op, pattern, arguments)
+    if any(have_one_pattern(result, x) for x in matrices):
+        return result
+    return matrix_of(Entries(result.values, result.rows, result.cols), result.m, result.n)
 
 
 @hijax.overload(SparseMatrix, ops.Cast)
@@ -142,10 +158,16 @@ def add(op: ops.Add, left: Operand, right: Operand) -> SparseMatrix | None:
 @hijax.overload(SparseMatrix, ops.AddDiagonal)
 def add_diagonal(op: ops.AddDiagonal, a: SparseMatrix, diagonal: Array) -> SparseMatrix:
     """The stored part of the diagonal changes in place, and the rest is appended."""
-    a, diagonal = distinct(a), jnp.expand_dims(diagonal, range(a.ndim - 1))
-    is_hit = (a.rows == a.cols) & (a.rows < a.m)
-    values = a.values + masked(is_hit, _sampled(diagonal, a))
-    changed = SparseMatrix(values, a.rows, a.cols, a.m, a.n)
-    is_stored = each_matrix(functools.partial(scattered, (a.n,)), a.rows)((a.rows,), is_hit)
+    (values, rows, cols), diagonal = entries_of(a), jnp.expand_dims(diagonal, range(a.ndim - 1))
+    is_hit = (rows == cols) & (rows < a.m)
+    changed = Entries(values + masked(is_hit, _sampled(diagonal, a)), rows, cols)
+    is_stored = each_matrix(functools.partial(scattered, (a.n,)), rows)((rows,), is_hit)
     places = jnp.broadcast_to(jnp.arange(a.n, dtype=jnp.int32), is_stored.shape)
-    return _joined(changed, keeping(~is_stored, diagonal[..., 0, :], places, places, a.m, a.n))
+    rest = kept(~is_stored, Entries(diagonal[..., 0, :], places, places), a.m, a.n)
+    return matrix_of(joined(changed, rest), a.m, a.n)
+
+
+@hijax.overload(SparseMatrix, jax.nn.relu)
+def relu(a: SparseMatrix) -> SparseMatrix:
+    """On the values, it brings its own derivative at a stored zero."""
+    return SparseMatrix(jax.nn.relu(a.values), a.rows, a.cols, a.m, a.n)

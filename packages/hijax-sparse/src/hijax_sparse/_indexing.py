@@ -8,7 +8,8 @@ from jax import Array
 
 import hijax
 from hijax import operations as ops
-from hijax_sparse._type import SparseMatrix, by_xla, each_matrix, entries_at, keeping, scattered
+from hijax_sparse._entries import Entries, by_xla, each_matrix, kept, scattered
+from hijax_sparse._type import SparseMatrix, entries_at, entries_of, matrix_of
 
 
 @hijax.overload(SparseMatrix, ops.Transpose)
@@ -22,7 +23,7 @@ def transpose(op: ops.Transpose, a: SparseMatrix) -> SparseMatrix | None:
 @hijax.overload(SparseMatrix, ops.Slice)
 def slice_(op: ops.Slice, a: SparseMatrix) -> SparseMatrix:
     *batch, down, across = map(slice, op.start, op.stop, op.step)
-    values, rows, cols = (x[tuple(batch)] for x in (a.values, a.rows, a.cols))
+    values, rows, cols = (x[tuple(batch)] for x in entries_of(a))
 
     def within(index: Array, cut: slice) -> tuple[Array, Array, int]:
         position, rest = jnp.divmod(index - cut.start, cut.step)
@@ -30,7 +31,16 @@ def slice_(op: ops.Slice, a: SparseMatrix) -> SparseMatrix:
         return (position >= 0) & (position < size) & (rest == 0), position, size
 
     (in_rows, rows, m), (in_cols, cols, n) = within(rows, down), within(cols, across)
-    return keeping(in_rows & in_cols, values, rows, cols, m, n)
+    return matrix_of(kept(in_rows & in_cols, Entries(values, rows, cols), m, n), m, n)
+
+
+@hijax.overload(SparseMatrix, ops.Reverse)
+def reverse(op: ops.Reverse, a: SparseMatrix) -> SparseMatrix:
+    batch = [axis for axis in op.axes if axis < a.ndim - 2]
+    values, rows, cols = (jnp.flip(x, batch) for x in entries_of(a))
+    down = a.m - 1 - rows if a.ndim - 2 in op.axes else rows
+    across = a.n - 1 - cols if a.ndim - 1 in op.axes else cols
+    return SparseMatrix(*kept(rows < a.m, Entries(values, down, across), a.m, a.n), a.m, a.n)
 
 
 @hijax.overload(SparseMatrix, ops.Take)

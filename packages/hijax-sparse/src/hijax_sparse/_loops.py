@@ -19,6 +19,9 @@ BLOCK = 1 << 16
 WIDE = 16
 # How many of each row's entries one pass over the result gathers, at most.
 UNROLLED = 16
+# A scatter adds one term after another, so its error grows with their number. A row counts as long
+# if it has this many of a sample of one entry in STRIDE, which takes about 3,000 entries.
+STRIDE, LONG = 128, 24
 
 
 def _read(x: Array, index: Array) -> Array:
@@ -42,6 +45,50 @@ def accumulate(values: Array, targets: Array, sources: Array, x: Array, size: in
     """The `size` rows with `y[targets[e]] += values[e] * x[sources[e]]`."""
     if 0 in (size, x.size, values.size):
         return jnp.zeros_like(x, shape=(size, x.shape[1]))
+    operands = values, targets, sources, x
+    is_short = jax.export.is_symbolic_dim(values.size) or values.size < STRIDE * LONG
+    if is_short or not jnp.issubdtype(x.dtype, jnp.inexact):
+        return _in_one_pass(size, *operands)
+    if size == x.shape[1] == 1:
+        return jnp.where(targets < 1, values * _read(x[:, 0], sources), 0).sum()[None, None]
+    branches = (functools.partial(f, size) for f in (_in_two_passes, _in_one_pass))
+    return lax.cond(_has_long_row(targets, size), *branches, *operands)
+
+
+def _scrambled(count: int) -> Array:
+    """Numbers that look random, so that no period of a pattern lines up with them."""
+    mixed = jnp.arange(count, dtype=jnp.uint32) * jnp.uint32(0x9E3779B1)
+    return (((mixed ^ (mixed >> 15)) * jnp.uint32(0x9E3779B1)) >> 8).astype(jnp.int32)
+
+
+def _lengths(targets: Array, size: int) -> Array:
+    return jnp.zeros(size, targets.dtype).at[targets].add(jnp.ones_like(targets), mode="drop")
+
+
+def _has_long_row(targets: Array, size: int) -> Array:
+    count = targets.size // STRIDE
+    sample = _read(
+        targets, STRIDE * jnp.arange(count, dtype=jnp.int32) + _scrambled(count) % STRIDE
+    )
+    return _lengths(sample, size).max() >= LONG
+
+
+def _in_two_passes(size: int, values: Array, targets: Array, sources: Array, x: Array) -> Array:
+    """Deal a long row's k entries out to sqrt(k) extra rows, and then add those up."""
+    lengths = _lengths(targets, size)
+    shares = jnp.minimum(
+        jnp.sqrt(lengths.astype(jnp.float32)).astype(lengths.dtype), lengths // 256
+    )
+    extra, ends = values.size // 256, jnp.cumsum(shares, dtype=shares.dtype)
+    own = _read(shares, targets)
+    dealt = size + _read(ends, targets) - 1 - _scrambled(values.size) % jnp.maximum(own, 1)
+    targets = jnp.where(targets >= size, size + extra, jnp.where(own > 0, dealt, targets))
+    y = _by_blocks(size + extra, values, targets, sources, x)
+    owners = jnp.searchsorted(ends, jnp.arange(extra, dtype=ends.dtype), side="right")
+    return y[:size].at[owners].add(y[size:], mode="drop")
+
+
+def _in_one_pass(size: int, values: Array, targets: Array, sources: Array, x: Array) -> Array:
     operands = values, targets, sources, x
     at_once = lambda *operands: _add(jnp.zeros((size, x.shape[1]), x.dtype), *operands)
     if _fits_at_once(values.size * x.shape[1]):
@@ -76,15 +123,14 @@ def _by_rows(size: int, values: Array, targets: Array, sources: Array, x: Array)
 
     The targets must be sorted, and `x[0]` finite: a short row is filled up with zero times that.
     """
-    ones = jnp.ones_like(targets)
-    lengths = jnp.zeros(size, ones.dtype).at[targets].add(ones, mode="drop")
-    starts = jnp.cumsum(lengths, dtype=ones.dtype) - lengths
+    lengths = _lengths(targets, size)
+    starts = jnp.cumsum(lengths, dtype=targets.dtype) - lengths
     gathered = math.ceil(1.25 * values.size / size)
     passes = math.ceil(gathered / UNROLLED)
     width = math.ceil(gathered / passes)
 
     def gather(n: Array | int) -> Array:
-        slots = (n * width + jnp.arange(width)).astype(ones.dtype)[:, None]
+        slots = (n * width + jnp.arange(width)).astype(targets.dtype)[:, None]
         entries, is_entry = starts[None] + slots, slots < lengths[None]
         # Without the barrier, XLA would look these up again for each column.
         weights, rows = lax.optimization_barrier(
@@ -96,11 +142,11 @@ def _by_rows(size: int, values: Array, targets: Array, sources: Array, x: Array)
     y = lax.fori_loop(1, passes, lambda n, y: y + gather(n), gather(0))
 
     # Number the entries that are left, row after row.
-    ends = jnp.cumsum(jnp.maximum(lengths - passes * width, 0), dtype=ones.dtype)
+    ends = jnp.cumsum(jnp.maximum(lengths - passes * width, 0), dtype=targets.dtype)
     block = _block(x)
 
     def scatter(n: Array, y: Array) -> Array:
-        numbers = n * block + jnp.arange(block, dtype=ones.dtype)
+        numbers = n * block + jnp.arange(block, dtype=targets.dtype)
         rows = jnp.searchsorted(ends, numbers, side="right")
         entries = _read(starts, rows) + _read(lengths, rows) - _read(ends, rows) + numbers
         return _add(y, _read(values, entries), rows, _read(sources, entries), x)

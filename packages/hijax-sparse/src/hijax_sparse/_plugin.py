@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 import hijax
-from hijax_sparse import _products, _type
+from hijax_sparse import _bilinear, _type
 
 if TYPE_CHECKING:
     from hijax_testing import Case
@@ -16,7 +16,7 @@ def hijax_types() -> dict[str, type]:
 
 @hijax.hookimpl
 def hijax_primitives() -> list[object]:
-    return [_products.product, _products.sampled_product]
+    return [_bilinear.product, _bilinear.sampled_product]
 
 
 @hijax.hookimpl

@@ -17,6 +17,14 @@ def in_order(rows: Array, cols: Array) -> tuple[Array, Array, Array]:
     return lax.cond(is_sorted, lambda: table, lambda: tuple(lax.sort(table, num_keys=2)))
 
 
+def first_of_each(rows: Array, cols: Array) -> Array:
+    """For each place, the first position at which it occurs."""
+    rows, cols, origin = in_order(rows, cols)
+    is_new = (rows != jnp.roll(rows, 1)) | (cols != jnp.roll(cols, 1))
+    starts = lax.cummax(jnp.where(is_new, jnp.arange(len(rows), dtype=rows.dtype), 0))
+    return jnp.zeros_like(origin).at[origin].set(origin[starts])
+
+
 def find(rows: Array, cols: Array, wanted_rows: Array, wanted_cols: Array) -> Array:
     """The position of each wanted place among `rows` and `cols`, or their length if it is absent."""
     count, wanted = len(rows), (wanted_rows, wanted_cols)

@@ -1,9 +1,8 @@
 """The type, and the places of its entries."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+import operator
+from typing import TYPE_CHECKING, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +11,23 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 import hijax
-from hijax_sparse import _search
+from hijax_sparse import _host, _search
+from hijax_sparse._entries import (
+    Entries,
+    by_xla,
+    check_capacity,
+    each_matrix,
+    is_blank,
+    kept,
+    masked,
+    resized,
+    scattered,
+    without_repeats,
+)
 
 if TYPE_CHECKING:
     import scipy.sparse
     from jax.experimental.sparse import BCOO, BCSR
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class SparseMatrixTy(hijax.DerivedType):
@@ -28,6 +37,11 @@ class SparseMatrixTy(hijax.DerivedType):
     def capacity(self) -> int:
         """How many entries each matrix has room for."""
         return self.components[0].shape[-1]
+
+    @property
+    def input_axes(self) -> tuple[int]:
+        """The axis of the rows. An adapter takes those before it for batch axes."""
+        return (self.ndim - 2,)
 
     def describe(self) -> hijax.Layout:
         values, rows, cols = self.components
@@ -39,11 +53,20 @@ class SparseMatrixTy(hijax.DerivedType):
         return dataclasses.replace(super().describe(), dtype=values.dtype)
 
     def align_tangent(self, value: "SparseMatrix", tangent: "SparseMatrix") -> "SparseMatrix":
-        """The tangent's entries at the places of the value, in whatever order it stores them."""
+        """The tangent's entries at the places of the value, in whatever order it stores them.
+
+        No derivative follows an entry outside those places. If it is known it is refused. In
+        compiled code the tangent becomes NaN, since an error there would put a call to the host in
+        every gradient.
+        """
         moved = tangent.values
-        is_twin = tangent.rows is value.rows and tangent.cols is value.cols
+        is_twin = have_one_pattern(value, tangent)
         if not is_twin and self.capacity and jnp.issubdtype(self.dtype, jnp.inexact):
-            moved = _reordered(moved, tangent.rows, tangent.cols, value.rows, value.cols)
+            moved, is_lost = _reordered(
+                moved, tangent.rows, tangent.cols, value.rows, value.cols, value.m
+            )
+            if _host.are_known(is_lost) and is_lost.any():
+                _refuse_outside()
         return SparseMatrix(moved, value.rows, value.cols, value.m, value.n)
 
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
@@ -80,16 +103,48 @@ class SparseMatrix(hijax.HiArray):
     def with_values(self, values: ArrayLike) -> "SparseMatrix":
         """The matrix with other values at the same places."""
         _, rows, cols = hijax.unpack(self)
-        return hijax.pack(SparseMatrix, jnp.asarray(values), rows, cols, m=self.m, n=self.n)
+        values = jnp.asarray(values)
+        if values.shape == rows.shape:  # `pack` explains any other.
+            values = masked(rows < self.m, values)
+        return hijax.pack(SparseMatrix, values, rows, cols, m=self.m, n=self.n)
+
+    def with_capacity(self, capacity: int) -> "SparseMatrix":
+        """The same matrix with room for `capacity` entries. It is an error if it has more."""
+        capacity, entries = checked_capacity(capacity), entries_of(self)
+        if capacity == self.capacity:
+            return self
+        values, rows, cols = resized(entries, self.m, self.n, capacity)
+        if capacity < self.capacity:
+            counts = jnp.sum(entries.rows < self.m, axis=-1, dtype=jnp.int32)
+
+            def refuse(counts: np.ndarray) -> None:
+                raise ValueError(
+                    f"The matrix has {counts.max():,} entries, which do not fit in capacity={capacity}."
+                )
+
+            counts = _host.checked(counts, counts > capacity, refuse, counts)
+            is_entry = (
+                lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1) < counts[..., None]
+            )
+            values, rows, cols = kept(is_entry, Entries(values, rows, cols), self.m, self.n)
+        return hijax.pack(SparseMatrix, values, rows, cols, m=self.m, n=self.n)
 
     def apply_tangent(self, tangent: "SparseMatrix", step: ArrayLike) -> "SparseMatrix":
-        """The step of `hijax.apply_tangent`. What `tangent` has outside this pattern is ignored."""
-        change = entries_at(tangent, self.rows, self.cols)
+        """The step of `hijax.apply_tangent`. It keeps the pattern, so `tangent` must lie within it."""
+        change = tangent.values
+        if not have_one_pattern(self, tangent):
+            slots = slots_of(tangent, self.rows, self.cols)
+            if self.capacity > 1:  # A blank tangent has no places of its own, and takes these.
+                in_order = lax.broadcasted_iota(jnp.int32, slots.shape, slots.ndim - 1)
+                slots = jnp.where(is_blank(tangent.rows, tangent.cols), in_order, slots)
+            wanted = masked(tangent.rows < self.m, tangent.values)
+            is_lost = _count(values_in(tangent, slots)) < _count(wanted)
+            change = values_in(tangent, _host.checked(slots, is_lost, _refuse_outside))
         return self.with_values(hijax.apply_tangent(self.values, change, step))
 
     def to_coo(self) -> tuple[np.ndarray, ...]:
         """NumPy vectors of the entries' indices, one for each axis, and then of their values."""
-        values, rows, cols = map(np.asarray, hijax.unpack(distinct(self)))
+        values, rows, cols = map(np.asarray, entries_of(self))
         stored = np.nonzero(rows < self.m)
         return *stored[:-1], rows[stored], cols[stored], values[stored]
 
@@ -120,6 +175,56 @@ class SparseMatrix(hijax.HiArray):
         cols = masked(coo.indices[..., 0] < self.m, coo.indices[..., 1])
         return BCSR((coo.data, cols, indptr), shape=self.shape)
 
+    # The rest have the names and the meanings of SciPy's.
+
+    @property
+    def nnz(self) -> int | Array:
+        """How many entries are stored, zeros among them. In traced code it is an array."""
+        return _total(entries_of(self).rows < self.m)
+
+    def count_nonzero(self) -> int | Array:
+        """How many entries are not zero. In traced code it is an array."""
+        return _total(entries_of(self).values.astype(bool))
+
+    def nonzero(self) -> tuple[np.ndarray, ...]:
+        """NumPy vectors of the indices of the entries that are not zero, one for each axis."""
+        *indices, values = self.to_coo()
+        return tuple(index[values != 0] for index in indices)
+
+    def toarray(self) -> Array:
+        """The dense array."""
+        return hijax.materialize(self)
+
+    todense = toarray
+
+    def tocsr(self) -> "scipy.sparse.csr_array":
+        """The matrix as SciPy's."""
+        return self.to_scipy().tocsr()
+
+    def tocsc(self) -> "scipy.sparse.csc_array":
+        """The matrix as SciPy's."""
+        return self.to_scipy().tocsc()
+
+    def tocoo(self) -> "scipy.sparse.coo_array":
+        """The matrix as SciPy's."""
+        return self.to_scipy().tocoo()
+
+    def multiply(self, other: ArrayLike) -> "SparseMatrix":
+        """The product of each entry with that of `other`."""
+        return hijax.lift(operator.mul)(self, other)
+
+    def power(self, exponent: float) -> "SparseMatrix":
+        """Each entry to a power."""
+        return hijax.lift(operator.pow)(self, exponent)
+
+    def maximum(self, other: ArrayLike) -> "SparseMatrix | Array":
+        """The greater of each entry and that of `other`."""
+        return hijax.lift(jnp.maximum)(self, other)
+
+    def minimum(self, other: ArrayLike) -> "SparseMatrix | Array":
+        """The lesser of each entry and that of `other`."""
+        return hijax.lift(jnp.minimum)(self, other)
+
 
 def is_sparse(x: object) -> TypeGuard[SparseMatrix]:
     """Whether an operand of a rule is a `SparseMatrix`."""
@@ -130,63 +235,68 @@ def is_array(x: object) -> bool:
     return isinstance(jax.typeof(x), hijax.ShapedArray)
 
 
-def each_matrix(f: F, field: Array) -> F:
-    """`f`, mapped over the batch axes of the matrices that have this field."""
-    return functools.reduce(lambda f, _: jax.vmap(f), field.shape[:-1], f)
+def have_one_pattern(a: SparseMatrix, b: SparseMatrix) -> bool:
+    """Whether they are sure to, because one was made from the other or both from a third."""
+    return a.rows is b.rows and a.cols is b.cols
 
 
-def by_xla(f: Callable[..., Array], like: hijax.ShapedArray, *arrays: Array) -> Array:
-    """`f(*arrays)`, sharded as `like`. Any axis may be sharded, and XLA plans the communication."""
-    types = like, *map(jax.typeof, arrays)
-    if not any(any(ty.sharding.spec.partitions) for ty in types):
-        return f(*arrays)
-    return jax.sharding.auto_axes(f, out_sharding=like.sharding)(*arrays)
+def entries_of(a: SparseMatrix) -> Entries:
+    """The entries of a value or a tracer, with no place twice."""
+    is_open = isinstance(a, SparseMatrix)
+    entries = Entries(a.values, a.rows, a.cols) if is_open else Entries(*hijax.unpack(a))
+    is_sound = _host.are_known(entries.rows, entries.cols) and np.all(
+        np.any(np.asarray(entries.rows)[..., :2] | np.asarray(entries.cols)[..., :2], axis=-1)
+    )
+    return entries if is_sound else without_repeats(entries, a.m, a.n)
 
 
-def scattered(shape: tuple[int, ...], places: tuple[ArrayLike, ...], values: Array) -> Array:
-    """Zeros, plus `values` at those of `places` that are in range. Booleans add as in NumPy."""
-    at = jnp.zeros(shape, values.dtype).at[places]
-    return (at.max if values.dtype == bool else at.add)(values, mode="drop")
+def matrix_of(entries: Entries, m: int, n: int) -> SparseMatrix:
+    """A rule's result. It never has more slots than places, however many operations made it."""
+    if entries.rows.shape[-1] > m * n:
+        entries = resized(entries, m, n, m * n)
+    return SparseMatrix(*entries, m, n)
 
 
-def masked(keep: Array, values: Array) -> Array:
-    return jnp.where(keep, values, jnp.zeros((), values.dtype))
+def checked_capacity(capacity: int) -> int:
+    if not isinstance(capacity, int | np.integer) or capacity < 0:
+        raise ValueError(f"A capacity is a Python integer, 0 or more, but got {capacity!r}.")
+    check_capacity(capacity, "This matrix")
+    return int(capacity)
 
 
-def coordinates(rows: Array, cols: Array) -> tuple[Array, ...]:
-    """Each entry's index along each axis."""
-    batch = (lax.broadcasted_iota(jnp.int32, rows.shape, axis) for axis in range(rows.ndim - 1))
-    return *batch, rows, cols
+def _total(flags: Array) -> int | Array:
+    return int(np.count_nonzero(flags)) if _host.are_known(flags) else jnp.count_nonzero(flags)
 
 
-def keeping(keep: Array, values: Array, rows: Array, cols: Array, m: int, n: int) -> SparseMatrix:
-    """The matrix of the entries where `keep` holds. The others become padding."""
-    rows, cols = jnp.where(keep, rows, m), jnp.where(keep, cols, n)
-    return SparseMatrix(masked(keep, values), rows, cols, m, n)
+def _count(values: Array) -> Array:
+    return jnp.sum(values.astype(bool), axis=-1, keepdims=True, dtype=jnp.int32)
 
 
-def _is_blank(rows: Array, cols: Array) -> Array:
-    """For each matrix, whether it has only the place (0, 0), as a derivative has before it is aligned."""
-    return jnp.all((rows[..., :2] | cols[..., :2]) == 0, axis=-1, keepdims=True)
-
-
-def distinct(a: SparseMatrix) -> SparseMatrix:
-    """A gradient that nothing added to is blank, and so repeats its place. Make all of it padding."""
-    if a.capacity < 2:
-        return a
-    return keeping(~_is_blank(a.rows, a.cols), a.values, a.rows, a.cols, a.m, a.n)
+def _refuse_outside() -> None:
+    raise ValueError(
+        "A step or tangent of a SparseMatrix has an entry at a place that the matrix does not "
+        "store. To add the place, write `a + step * tangent`. To leave the entry out, pass "
+        "`a.with_values(tangent[a.rows, a.cols])`."
+    )
 
 
 @jax.jit
-def _reordered(values: Array, rows: Array, cols: Array, to_rows: Array, to_cols: Array) -> Array:
-    stays = _is_blank(rows, cols) | ((rows == to_rows) & (cols == to_cols))
+def _reordered(
+    values: Array, rows: Array, cols: Array, to_rows: Array, to_cols: Array, m: int
+) -> tuple[Array, Array]:
+    """The values in the slots of another pattern, and for each matrix whether any found none."""
+    # In a derivative of a derivative, the value that a tangent belongs to can be blank as well.
+    is_unplaced = is_blank(rows, cols) | is_blank(to_rows, to_cols)
+    stays = is_unplaced | ((rows == to_rows) & (cols == to_cols))
 
-    def looked_up() -> Array:
+    def looked_up() -> tuple[Array, Array]:
         find = each_matrix(_search.find_by_sorting, rows)
         slots = by_xla(find, jax.typeof(to_rows), rows, cols, to_rows, to_cols)
-        return jnp.where(stays, values, _values_at(values, slots))
+        moved = jnp.where(stays, values, _values_at(values, slots))
+        is_lost = _count(masked(to_rows < m, moved)) < _count(masked(rows < m, values))
+        return moved * jnp.where(is_lost, jnp.nan, 1).astype(moved.dtype), is_lost
 
-    return lax.cond(stays.all(), lambda: values, looked_up)
+    return lax.cond(stays.all(), lambda: (values, _count(values) < 0), looked_up)
 
 
 def slots_of(a: SparseMatrix, rows: Array, cols: Array) -> Array:
