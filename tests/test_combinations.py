@@ -175,7 +175,7 @@ def test_training_adapters_builds_nothing_dense(convert, jit):
 )
 def test_training_scanned_adapters_does_not_copy_the_base(convert):
     base = {"stack": convert(jnp.zeros((32, 512, 512)))}
-    adapters = init_adapters(jax.random.key(0), base, select="", rank=1)
+    adapters = init_adapters(jax.random.key(0), base, select="", rank=1, axis=-2)
     loss = lambda adapters, base, x: hijax.lift(mlp, strict=True)(
         attach_adapters(base, adapters), x
     ).sum()

@@ -187,7 +187,7 @@ def test_shardings_come_from_the_factors(hijax_mesh):
     x = jax.device_put(normal(2, 8), jax.P(None, "i"))
     with pytest.raises(TypeError, match="Pass `out_sharding`"):
         matmul_r1(x, a)
-    close(matmul_r1(x, a, out_sharding=jax.P()), normal(2, 8) @ np.asarray(a))
+    close(matmul_r1(x, a, out_sharding=jax.P()), normal(2, 8) @ np.asarray(hijax.materialize(a)))
 
 
 @pytest.mark.parametrize(

@@ -252,3 +252,25 @@ def test_merging_reaches_what_attaching_does(nnx, is_pytree):
     close(
         found, wide(model.layer.kernel.get_value()) + wide(factors["left"]) @ wide(factors["right"])
     )
+
+
+def test_a_plain_kernel_with_more_than_two_axes_needs_its_axis():
+    with pytest.raises(ValueError, match=r"'query'.*\(16, 2, 8\).*Pass `axis`"):
+        init_adapters(KEY, {"query": jnp.zeros((16, 2, 8))}, select="query", rank=2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "left", "right"),
+    [
+        ((16, 2, 8), 0, (16, 2), (2, 2, 8)),
+        ((2, 8, 16), (0, 1), (2, 8, 2), (2, 16)),
+        ((3, 16, 2, 8), 1, (3, 16, 2), (3, 2, 2, 8)),
+        ((3, 8, 16), -1, (3, 8, 2), (3, 2, 16)),
+    ],
+)
+def test_a_quantized_weight_knows_its_input_axes(shape, axis, left, right):
+    tree = {"w": pytest.importorskip("hijax_qarray").quantize(normal(*shape), axis=axis)}
+    for _ in "once", "on top of an adapter":
+        adapters = init_adapters(KEY, tree, select="w", rank=2)
+        assert (adapters["w"]["left"].shape, adapters["w"]["right"].shape) == (left, right)
+        tree = attach_adapters(tree, adapters)

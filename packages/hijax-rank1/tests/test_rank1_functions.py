@@ -107,12 +107,10 @@ def test_this_packages_functions_work_inside_lift():
     "f", [lambda a: a * jnp.arange(6.0), lambda a: a + 2 * jnp.eye(N), lambda a: jnp.split(a, 2)[0]]
 )
 @pytest.mark.promotes
-def test_new_results_are_arrays_unless_strict(f):
+def test_results_stay_factored(f):
     a = lr.low_rank(normal(N, 2), normal(2, N))
-    plain, kept = hijax.lift(f)(a), hijax.lift(f, strict=True)(a)
-    assert isinstance(plain, jax.Array)
+    kept = hijax.lift(f)(a)
     assert not isinstance(kept, jax.Array)
-    close(plain, f(wide(a)))
     close(kept, f(wide(a)))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -25,7 +25,7 @@ def init_adapters(
     select: str | Callable[[str, Any], bool],
     rank: int,
     dtype: DTypeLike = jnp.float32,
-    axis: Axis | Callable[[str, Any], Axis] = -2,
+    axis: Axis | Callable[[str, Any], Axis | None] | None = None,
 ) -> Adapters:
     """Factors for the chosen weights of a tree, as `{path: {"left": ..., "right": ...}}`.
 
@@ -41,7 +41,9 @@ def init_adapters(
         axis: A weight's input axes, which are adjacent, or a function of its path and itself that
             gives them. Axes before them are batch axes, such as a stack of layers, and those after
             them are outputs. For Flax, that is 0 for attention's query, key and value, (0, 1) for
-            its output, and (0, 1, 2) for a two-dimensional convolution.
+            its output, and (0, 1, 2) for a two-dimensional convolution. A matrix needs none, nor
+            does a weight whose type has `input_axes`, as a quantized one's has. For any other
+            weight, None is an error.
     """
     if not isinstance(rank, int | np.integer) or rank < 1:
         raise ValueError(f"The rank must be a positive integer, not {rank!r}.")
@@ -52,7 +54,8 @@ def init_adapters(
             raise TypeError(f"an adapter needs a floating-point matrix, not {jax.typeof(leaf)}.")
         if path in adapters:
             raise ValueError("two leaves have this path. Rename one of their keys.")
-        batch, inputs, outputs = _split(leaf.shape, axis(path, leaf) if callable(axis) else axis)
+        given = axis(path, leaf) if callable(axis) else axis
+        batch, inputs, outputs = _split(leaf.shape, _own_axes(leaf) if given is None else given)
         own_key = jax.random.fold_in(key, len(adapters))
         left = jax.random.normal(own_key, (*batch, *inputs, rank), dtype)
         right = jnp.zeros((*batch, rank, *outputs), dtype)
@@ -61,6 +64,21 @@ def init_adapters(
 
     hijax.map_selected(create, tree, select)
     return adapters
+
+
+def _own_axes(weight: jax.Array) -> Axis:
+    """Where a weight divides between the two factors, if its type or its shape leaves no doubt."""
+    if weight.ndim == 2:
+        return 0
+    inputs = sorted(getattr(jax.typeof(weight), "input_axes", None) or ())
+    if not 0 < len(inputs) < weight.ndim or inputs[-1] - inputs[0] != len(inputs) - 1:
+        raise ValueError(
+            f"the shape {weight.shape} does not say which axes are inputs. Pass `axis`: -2 for a "
+            "stack of matrices, 0 for Flax's query, key and value, (0, 1) for its attention output, "
+            "or (0, 1, 2) for its convolution. It may be a function of the path and the weight."
+        )
+    # If the inputs come last, as in Equinox, the left factor takes the outputs before them.
+    return inputs[0] - 1 if inputs[-1] == weight.ndim - 1 else inputs
 
 
 def _split(shape: tuple[int, ...], axis: Axis) -> tuple[tuple[int, ...], ...]:
@@ -95,52 +113,20 @@ def attach_adapters(
     """
     unused = set(adapters)
 
-    def select(path: str, _: object) -> bool:
-        return path in adapters or not adapters
-
     def attach(path: str, leaf: jax.Array) -> object:
-        if path not in adapters:
-            return leaf
         unused.discard(path)
         return lora(leaf, adapters[path]["left"], adapters[path]["right"], scale)
 
-    if missing := unused - _paths(tree):
+    # A shared weight that has an adapter for each use cannot stay one weight.
+    attached = hijax.map_selected(
+        attach, tree, lambda path, _: path in adapters, share_state=True, untie=True, required=False
+    )
+    if unused:
         raise ValueError(
-            f"The tree has no leaves at {sorted(missing)}. Attach adapters to a tree with the "
+            f"The tree has no leaves at {sorted(unused)}. Attach adapters to a tree with the "
             "structure that `init_adapters` was given."
         )
-    attached = hijax.map_selected(attach, tree, select, share_state=True)
-    if unused:  # A shared weight has an adapter for each use, so those cannot stay one weight.
-        return hijax.map_selected(attach, _unshared(tree, set(unused)), select, share_state=True)
     return attached
-
-
-def _paths(tree: Tree) -> set[str]:
-    """Every path that leads to an array or hi value, in a model that may hold cycles."""
-    found: set[str] = set()
-
-    def note(path: str, _: object) -> bool:
-        found.add(path)
-        return True
-
-    # The second array spares a tree without any the error for choosing nothing.
-    hijax.map_selected(lambda _, leaf: leaf, (tree, np.zeros(())), note)
-    return {path[2:] for path in found - {"1"}}
-
-
-def _text(keys: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(keys, simple=True, separator="/")
-
-
-def _unshared(tree: Tree, paths: Collection[str]) -> Tree:
-    """The tree with new nodes on the way to each of these paths, and its own nodes elsewhere."""
-
-    def is_elsewhere(keys: jax.tree_util.KeyPath, _: object) -> bool:
-        return bool(keys) and not any(f"{path}/".startswith(f"{_text(keys)}/") for path in paths)
-
-    return jax.tree.map_with_path(
-        lambda _, node: node, tree, is_leaf=is_elsewhere, is_leaf_takes_path=True
-    )
 
 
 def merge_adapters(tree: Tree, *, convert: Callable[[jax.Array, Any], Any] | None = None) -> Tree:
@@ -157,4 +143,4 @@ def merge_adapters(tree: Tree, *, convert: Callable[[jax.Array, Any], Any] | Non
         dense, base = merged(leaf)
         return dense if convert is None else convert(dense, base)
 
-    return hijax.map_selected(merge, tree, lambda *_: True) if _paths(tree) else tree
+    return hijax.map_selected(merge, tree, lambda *_: True, required=False)

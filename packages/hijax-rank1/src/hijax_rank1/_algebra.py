@@ -9,6 +9,7 @@ from jax import lax
 
 import hijax
 from hijax import operations
+from hijax_rank1._anchors import Anchors
 from hijax_rank1._parts import Parts, Shifted, Structured
 from hijax_rank1._ranges import Factors, fitted
 from hijax_rank1._tangents import tangent_take
@@ -19,9 +20,7 @@ S = typing.TypeVar("S", bound=Structured)
 
 @hijax.primitive(like=jnp.matrix_transpose, name="transpose_lr")
 def transpose(a: S) -> S:
-    parts = Parts.of(a)
-    picks = tuple((right.mT, left.mT) for left, right in parts.picks)
-    return typing.cast(S, Parts(parts.right.mT, parts.left.mT, parts.diagonal, picks).value(like=a))
+    return typing.cast(S, Parts.of(a).transposed().value(like=a))
 
 
 @hijax.primitive(like=lambda a, *, dtype: a.astype(dtype), name="cast_lr")
@@ -46,7 +45,17 @@ def scale(a: Structured, factor: jax.Array) -> Structured:
     left, right = fitted(parts.left, parts.right, a.dtype, left_scale=column)
     diagonal = None if parts.diagonal is None else parts.diagonal * factor
     picks = tuple(scaled_pick(*pick) for pick in parts.picks)
-    return Parts(left, right, diagonal, picks).value(like=a)
+    anchors = parts.anchors
+    if anchors is not None:
+        # (F A) X = F (A X), and (F A)^T (X / F) = A^T X.
+        own, transposed = anchors
+        anchors = (
+            own._replace(images=own.images * column),
+            transposed._replace(probes=transposed.probes / column)
+            if factor.ndim
+            else transposed._replace(images=transposed.images * factor),
+        )
+    return Parts(left, right, diagonal, picks, anchors).value(like=a)
 
 
 def _by_matrix(a_dot: jax.Array, _: Structured, a: Structured, factor: jax.Array) -> jax.Array:
@@ -73,7 +82,18 @@ def add(a: Structured, b: Structured) -> Structured:
         diagonal = first.diagonal + second.diagonal
     left = jnp.concatenate([first.left, second.left], axis=-1)
     right = jnp.concatenate([first.right, second.right], axis=-2)
-    return Parts(left, right, diagonal, first.picks + second.picks).value()
+    anchors = None
+    if first.anchors or second.anchors:
+        anchors = (
+            _joint_anchors(first, second),
+            _joint_anchors(first.transposed(), second.transposed()),
+        )
+    return Parts(left, right, diagonal, first.picks + second.picks, anchors).within_size().value()
+
+
+def _joint_anchors(first: Parts, second: Parts) -> Anchors:
+    probes = jnp.concatenate([x.anchors[0].probes for x in (first, second) if x.anchors], axis=-1)
+    return Anchors(probes, first.times(probes) + second.times(probes))
 
 
 def add_diagonal(a: Structured, entries: jax.Array) -> Structured:

@@ -27,6 +27,11 @@ class LoRATy(hijax.DerivedType):
         batch, split = left.ndim + right.ndim - 2 - base.ndim, left.ndim - 1
         return range(batch), range(batch, split), range(split, base.ndim)
 
+    @property
+    def input_axes(self) -> tuple[int, ...]:
+        """Those of `left`, so that a second adapter is split as the first is."""
+        return tuple(self.axis_groups[1])
+
     def describe(self) -> hijax.Layout:
         base, left, right = self.components
         if not all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in self.components):

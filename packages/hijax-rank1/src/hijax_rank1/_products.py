@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 
 import hijax
 from hijax.operations import Dot
+from hijax_rank1._anchors import anchored_product
 from hijax_rank1._bases import uncancelled
 from hijax_rank1._contract import Labels, Term, contract, labels_of
-from hijax_rank1._parts import Parts, Structured, is_structured
+from hijax_rank1._parts import Anchored, Parts, Structured, is_structured
 from hijax_rank1._ranges import balanced, fitted, is_per_device
 from hijax_rank1._tangents import tangent_product
 from hijax_rank1._types import Factored, LowRank, is_factored, require_factored
@@ -39,11 +40,14 @@ def product_p(left: Operand, right: Operand, *, dot: Dot) -> jax.Array | LowRank
     lefts = summands(left_parts, left_labels, left_rank)
     rights = summands(right_parts, right_labels, right_rank)
     if not stays_factored:
-        return _expanded(lefts, rights, out, dot, result).astype(result.dtype)
-    # A (L R) = (A L) R, or else (L R) B = L (R B). The outer factor is not part of any sum.
+        estimate = _expanded(lefts, rights, out, dot, result)
+        return _with_anchors(dot, left, right, estimate).astype(result.dtype)
+    # A (L R) = (A L) R, or (L R) B = L (R B), whichever has the lower rank.
+    # The outer factor is not part of any sum.
     *batch, rows, columns = out
     left_type, right_type = _without_sharding(result, -1), _without_sharding(result, -2)
-    if is_factored(right):
+    is_thinner = is_factored(left) and is_factored(right) and left.rank < right.rank
+    if is_factored(right) and not (is_thinner and not is_per_device()):
         ((inner_factor, outer_factor),) = rights
         new_left = _expanded(lefts, [[inner_factor]], [*batch, rows, right_rank], dot, left_type)
         new_right = _arranged(outer_factor, [*batch, right_rank, columns], right_type)
@@ -54,6 +58,24 @@ def product_p(left: Operand, right: Operand, *, dot: Dot) -> jax.Array | LowRank
             [[inner_factor]], rights, [*batch, left_rank, columns], dot, right_type
         )
     return LowRank(*fitted(new_left, new_right, result.dtype))
+
+
+def _with_anchors(dot: Dot, left: Operand, right: Operand, estimate: jax.Array) -> jax.Array:
+    """The product again, if it applies a matrix that has anchors to the columns of an array."""
+    side = int(isinstance(right, Anchored))
+    a, x = (right, left) if side else (left, right)
+    if not isinstance(a, Anchored) or is_structured(x) or jnp.iscomplexobj(estimate):
+        return estimate
+    batch, (summed, *others) = a.ndim - 2, dot.contracting[side]
+    if others or dot.batch[side] != tuple(range(batch)) or not estimate.size:
+        return estimate
+    anchors = Parts.of(a).anchors[summed == batch]  # type: ignore[index]
+    free = dot.free(1 - side, x.ndim)
+    columns = jnp.transpose(x, (*dot.batch[1 - side], *dot.contracting[1 - side], *free))
+    rough = jnp.moveaxis(estimate, -1, batch) if side else estimate
+    as_matrix = lambda y: y.reshape(*a.shape[:-1], -1)
+    found = anchored_product(anchors, as_matrix(columns), as_matrix(rough)).reshape(rough.shape)
+    return jnp.moveaxis(found, batch, -1) if side else found
 
 
 def is_matrix_product(dot: Dot, left: Operand, right: Operand) -> bool:

@@ -1,5 +1,8 @@
 """Solves and determinants of a diagonal plus a low-rank matrix."""
 
+import dataclasses
+import typing
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -7,12 +10,13 @@ from jax.typing import ArrayLike
 import hijax
 from hijax.operations import Dot
 from hijax_rank1._algebra import transpose
+from hijax_rank1._anchors import Anchors
 from hijax_rank1._linalg import diagonal_p
-from hijax_rank1._parts import Parts, Shifted, diagonal_matrix
+from hijax_rank1._parts import Anchored, Parts, Shifted, diagonal_matrix
 from hijax_rank1._products import entrywise
-from hijax_rank1._ranges import fitted, widened
+from hijax_rank1._ranges import fitted, is_per_device, widened
 from hijax_rank1._tangents import times_tangent
-from hijax_rank1._types import Factored, require_factored
+from hijax_rank1._types import Factored, is_sharded, require_factored
 from hijax_rank1._woodbury import Woodbury
 
 Square = Factored | Shifted
@@ -44,12 +48,21 @@ def _solve_transpose(cotangent: jax.Array, d: jax.Array, a: Square, b: hijax.Gra
 
 
 @hijax.primitive(name="inverse_lr")
-def inverse_p(d: jax.Array, a: Square) -> Shifted:
-    diagonal, left, right = _factorize(d, a).inverse()
-    return Shifted(diagonal.astype(a.dtype), *fitted(left, right, a.dtype))
+def inverse_p(d: jax.Array, a: Square, *, anchored: bool = False) -> Shifted | Anchored:
+    """With `anchored`, its products with the factors of `a` are accurate at any condition number."""
+    own = _factorize(d, a)
+    diagonal, left, right = own.inverse()
+    parts = Parts(*fitted(left, right, a.dtype), diagonal.astype(a.dtype)).within_size()
+    # Anchors of 16 bits would be less accurate than what they replace.
+    is_plain = not is_sharded(jax.typeof(d), jax.typeof(a)) and not is_per_device()
+    if anchored and is_plain and own.left.size and a.dtype == own.left.dtype:
+        transposed = Woodbury.of(own.diagonal, own.right.mT, own.left.mT)
+        first, second = (Anchors(x.left, x.solve_for_left()) for x in (own, transposed))
+        parts = dataclasses.replace(parts, anchors=(first, second))
+    return typing.cast(Shifted | Anchored, parts.value())
 
 
-def _inverse_tangent(m_dot: jax.Array, inverse: Shifted, *_: object) -> jax.Array:
+def _inverse_tangent(m_dot: jax.Array, inverse: Shifted, *_: object, anchored: bool) -> jax.Array:
     # d(M^-1) = -M^-1 dM M^-1.
     dense, batch = hijax.materialize(inverse), tuple(range(m_dot.ndim - 2))
     times = Dot(((m_dot.ndim - 1,), (m_dot.ndim - 2,)), (batch, batch), precision="highest")
@@ -57,7 +70,8 @@ def _inverse_tangent(m_dot: jax.Array, inverse: Shifted, *_: object) -> jax.Arra
 
 
 inverse_p.defjvps(
-    lambda d_dot, inverse, d, a: _inverse_tangent(diagonal_matrix(d_dot), inverse), _inverse_tangent
+    lambda d_dot, *rest, **params: _inverse_tangent(diagonal_matrix(d_dot), *rest, **params),
+    _inverse_tangent,
 )
 
 
@@ -72,7 +86,7 @@ slogdet_p.defjvps(
     lambda d_dot, _, d, a: (None, (d_dot * diagonal_p(inverse_p(d, a))).sum(-1)),
     lambda a_dot, _, d, a: (
         None,
-        entrywise(a)(a_dot, hijax.materialize(transpose(inverse_p(d, a)))),
+        entrywise(a)(a_dot, hijax.materialize(transpose(inverse_p(d, a, anchored=True)))),
     ),
 )
 

@@ -12,10 +12,16 @@ from jax.typing import ArrayLike
 
 import hijax
 from hijax import operations
+from hijax_rank1._stepping import stepped
 
 
 class MatrixTy(hijax.DerivedType):
     """What the types with dense tangents share, which includes their rules for `lift`."""
+
+    @property
+    def input_axes(self) -> tuple[int]:
+        """The axis of the rows. An adapter takes those before it for batch axes."""
+        return (self.ndim - 2,)
 
 
 class Rank1Ty(MatrixTy):
@@ -73,6 +79,11 @@ class Rank1(hijax.HiArray):
     def materialize(self) -> jax.Array:
         return self.col[..., :, None] * self.row[..., None, :]
 
+    def apply_tangent(self, tangent: jax.Array, step: ArrayLike) -> "Rank1":
+        """The step of `hijax.apply_tangent`: the matrix of rank 1 that is near `self + step * tangent`."""
+        left, right = stepped(*as_matrices(self), tangent, step)
+        return Rank1(left[..., 0], right[..., 0, :])
+
 
 @hijax.hitype("... m n", name="lr", type=LowRankTy)
 class LowRank(hijax.HiArray):
@@ -88,6 +99,10 @@ class LowRank(hijax.HiArray):
 
     def materialize(self) -> jax.Array:
         return matrix_product(self)(self.left, self.right)
+
+    def apply_tangent(self, tangent: jax.Array, step: ArrayLike) -> "LowRank":
+        """The step of `hijax.apply_tangent`: a matrix of this rank that is near `self + step * tangent`."""
+        return LowRank(*stepped(self.left, self.right, tangent, step))
 
 
 Factored: TypeAlias = Rank1 | LowRank

@@ -99,6 +99,16 @@ class Woodbury:
         )
 
     @jax.jit
+    def solve_for_left(self) -> jax.Array:
+        """`M^-1 L`. With `z = y - I` it solves the core for `[0, -I]`, so no large terms cancel."""
+        pivots, rank = self.chosen.shape[-2], self.left.shape[-1]
+        # The right side is written with its rows already in the order of the factorization.
+        b = -jax.nn.one_hot(self.order - pivots, rank, dtype=self.lu.dtype)
+        x_p, z = jnp.split(self._substitute(b), [pivots], -2)
+        x_p *= self.column_scales
+        return _spread(x_p, self.chosen) - self._weigh(exact_matmul(self.left, z))
+
+    @jax.jit
     def slogdet(self) -> tuple[jax.Array, jax.Array]:
         eye = diagonal_matrix(jnp.ones_like(self.lu.sum(-1)))
         terms = jnp.where(eye > 0, self.lu, 0).sum(-1), jnp.where(self.is_pivot, 1, self.diagonal)
@@ -120,7 +130,9 @@ class Woodbury:
 
     def _lu_solve(self, b: jax.Array) -> jax.Array:
         # jnp.linalg.solve drops a batch axis of size 1, and with it that axis's sharding.
-        b = jnp.take_along_axis(b, self.order[..., None], -2)
+        return self._substitute(jnp.take_along_axis(b, self.order[..., None], -2))
+
+    def _substitute(self, b: jax.Array) -> jax.Array:
         b = lax.linalg.triangular_solve(self.lu, b, left_side=True, lower=True, unit_diagonal=True)
         return lax.linalg.triangular_solve(self.lu, b, left_side=True)
 
