@@ -30,6 +30,7 @@ EXAMPLE_TOOLS = ["huggingface_hub", "tokenizers>=1", "optax"]
 PEERS = ["transformers", "accelerate", "compressed-tensors", "bitsandbytes"]
 PEERS += ["peft", "mlx[cpu]" if sys.platform == "linux" else "mlx", "torch==2.13.0"]
 BENCH_JAX = "jax!=0.12.2"  # Flax, which Qwix imports, fails on that one.
+COMPILER = "0.12.1"  # The JAX whose GPU compiler the forms of products were chosen with.
 FIRST_RELEASE = "7828853"
 
 
@@ -155,7 +156,51 @@ def programs(session: nox.Session) -> None:
 
 # These are the sessions that downstream noxfiles get, loaded before anything is installed.
 PLATFORMS = runpy.run_path(f"{source('hijax-testing')}/src/hijax_testing/_nox.py")
-PLATFORMS["nox_sessions"](install=[*EDITABLE, *WITH_KERNELS], pytest_args=["-q", *CONFORMANCE])
+if PLATFORMS["_EXTRAS"]["gpu"]():
+    # Most of the time goes on compiling, so several processes share the GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    suites = [source("hijax-qarray-gpu"), *(path for path in CONFORMANCE if KERNELS not in path)]
+    PLATFORMS["nox_sessions"](
+        install=[*EDITABLE, "pytest-xdist"], pytest_args=["-q", "-n", "auto", *suites]
+    )
+else:
+    PLATFORMS["nox_sessions"](install=[*EDITABLE, *WITH_KERNELS], pytest_args=["-q", *CONFORMANCE])
+
+
+@nox.session(name="compile", python=find_python(12))
+def compile_for_gpus(session: nox.Session) -> None:
+    """Compile quantized products for three GPUs, on Linux with none, and test the GPU kernel."""
+    session.install(*EDITABLE, f"jax=={COMPILER}", "pytest-xdist")
+    # The plugin's other dependencies are gigabytes of libraries that only a device needs.
+    plugin = [f"jax-cuda13-{part}=={COMPILER}" for part in ("pjrt", "plugin")]
+    session.install("--no-deps", *plugin, "nvidia-cuda-nvcc", "nvidia-nvvm")
+    session.env["JAX_PLATFORMS"] = "cpu"
+    shared = ["-q", "-n", "auto", "--dist", "worksteal"]
+    session.run("pytest", *shared, source("hijax-qarray-gpu"))
+    # The root's conftest.py is left out, since it turns XLA's optimizations off.
+    options = ["tests/compile", "-o", "python_files=compile_*.py", "--confcutdir", "tests/compile"]
+    for chip in "A100", "H100", "B200":
+        session.run("pytest", *options, *shared, f"--chip={chip}", *session.posargs)
+
+
+@nox.session(name="bench-gpu", python=find_python(12))
+def bench_gpu(session: nox.Session) -> None:
+    """Measure each format's products on an accelerator. With --no-venv it needs no network."""
+    if session.venv_backend != "none":
+        accelerator = filter(None, (PLATFORMS["_EXTRAS"][name]() for name in ("gpu", "tpu")))
+        session.install(*EDITABLE, BENCH_JAX, "qwix", *accelerator)
+    session.run("python", "benchmarks/accelerator.py", *session.posargs)
+
+
+@nox.session(venv_backend="virtualenv", python=find_python(12))
+def wheelhouse(session: nox.Session) -> None:
+    """Put the wheels that `gpu` and `bench-gpu` need in build/, for a machine that has only JAX."""
+    shutil.rmtree(folder := ROOT / "build" / "wheelhouse", ignore_errors=True)
+    wanted = [*map(source, PURE), "nox", "pytest-xdist"]
+    session.run("python", "-m", "pip", "wheel", "-q", "--wheel-dir", str(folder), *wanted)
+    for name in "jax", "jaxlib", "numpy", "scipy", "ml_dtypes", "opt_einsum":
+        for wheel in folder.glob(f"{name}-*.whl"):
+            wheel.unlink()
 
 
 @nox.session

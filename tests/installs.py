@@ -34,6 +34,7 @@ WAYS = {
         ["--only-binary", ":all:", *from_wheels("hijax-qarray[cpu]")],
         [".", "packages/hijax-qarray-cpu"],
     ),
+    "qarray-gpu": (from_wheels("hijax-qarray[gpu]"), ["packages/hijax-qarray-gpu"]),
     "hub": (from_wheels("hijax-hub"), ["packages/hijax-hub"]),
     "rank1": (from_wheels("hijax-rank1"), ["packages/hijax-rank1"]),
     "sparse": (from_wheels("hijax-sparse"), ["packages/hijax-sparse"]),

@@ -23,7 +23,11 @@ MODULES = [
 ]
 PUBLIC = [*MODULES, *(name for name in PLUGINS if name != "hijax_qarray_cpu")]
 # The packages that build on another's types, and whose public names they may use.
-EXTENDS = {"hijax_qarray_cpu": ["hijax_qarray"], "hijax_hub": ["hijax_qarray", "hijax_rank1"]}
+EXTENDS = {
+    "hijax_qarray_gpu": ["hijax_qarray"],
+    "hijax_qarray_cpu": ["hijax_qarray"],
+    "hijax_hub": ["hijax_qarray", "hijax_rank1"],
+}
 
 CORE = ROOT / "packages/hijax-core/src/hijax"
 

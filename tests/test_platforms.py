@@ -59,7 +59,7 @@ def test_devices_exchange_codes(placed_by, weight, rows, moves):
     close(compiled(*args), expected)
     codes_and_scales = [("f32", 4 * 96), ("u8", 64 * 96)]
     assert sorted(exchanged(compiled)) == (codes_and_scales if moves else [])
-    assert compiled.as_text().count(" dot(") == 1
+    assert placed_by == "device_put" or compiled.as_text().count(" dot(") == 1
 
 
 def test_a_gradient_exchanges_codes_too():

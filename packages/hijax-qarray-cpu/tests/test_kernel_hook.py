@@ -73,15 +73,13 @@ def test_narrow_and_negative_scales_do(format, scale_dtype, monkeypatch):
     q = quantize(w, format, axis=0, calibration="signed", **options)
     assert (q.scale < 0).any() and uses_kernel(jnp.matmul, x, q)
     for left in x[:2], quantize(x[:2], **options):
-        wanted = np.float64(left) @ np.float64(q)
+        wanted = np.float64(hijax.materialize(left)) @ np.float64(hijax.materialize(q))
         np.testing.assert_allclose(matmul_q(left, q), wanted, atol=2e-5)
 
 
-def test_per_shard_on_an_explicit_mesh_and_never_on_an_automatic_one(hijax_auto_mesh):
+def test_per_shard_on_either_kind_of_mesh(hijax_auto_mesh):
     x, q, spec = jnp.ones((2, 64)), weight(64, 256, axis=0), jax.P(None, "i")
-    assert not uses_kernel(
-        jnp.matmul, x, hijax.device_put(q, jax.NamedSharding(hijax_auto_mesh, spec))
-    )
+    assert uses_kernel(jnp.matmul, x, hijax.device_put(q, jax.NamedSharding(hijax_auto_mesh, spec)))
     with jax.set_mesh(jax.make_mesh((2,), ("i",))):
         assert not why_missed(matmul_q, x, hijax.device_put(q, spec))
         small = weight(64, 256, axis=0, group_size=2)

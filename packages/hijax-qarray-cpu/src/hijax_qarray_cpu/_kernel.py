@@ -103,7 +103,7 @@ def for_ragged(ragged: RaggedDot, types: Sequence[Type], result: hijax.ShapedArr
 
 def _check(x: Type, q: Type, result: Type, *others: Type) -> None:
     if any(map(_is_distributed, (x, q, result, *others))):
-        raise Declined("it is sharded; only on an explicit mesh is each shard's product offered")
+        raise Declined("it is sharded, and the kernels are offered only a shard's product")
     if not result.size or not x.size:
         raise Declined("it is empty")
     if unknown := {x.dtype, q.dtype, result.dtype} - _DTYPES:
@@ -118,7 +118,7 @@ def _check_speed(m: int, layout: Layout, rounds: bool) -> None:
 
 
 def _is_distributed(ty: Type) -> bool:
-    """A sharded product comes back once for each shard. Under an Auto mesh it never could."""
+    """hijax-qarray offers such a product again, for one shard."""
     meshes = ty.sharding.mesh, jax.sharding.get_abstract_mesh()
     automatic = any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
     return automatic or any(ty.sharding.spec.partitions)

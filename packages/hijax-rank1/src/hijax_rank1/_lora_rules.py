@@ -32,7 +32,8 @@ def _is_array(x: object) -> bool:
 
 
 def _balanced(w: LoRA) -> Factors:
-    return balanced(w.left, w.right, batch=len(_groups(w)[0]))
+    # On a GPU the search takes more launches than the product, and guards only against sums near 1e38.
+    return balanced(w.left, w.right, batch=len(_groups(w)[0]), only_on_cpu=True)
 
 
 def _summed(op: Any, operands: tuple[Any, ...], update: jax.Array) -> jax.Array:

@@ -105,8 +105,10 @@ def _evening_shift(left: _Span, right: _Span) -> jax.Array:
     return jnp.where(left.is_zero | right.is_zero, difference, difference // 2)
 
 
-@functools.partial(jax.jit, static_argnames="batch")
-def balanced(left: jax.Array, right: jax.Array, batch: int | None = None) -> Factors:
+@functools.partial(jax.jit, static_argnames=("batch", "only_on_cpu"))
+def balanced(
+    left: jax.Array, right: jax.Array, batch: int | None = None, only_on_cpu: bool = False
+) -> Factors:
     """Factors of about one size, in the working dtype, with no entry lost to underflow.
 
     The size of `x @ left` then lies between those of `x` and of `x @ left @ right`.
@@ -118,6 +120,8 @@ def balanced(left: jax.Array, right: jax.Array, batch: int | None = None) -> Fac
     shift = jnp.clip(
         _evening_shift(left_span, right_span), least - right_span.low, left_span.low - least
     )
+    if only_on_cpu:
+        shift = lax.platform_dependent(shift, cpu=lambda shift: shift, default=jnp.zeros_like)
     return (
         left * jnp.expand_dims(power_of_two(-shift, dtype), rows),
         right * jnp.expand_dims(power_of_two(shift, dtype), columns),

@@ -6,14 +6,24 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from hijax_testing._case import Case
     from hijax_testing._collection import parametrize_with_checks
+    from hijax_testing._compiling import (
+        Compiled,
+        check_fused_on_gpu,
+        compile_for_gpu,
+        described_gpu,
+    )
     from hijax_testing._nox import nox_sessions
     from hijax_testing._runner import ConformanceError, check, check_names
 
 __all__ = [
     "Case",
+    "Compiled",
     "ConformanceError",
     "check",
+    "check_fused_on_gpu",
     "check_names",
+    "compile_for_gpu",
+    "described_gpu",
     "nox_sessions",
     "parametrize_with_checks",
 ]
@@ -24,6 +34,9 @@ _MODULES = {
     "ConformanceError": "_runner",
     "check": "_runner",
     "check_names": "_runner",
+    **dict.fromkeys(
+        ["Compiled", "check_fused_on_gpu", "compile_for_gpu", "described_gpu"], "_compiling"
+    ),
     "nox_sessions": "_nox",
     "parametrize_with_checks": "_collection",
 }

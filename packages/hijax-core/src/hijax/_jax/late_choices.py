@@ -1,7 +1,7 @@
 """Choices that wait until JAX lowers a program, and so know what it is lowered for."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -46,6 +46,13 @@ def choose(
     program = tracing.trace(usual, list(map(core.typeof, arrays)), lower=True)
     params = {"other": other, "when": when, "consts": len(program.consts)}
     return choice_p.bind(*program.consts, *arrays, usual=program.opened(), **params)
+
+
+def chooses_on(platform: str, when: Callable[[Purpose], bool], params: Mapping[str, Any]) -> bool:
+    """Whether these are the params of a `platform_dependent` that makes this choice there."""
+    branches = zip(params.get("branches_platforms") or (), params.get("branches", ()))
+    own = (branch.jaxpr.eqns for names, branch in branches if platform in (names or ()))
+    return any(equation.params.get("when") is when for equation in itertools.chain(*own))
 
 
 def has_auto_axes(avals: Sequence[Type]) -> bool:

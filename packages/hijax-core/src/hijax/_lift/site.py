@@ -10,10 +10,10 @@ import jax.numpy as jnp
 
 from hijax import operations
 from hijax._errors import MaterializationError
-from hijax._jax import lowering, records, values
+from hijax._jax import lowering, records, tracing, values
 from hijax._jax.equations import Equation
 from hijax._jax.values import Tree, Type, Value
-from hijax._lift import deferred, lazy, registry, report, stacks
+from hijax._lift import deferred, lazy, misses, registry, report, stacks
 from hijax._lift.lazy import Lazy, Origin
 from hijax._types import materialize
 from hijax.operations import Operation
@@ -68,6 +68,7 @@ class Site:
         plain = [x.value if isinstance(x, Lazy) else x for x in settled]
         if not lazies:
             return operation(*plain)
+        earlier = len(report.settings().steps or ())
         with self._watching(lazies):
             answer = registry.apply(operation, plain)
         if answer is None:
@@ -78,6 +79,9 @@ class Site:
         if is_copy and first.type.is_implicit and not all(x.origin.is_rows for x in lazies):
             reason = f"{answer.rule} gave an array"
             report.materialized(self.equation, first.type, first.origin.path, reason, answer.rule)
+        elif reason := _why_dense(operation, plain, earlier):
+            weight = max(lazies, key=lambda x: x.type.size)
+            report.materialized(self.equation, weight.type, weight.origin.path, reason, answer.rule)
         elif self._fused is None:
             self._fused = first, answer.rule
         is_asked = any(x.origin.is_asked for x in lazies)
@@ -162,6 +166,21 @@ def may_fuse(operation: Operation, operands: Sequence[Any]) -> bool:
         return True
     arrays = [deferred.plain(x) for x in operands if not isinstance(x, Lazy)]
     return not any(lowering.is_inexact(values.typeof(x)) for x in arrays)
+
+
+def _why_dense(operation: Operation, operands: Sequence[Value], earlier: int) -> str:
+    """Why a product that a rule has taken builds a dense array on this accelerator all the same."""
+    now = report.settings()
+    is_asked = now.strict or now.steps is not None
+    if not is_asked or not isinstance(operation, (*PRODUCTS, operations.TakenDot)):
+        return ""
+    # A `lift` inside the rule may have said so already.
+    if misses.platform() == "cpu" or not all(step.fused for step in (now.steps or [])[earlier:]):
+        return ""
+    with report.under(report.Settings()):
+        again = tracing.trace(lambda: jax.tree.leaves(registry.apply(operation, operands))[:1], ())
+    reason = misses.why_dense(again)
+    return f"on {misses.platform()}, {reason}" if reason else ""
 
 
 def _holds_numbers(result: Value) -> bool:

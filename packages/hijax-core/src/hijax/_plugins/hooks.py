@@ -44,6 +44,14 @@ def hijax_why_no_kernel(primitive: Any, platform: str) -> str | None:
 
 
 @hookspec
+def hijax_why_dense(primitive: Any, platform: str) -> str | None:
+    """Return why `expand` builds an operand's dense array on "cuda", "rocm" or "tpu", or None.
+
+    Unless a kernel takes the primitive, `explain` shows this and `strict=True` raises it.
+    """
+
+
+@hookspec
 def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[..., Any] | None:
     """Return a function that applies `operation` to operands of these types, or None.
 

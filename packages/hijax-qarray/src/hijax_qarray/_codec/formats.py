@@ -149,14 +149,23 @@ class Table(Grid):
         return pick(self.levels) if self.bits <= 4 else _gather(self.levels, codes, dtype)
 
     def looked_up(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
-        return jnp.asarray(self.levels, dtype).at[codes].get(mode="promise_in_bounds")
+        return _beside(codes, self.levels, dtype).at[codes].get(mode="promise_in_bounds")
+
+
+def _beside(index: jax.Array, table: Sequence[float], dtype: DTypeLike) -> jax.Array:
+    """The table as an array. JAX can map a lookup over a sharded axis only if the table has it too."""
+    if not jax.typeof(index).sharding.mesh.explicit_axes:
+        return jnp.asarray(table, dtype)
+    return jnp.asarray(table, dtype) + index[None][:0].sum(dtype=dtype)
 
 
 def _gather(table: Sequence[float], index: jax.Array, dtype: DTypeLike) -> jax.Array:
     sharding = jax.typeof(index).sharding
     placed = sharding if any(sharding.spec.partitions) else None
     return (
-        jnp.asarray(table, dtype).at[index.astype(jnp.int32)].get(mode="clip", out_sharding=placed)
+        _beside(index, table, dtype)
+        .at[index.astype(jnp.int32)]
+        .get(mode="clip", out_sharding=placed)
     )
 
 

@@ -34,7 +34,7 @@ _NARROW_FLOATS = {
 }
 
 
-class _Axes(NamedTuple):
+class Axes(NamedTuple):
     """The labels of the other operand, the weight and the result. The weight's are its axes."""
 
     x: Labels
@@ -42,7 +42,7 @@ class _Axes(NamedTuple):
     out: Labels
 
     @classmethod
-    def of(cls, product: Product) -> "_Axes":
+    def of(cls, product: Product) -> "Axes":
         dot, side = product.dot, product.side
         ndim, x_ndim = len(product.weight.shape), len(product.x.shape)
         partners = {theirs: own for own, theirs in dot.places(side, ndim, x_ndim)[0].items()}
@@ -73,7 +73,7 @@ def branches(
 
 
 def _multiply(x: jax.Array | Coded, q: Coded, product: Product, form: Form) -> jax.Array:
-    axes = _Axes.of(product)
+    axes = Axes.of(product)
     if form.method is Method.SCALED:
         return _scaled(x, q, product, axes).astype(product.dot.dtype)
     if form.method is Method.NARROW:
@@ -151,7 +151,7 @@ def _spread(part: jax.Array, coding: Coding, shared: Labels, group: int | None) 
 
 
 def _factored(
-    x: jax.Array | Coded, q: Coded, product: Product, axes: _Axes, form: Form
+    x: jax.Array | Coded, q: Coded, product: Product, axes: Axes, form: Form
 ) -> jax.Array:
     coding, contracted, group, packed = (
         q.coding,
@@ -242,7 +242,7 @@ def _dot(
 # Microscaling
 
 
-def _scaled(x: jax.Array | Coded, q: Coded, product: Product, axes: _Axes) -> jax.Array:
+def _scaled(x: jax.Array | Coded, q: Coded, product: Product, axes: Axes) -> jax.Array:
     def matrix(array: jax.Array, axis: int) -> jax.Array:
         return jnp.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
 
@@ -286,7 +286,7 @@ def _planes(q: Coded) -> list[jax.Array]:
     return [values_of(codes, scale, shift, each, by_lookup=True) for codes in lanes]
 
 
-def _summed(x: jax.Array, q: Coded, product: Product, axes: _Axes) -> jax.Array:
+def _summed(x: jax.Array, q: Coded, product: Product, axes: Axes) -> jax.Array:
     contracted, packed, planes = product.contracted, q.coding.packed_axis, _planes(q)
     is_interleaved = len(planes) > 1 and packed not in contracted
     row_labels = tuple(label for label in axes.x if label not in axes.weight)

@@ -200,6 +200,8 @@ def _by_lanes(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> ja
         parts.append(_loop(own, whole, dot, side, lane))
     if out_axis is None:
         return sum(parts[1:], parts[0])
+    # If `x` has the axis too, the lanes that lack its last entry give one result fewer.
+    parts = [in_groups(part, out_axis, q.stored.shape[-1]).squeeze(out_axis) for part in parts]
     return ungrouped(jnp.stack(parts, out_axis + 1), out_axis, coding.shape[-1])
 
 

@@ -197,6 +197,8 @@ def _narrow(product: Product, chip: Chip) -> Form | None:
         return None
     if (group := _group(product, [block, weight.blocks[own[0]]])) is None:
         return None
+    if product.rows == 1 and math.prod(weight.shape) > _CACHED:
+        return None  # XLA would turn these dots into sums, and widen the codes in memory for them.
     # Past these sizes, the partial results cost more than 8-bit arithmetic saves.
     nbytes = product.partial_bytes(group)
     if nbytes <= _CACHED or product.is_lean(nbytes // 4 if isinstance(x, Coding) else nbytes):

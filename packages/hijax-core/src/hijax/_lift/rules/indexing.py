@@ -15,7 +15,7 @@ from hijax._lift import deferred, lazy
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules import entrywise, layout
 from hijax._lift.site import Site, rewrite
-from hijax._transforms import control
+from hijax._transforms import axis_types, control
 from hijax._types.derived import DerivedType
 
 
@@ -84,7 +84,7 @@ def _on_any_mesh(
         return index(site, reading, x, starts, *updates)
     site.obstacle = "it indexes along a sharded axis, or the type cannot with this sharding"
     if any(values.partitions(types[0])[axis] for axis in reading.windows.cut):
-        return None
+        return None if updates else _across_shards(site, reading, x, deferred.whole(starts))
     if any(values.partitions(types[1])):
         starts = jax.reshard(deferred.whole(starts), types[1].sharding.update(spec=jax.P()))
     try:
@@ -94,6 +94,19 @@ def _on_any_mesh(
     if isinstance(result, Lazy):
         result = result.in_order()
     return layout.sharded_as_declared(site, result)
+
+
+def _across_shards(site: Site, lookup: Any, x: Lazy, starts: Value) -> Value:
+    """A lookup along a sharded axis. The compiler exchanges only the components that are chosen."""
+    if (settled := x.settled()) is None or not x.type.is_implicit:
+        return None
+
+    def look_up(value: Value, starts: Value) -> Value:
+        found = _gather(site, lookup, Lazy(value, x.origin), starts)
+        return None if found is None else site.force(found)
+
+    out_sharding = site.equation.out_types[0].sharding
+    return axis_types.auto_axes(look_up, out_sharding=out_sharding)(settled.value, starts)
 
 
 def _gather(site: Site, lookup: windows.Lookup, x: Lazy, starts: Value) -> Value:
