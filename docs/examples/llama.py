@@ -72,7 +72,7 @@ def main():
 
     weights, config, text = load_model(fetch(options.model))
     weights = with_activations(quantized(weights, options.format), "int8")
-    tokenizer = Tokenizer.from_str(text).compile()
+    tokenizer = Tokenizer.from_str(text).compile()  # This needs version 1 of `tokenizers`.
     prompt = list(tokenizer.encode(options.prompt).ids)
     tokens = generate(Llama.from_config(config), weights, prompt, options.tokens)
     print(tokenizer.decode([*prompt, *tokens]))
