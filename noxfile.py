@@ -222,9 +222,11 @@ def gpt2(session: nox.Session) -> None:
 
 @nox.session
 def llama(session: nox.Session) -> None:
-    """Generate text from a quantized Llama: a GGUF file, a folder or a name on the Hub."""
-    install(session, *EXAMPLE_TOOLS)
-    session.run("python", "docs/examples/llama.py", *session.posargs)
+    """Run `hijax-hub run` on a GGUF file, a folder or a name on the Hub, or on a small example."""
+    install(session)
+    has_model = session.posargs and not session.posargs[0].startswith("-")
+    example = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--prompt", "What is the capital of France?"]
+    session.run("hijax-hub", "run", *([] if has_model else example), *session.posargs)
 
 
 @nox.session(venv_backend="virtualenv")
@@ -278,6 +280,7 @@ def install_release(session: nox.Session) -> str:
     folder = pathlib.Path(session.create_tmp(), "release").resolve()
     url = f"git+{ROOT.as_uri()}@{FIRST_RELEASE}#subdirectory=packages"
     packages = [f"{url}/{name}" for name in ("hijax-core", "hijax-qarray", KERNELS)]
+    packages.append("pydantic")  # The benchmarks' model reads its config with this.
     session.install("uv")
     session.run("uv", "venv", "-q", "--allow-existing", "--python", f"{session.bin}/python", folder)
     session.run("uv", "pip", "install", "-q", "--python", folder, BENCH_JAX, *packages)

@@ -302,7 +302,10 @@ def test_a_head_and_biases_are_saved_again_after_training(adapter, normal, tmp_p
         tensors | {"score.weight": normal(2, 8)}, modules_to_save=["classifier", "score"]
     )
     trained = load_adapters(path, base)
-    trained = jax.tree.map(lambda x: x + 1 if isinstance(x, jax.Array) else x, trained)
+    step = lambda x: x + 1 if isinstance(jax.typeof(x), hijax.ShapedArray) else x
+    trained = hijax.jit(lambda tree: jax.tree.map(step, tree))(trained)
+    hijax.save(tmp_path / "checkpoint", trained)
+    assert hijax.load(tmp_path / "checkpoint").keys() == trained.keys()
     save_adapters(tmp_path / "again", trained)
     assert stored(tmp_path / "again").keys() == stored(path).keys()
     jax.tree.map(close, load_adapters(tmp_path / "again", base), hijax.materialize(trained))

@@ -1,5 +1,6 @@
 """Orbax checkpoints that know their hi types. Only this module imports Orbax."""
 
+import copy
 import dataclasses
 import inspect
 import json
@@ -56,7 +57,9 @@ class Handler(ocp.StandardCheckpointHandler):
         wanted = _named_leaves(target)
         if saved is not None:
             _check_types(saved, wanted, directory)
-        restored = super().restore(directory, args=dataclasses.replace(args, item=target))
+        args = copy.copy(args)
+        args.item = target
+        restored = super().restore(directory, args=args)
         if saved is None and any(isinstance(leaf, Parts) for leaf in wanted.values()):
             warnings.warn(
                 f"{directory} records no types, so those of the template are taken on trust. Save "

@@ -83,8 +83,9 @@ class Codebook(hijax.HiArray):
         sign = self.signs.astype(jnp.uint16)[..., None] >> shifts & 1
         codes = (word | sign << 2).astype(jnp.uint8).reshape(self.shape)
         levels = [*sizes, sizes[-1], *-sizes, -sizes[-1]]
-        options = {"levels": levels, "blocks": (GROUP,), "dtype": self.dtype}
-        return from_codes(codes, self.scales, format="table", **options)
+        return from_codes(
+            codes, self.scales, format="table", levels=levels, blocks=(GROUP,), dtype=self.dtype
+        )
 
     def materialize(self) -> jax.Array:
         return hijax.materialize(self.expanded())
@@ -130,16 +131,8 @@ def _nearer(
 
 @hijax.overload(Codebook, (operations.Dot, operations.RaggedDot))
 def _product(op: operations.Operation, *operands: jax.Array | Codebook) -> jax.Array:
-    expanded = (x.expanded() if isinstance(jax.typeof(x), CodebookTy) else x for x in operands)
+    expanded = (x.expanded() if isinstance(x, Codebook) else x for x in operands)
     return hijax.materialize(hijax.lift(op)(*expanded))
-
-
-@hijax.overload(Codebook, operations.Take)
-def _take(take: operations.Take, w: Codebook, indices: jax.Array) -> Codebook | NotImplementedType:
-    if take.axis == w.ndim - 1 or any(jax.typeof(w).sharding.spec.partitions):
-        return NotImplemented
-    scales = hijax.lift(take)(w.scales, indices)
-    return Codebook(take(w.words, indices), take(w.signs, indices), scales, w.stands_for)
 
 
 @hijax.overload(Codebook, operations.Cast)

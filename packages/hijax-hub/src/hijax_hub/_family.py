@@ -38,7 +38,7 @@ class Rope(Closed):
     harmless = "finetuned"
 
     rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = (
-        pydantic.Field("default", validation_alias=either("rope_type", "type"))
+        pydantic.Field(default="default", validation_alias=either("rope_type", "type"))
     )
     rope_theta: Annotated[Positive, pydantic.Field(gt=1)] | None = None
     partial_rotary_factor: Annotated[float, pydantic.Field(ge=1, le=1)] = 1

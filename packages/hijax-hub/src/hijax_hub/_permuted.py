@@ -47,7 +47,7 @@ class Permuted(hijax.HiArray):
         sources = jnp.argsort(self.order)[..., None, :]
         return jnp.take_along_axis(hijax.materialize(self.base), sources, axis=-1)
 
-    def apply_tangent(self, tangent: jax.Array, step: ArrayLike, **rounding: object) -> "Permuted":
+    def apply_tangent(self, tangent: jax.Array, step: ArrayLike, **rounding: Any) -> "Permuted":
         moved = hijax.apply_tangent(self.base, self._as_stored(tangent), step, **rounding)
         return Permuted(moved, self.order)
 

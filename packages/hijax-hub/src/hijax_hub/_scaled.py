@@ -2,6 +2,7 @@
 
 import dataclasses
 from types import NotImplementedType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +47,7 @@ class Scaled(hijax.HiArray):
         dense = hijax.materialize(self.base)
         return _times(dense, self._spread()).astype(dense.dtype)
 
-    def apply_tangent(self, tangent: jax.Array, step: ArrayLike, **rounding: object) -> "Scaled":
+    def apply_tangent(self, tangent: jax.Array, step: ArrayLike, **rounding: Any) -> "Scaled":
         gains = self._spread()
         own = _times(tangent, jnp.where(gains == 0, 0, 1 / gains)).astype(tangent.dtype)
         return Scaled(hijax.apply_tangent(self.base, own, step, **rounding), self.gains, self.axis)

@@ -5,7 +5,7 @@ A folder spreads these over six files, which have moved between versions of Tran
 
 import dataclasses
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
 import pydantic
@@ -91,7 +91,11 @@ def of_folder(
     model = _Ids.read(section("config.json"))
     generation = _Generation.read(section("generation_config.json"))
     for name, ids in ("config.json", model), ("generation_config.json", generation):
-        used = {"bos": [ids.bos_token_id], "pad": [ids.pad_token_id], "eos": ids.stops}
+        used: dict[str, Sequence[int | None]] = {
+            "bos": [ids.bos_token_id],
+            "pad": [ids.pad_token_id],
+            "eos": ids.stops,
+        }
         for role, numbers in used.items():
             if any((number or 0) >= size for number in numbers):
                 refuse(section(name), f"{role}_token_id", f"the model has only {size} tokens")

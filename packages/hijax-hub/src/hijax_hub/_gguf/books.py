@@ -177,7 +177,7 @@ def candidates(value: QArray | Codebook) -> list[BookType]:
 
 def encode(kind: BookType, value: QArray | Codebook) -> np.ndarray | None:
     """Undo `decode`, or return None if the codes have left the book, as training makes them do."""
-    scales = to_codes(value.scales if isinstance(value, Codebook) else to_codes(value).scale)
+    scales = to_codes(hijax.unpack(value)[-1])
     steps = np.asarray(scales.codes)
     if isinstance(value, Codebook):
         words, signs = np.asarray(value.words), np.asarray(value.signs)

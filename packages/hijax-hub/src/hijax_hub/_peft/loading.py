@@ -135,7 +135,7 @@ class _Model:
         self._config, self._values, self._names = config, values, names.Names(set(tree))
         self._adapted: set[str] = set()
 
-    def _note(self, name: str, theirs: str, **facts: bool) -> None:
+    def _note(self, name: str, theirs: str, **facts: Any) -> None:
         origin = self.origins.get(name, Origin(theirs, self._values))
         self.origins[name] = dataclasses.replace(origin, **facts)
 
@@ -151,7 +151,8 @@ class _Model:
 
     def replace(self, stored: Tree, layers: Mapping[str, _Layer]) -> None:
         """Put in the tensors that the adapter holds whole, and part a tied head if PEFT would."""
-        whole, originals = {}, {}
+        whole: Tree = {}
+        originals: Tree = {}
         for key, value in stored.items():
             theirs = re.sub(
                 r"\.(base_layer|original_module|modules_to_save(\.default)?)\.", ".", key

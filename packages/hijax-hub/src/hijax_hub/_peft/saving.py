@@ -133,8 +133,8 @@ def _add_head(entries: Entries, copied: list[str], config: Config) -> None:
         elif names.is_copied(origin.name, copied):
             entries[HEAD] = Origin(HEAD, {}, is_whole=True), value
     # Otherwise PEFT would load the head into the tensor that it may share with the embedding.
-    origin, value = entries.get(HEAD, (None, None))
-    if origin and origin.is_whole and not isinstance(value, LoRA) and "lm_head" not in copied:
+    origin, value = entries.get(HEAD, (Origin(HEAD, {}), None))
+    if origin.is_whole and not isinstance(value, LoRA) and "lm_head" not in copied:
         copied.append("lm_head")
 
 
@@ -223,8 +223,9 @@ def _check_nothing_is_lost(
     for key, entry in stored.items():
         value = held.get(name := plain(key))
         value = _base(value) if isinstance(value, LoRA) else value
-        is_array = isinstance(value, jax.Array | np.ndarray)
-        if is_array and name not in kept and np.array_equal(entry.read(), value):
+        if name in kept or not isinstance(value, jax.Array | np.ndarray):
+            continue
+        if np.array_equal(entry.read(), value):
             raise ValueError(
                 f"its adapter holds {name!r} whole, and the tree still has it, but it would not be "
                 'written. Name its module in modules_to_save, or pass config={"bias": "all"}.'

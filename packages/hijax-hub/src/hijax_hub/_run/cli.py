@@ -1,6 +1,7 @@
 """The command's options, and how it ends."""
 
 import argparse
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -37,16 +38,9 @@ def _parser() -> argparse.ArgumentParser:
     style("--raw", action="store_true", help="continue the prompt, with no chat template")
 
     add = run.add_argument_group("length").add_argument
-    count = {"type": _between(int, 1), "metavar": "N"}
-    add(
-        "-n",
-        "--max-tokens",
-        "--tokens",
-        default=1024,
-        help="in one answer (default: 1024)",
-        **count,
-    )
-    add("--context", help="tokens in the whole conversation (default: the model's limit)", **count)
+    add = functools.partial(add, type=_between(int, 1), metavar="N")
+    add("-n", "--max-tokens", "--tokens", default=1024, help="in one answer (default: 1024)")
+    add("--context", help="tokens in the whole conversation (default: the model's limit)")
 
     add = run.add_argument_group("sampling", "The defaults are the model's own.").add_argument
     add("--temperature", type=_between(float, 0), metavar="T", help="0 takes the likeliest token")

@@ -68,8 +68,10 @@ def _snapshot(repository: str, wanted: Sequence[str], unwanted: Sequence[str] = 
     # Its threads would finish their files before a KeyboardInterrupt got here.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        patterns = {"allow_patterns": list(wanted), "ignore_patterns": list(unwanted)}
-        return pathlib.Path(huggingface_hub.snapshot_download(repository, **patterns))
+        folder = huggingface_hub.snapshot_download(
+            repository, allow_patterns=list(wanted), ignore_patterns=list(unwanted)
+        )
+        return pathlib.Path(folder)
     except Exception as error:  # Those of its HTTP client have no base in common with its own.
         reason = str(error).strip().partition("\n")[0]
         raise OSError(

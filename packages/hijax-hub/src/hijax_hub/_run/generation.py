@@ -77,7 +77,7 @@ def step(
 def _fill(
     model: Llama, weights: Weights, tokens: Array, cache: list[Past], start: int
 ) -> list[Past]:
-    return hijax.lift(lambda *args: model(*args, last=True)[1])(weights, tokens, cache, start)
+    return hijax.lift(functools.partial(model, last=True))(weights, tokens, cache, start)[1]
 
 
 class Generator:

@@ -44,11 +44,10 @@ def load(name: str, adapter: str | None, format: str | None, activations: str) -
     if not (is_gguf := reading.is_gguf(path)):
         path = path if path.is_dir() else path.parent
         _config_of(path / "config.json")
-    weights, config, source = load_model(path)
+    stored, config, source = load_model(path)
     with _files.naming("run", path):
-        weights = {
-            key: weights[key] for key in Config.read(Section(config, "config.json")).check(weights)
-        }
+        names = Config.read(Section(config, "config.json")).check(stored)
+        weights: Weights = {name: stored.pop(name) for name in names}
         # An adapter that adds tokens comes with its own tokenizer.
         if adapted is not None and (adapted / _tokenizer.FILE).is_file():
             source = _files.read_text(adapted / _tokenizer.FILE)

@@ -6,6 +6,7 @@ Transformers needs version 0, and may well be installed beside this package.
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import tokenizers
 
@@ -16,7 +17,7 @@ _BREAK = "\uffff"
 class Text:
     def __init__(self, source: str) -> None:
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(source)
+            tokenizer: Any = tokenizers.Tokenizer.from_str(source)  # Its stubs are one version's.
             self._is_compiled = hasattr(tokenizer, "compile")
             self._tokenizer = tokenizer.compile() if self._is_compiled else tokenizer
         except Exception as error:  # The library raises no narrower class.
@@ -50,13 +51,12 @@ class Text:
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text as it comes. A character that takes several tokens waits for the last."""
-        options = {"ids": list(after) or None, "skip_special_tokens": True}
+        options: dict[str, Any] = {"ids": list(after) or None, "skip_special_tokens": True}
         if self._is_compiled:
             step = self._tokenizer.decode_stream(**options).step
         else:
-            step = functools.partial(
-                tokenizers.decoders.DecodeStream(**options).step, self._tokenizer
-            )
+            stream: Any = tokenizers.decoders.DecodeStream(**options)
+            step = functools.partial(stream.step, self._tokenizer)
         # An embedding is often padded with rows that no token has.
         known = (token for token in tokens if self.token_of(token) is not None)
         return filter(None, map(step, known))
