@@ -55,6 +55,11 @@ def scattered(shape: tuple[int, ...], places: tuple[ArrayLike, ...], values: Arr
     return (at.max if values.dtype == bool else at.add)(values, mode="drop")
 
 
+def dense(entries: Entries, m: int, n: int) -> Array:
+    one = lambda values, rows, cols: scattered((m, n), (rows, cols), values)
+    return each_matrix(one, entries.rows)(*entries)
+
+
 def masked(keep: Array, values: Array) -> Array:
     return jnp.where(keep, values, jnp.zeros((), values.dtype))
 

@@ -14,9 +14,9 @@ import hijax
 from hijax.typing import AxisData
 from hijax_sparse import _host
 from hijax_sparse._bilinear import product
-from hijax_sparse._entries import accumulator, each_matrix
+from hijax_sparse._entries import accumulator, dense, each_matrix
 from hijax_sparse._joins import are_blocks
-from hijax_sparse._type import SparseMatrix, entries_of, is_array, is_sparse
+from hijax_sparse._type import SparseMatrix, entries_of, is_sparse
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -109,8 +109,10 @@ def _(axis_data: AxisData, args: Sequence[Array], dims: Sequence[int | None]) ->
 
 @hijax.overload(SparseMatrix, (jnp.linalg.solve, jax.scipy.linalg.solve))
 def solve(a: SparseMatrix | Array, b: SparseMatrix | Array) -> Array | None:
-    if not (is_sparse(a) and is_array(b) and are_blocks(a, b)):
+    if not (is_sparse(a) and are_blocks(a, b)):
         return None
+    if is_sparse(b):  # The solution is dense, and as large.
+        b = dense(entries_of(b), b.m, b.n)
     dtype = jax.eval_shape(
         jnp.linalg.solve, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (a, b))
     ).dtype

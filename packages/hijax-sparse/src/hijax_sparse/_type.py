@@ -16,12 +16,12 @@ from hijax_sparse._entries import (
     Entries,
     by_xla,
     check_capacity,
+    dense,
     each_matrix,
     is_blank,
     kept,
     masked,
     resized,
-    scattered,
     without_repeats,
 )
 
@@ -42,6 +42,14 @@ class SparseMatrixTy(hijax.DerivedType):
     def input_axes(self) -> tuple[int]:
         """The axis of the rows. An adapter takes those before it for batch axes."""
         return (self.ndim - 2,)
+
+    def from_diagonal(self, entries: Array, shape: tuple[int, int]) -> "SparseMatrix":
+        """The matrix whose diagonal starts with `entries`, and which is zero elsewhere.
+
+        `lift` calls this for a `jnp.eye`, `jnp.diag` or `jnp.zeros` beside a sparse matrix.
+        """
+        places = jnp.arange(len(entries), dtype=jnp.int32)
+        return hijax.pack(SparseMatrix, entries, places, places, m=shape[0], n=shape[1])
 
     def describe(self) -> hijax.Layout:
         values, rows, cols = self.components
@@ -95,10 +103,7 @@ class SparseMatrix(hijax.HiArray):
         return jax.typeof(self).capacity
 
     def materialize(self) -> Array:
-        def one(values: Array, rows: Array, cols: Array) -> Array:
-            return scattered((self.m, self.n), (rows, cols), values)
-
-        return each_matrix(one, self.rows)(self.values, self.rows, self.cols)
+        return dense(Entries(self.values, self.rows, self.cols), self.m, self.n)
 
     def with_values(self, values: ArrayLike) -> "SparseMatrix":
         """The matrix with other values at the same places."""

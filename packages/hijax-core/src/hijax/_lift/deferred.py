@@ -6,7 +6,7 @@ Each is computed only if something needs it whole. A rule gets the little instea
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,7 @@ class Deferred:
         compact: Gives a scalar, or an array of the same rank, that broadcasts to it.
         iota: The axis along which each entry is its own index.
         diagonal: Gives the diagonal, if it is one square matrix that is zero elsewhere.
+        joined: The axis along which it joins its operands, if some of them are mostly zeros.
     """
 
     equation: Equation
@@ -42,6 +43,7 @@ class Deferred:
     compact: Thunk | None = None
     iota: int | None = None
     diagonal: Thunk | None = None
+    joined: int | None = None
     _whole: Value = None
 
     def whole(self) -> Value:
@@ -79,6 +81,16 @@ def diagonal_of(x: Value) -> Thunk | None:
     return x.diagonal if isinstance(x, Deferred) else None
 
 
+def is_zero(x: Value) -> bool:
+    """Whether `x` is a zero that the program spells out, repeated."""
+    known = constant(compact(x)) if isinstance(x, Deferred) and x.compact else None
+    return known is not None and not known.any()
+
+
+def is_mostly_zeros(x: Value) -> bool:
+    return isinstance(x, Deferred) and (bool(x.diagonal) or x.joined is not None or is_zero(x))
+
+
 def defer(equation: Equation, operands: Sequence[Any]) -> Deferred | None:
     """The equation's result, not computed, if it is of one of the three kinds."""
     if len(equation.out_types) != 1 or not isinstance(equation.out_types[0], values.ShapedArray):
@@ -106,6 +118,12 @@ def _facts(equation: Equation, operands: Sequence[Any]) -> dict[str, Any]:
             }
         case operations.Concatenate(axis) if all(constant(x) is not None for x in operands):
             return {"constant": np.concatenate(list(map(plain, operands)), axis)}
+        case operations.Concatenate(axis) if out.ndim == 2 and any(map(is_mostly_zeros, operands)):
+            return {"joined": axis}
+        case operations.Dot() as op:
+            return _diagonal_product(op, equation, operands)
+        case records.Move(kind="vary"):
+            return {"diagonal": diagonal_of(first)}
         case operations.Elementwise(name) if out.ndim == 2:
             return _square(name, operands, equation)
         case None if _is_diag(equation):
@@ -175,6 +193,37 @@ def _square(name: str, operands: Sequence[Any], equation: Equation) -> dict[str,
         return operations.Elementwise(name)(*parts)
 
     return {"diagonal": entries}
+
+
+class Scaling(NamedTuple):
+    """A product with a diagonal matrix: `operand * factor`, transposed by `order`."""
+
+    operand: Value
+    factor: Value
+    order: list[int]
+
+
+def as_scaling(op: operations.Dot, equation: Equation, operands: Sequence[Any]) -> Scaling | None:
+    types = *equation.in_types, *equation.out_types
+    is_plain = all(ty.dtype == types[0].dtype and not any(values.partitions(ty)) for ty in types)
+    if not is_plain or len(op.contracting[0]) != 1 or op.batch[0] or types[0].dtype == bool:
+        return None
+    for side in 0, 1:
+        if (diagonal := diagonal_of(operands[side])) and types[side].ndim == 2:
+            (axis,), free = op.contracting[1 - side], op.free(1 - side, types[1 - side].ndim)
+            order = [*free, axis] if side else [axis, *free]
+            return Scaling(operands[1 - side], jnp.expand_dims(diagonal(), free), order)
+    return None
+
+
+def _diagonal_product(
+    op: operations.Dot, equation: Equation, operands: Sequence[Any]
+) -> dict[str, Any]:
+    if (found := as_scaling(op, equation, operands)) is None:
+        return {}
+    if (other := diagonal_of(found.operand)) and len(found.order) == 2:
+        return {"diagonal": lambda: found.factor.ravel() * other()}
+    return {"_whole": lax.transpose(lax.mul(whole(found.operand), found.factor), found.order)}
 
 
 def _is_diag(equation: Equation) -> bool:

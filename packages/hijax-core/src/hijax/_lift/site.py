@@ -35,6 +35,7 @@ _JOINED: dict[type, slice] = {
     operations.UpdateSlice: slice(2),
     operations.Scatter: slice(2),
 }
+_TAKE_BLOCKS = operations.Concatenate | operations.UpdateSlice | operations.Function
 
 
 class Site:
@@ -58,6 +59,8 @@ class Site:
         """
         if not may_fuse(operation, operands):
             return None
+        if (result := self._with_sparse_constants(operation, operands)) is not None:
+            return result
         settled = []
         for x in operands:
             settled.append(x.settled() if isinstance(x, Lazy) else deferred.plain(x))
@@ -89,6 +92,29 @@ class Site:
         result = jax.tree.map(lambda x: Lazy(x, origin) if lowering.is_hi(x) else x, answer.result)
         stacks.trace_back(operation, settled, result)
         return result
+
+    def _with_sparse_constants(self, operation: Operation, operands: Sequence[Value]) -> Tree:
+        """Try a join, a write or a function with `jnp.eye` and `jnp.zeros` in a sparse type's form."""
+        like = next((x for x in operands if skips_zeros(x)), None)
+        if like is None or not isinstance(operation, _TAKE_BLOCKS):
+            return None
+        taken = [self.as_sparse(x, like) for x in operands]
+        is_changed = any(new is not old for new, old in zip(taken, operands))
+        return self.attempt(operation, *taken) if is_changed else None
+
+    def as_sparse(self, x: Value, like: Lazy, shape: Sequence[int] | None = None) -> Value:
+        """A matrix that is mostly zeros in the type of `like`, and anything else as it is."""
+        if not deferred.is_mostly_zeros(x):
+            return x
+        (out,) = x.equation.out_types
+        if len(shape := tuple(shape or out.shape)) != 2:
+            return x
+        if x.joined is not None:
+            blocks = (self.as_sparse(block, like) for block in x.operands)
+            found = self.attempt(operations.Concatenate(x.joined), *blocks)
+            return x if found is None else found
+        entries = x.diagonal() if x.diagonal else jnp.zeros(0, out.dtype)
+        return Lazy(like.type.from_diagonal(entries, shape), like.origin)
 
     def _with_promotion(self, operation: Operation, operands: list[Value], like: Lazy) -> Tree:
         """Try a select or a join again, with its plain arrays taken into the type of `like`."""
@@ -158,6 +184,11 @@ def rewrite(reading: object, site: Site, *operands: Value) -> Tree:
     it is, unless a file in `rules` has registered better forms for its class.
     """
     return site.attempt(reading, *operands) if isinstance(reading, Operation) else None
+
+
+def skips_zeros(x: Value) -> bool:
+    """Whether `x` is of a type that leaves zeros unstored, which it says by having `from_diagonal`."""
+    return isinstance(x, Lazy) and hasattr(type(x.type), "from_diagonal")
 
 
 def may_fuse(operation: Operation, operands: Sequence[Any]) -> bool:

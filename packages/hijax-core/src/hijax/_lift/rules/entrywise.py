@@ -15,7 +15,7 @@ from hijax._jax.values import Value
 from hijax._lift import deferred, report
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules.layout import shape_of
-from hijax._lift.site import Site, rewrite
+from hijax._lift.site import Site, rewrite, skips_zeros
 
 
 @rewrite.register
@@ -51,7 +51,7 @@ def _elementwise(op: ops.Elementwise, site: Site, *operands: Value) -> Value:
         _as_scaling(site, op.name, operands) if is_plain and lowering.is_inexact(out) else None
     )
     if scaling is not None:
-        result = _scale(site, *scaling)
+        result = scale(site, *scaling)
     if result is None:
         small = list(map(deferred.compact, operands))
         spans = jnp.broadcast_shapes(*map(shape_of, small)) == out.shape
@@ -106,7 +106,7 @@ def _varying(factor: Value) -> list[int]:
     return [axis for axis, size in enumerate(shape_of(factor)) if size != 1]
 
 
-def _scale(site: Site, x: Lazy, factor: Value) -> Value:
+def scale(site: Site, x: Lazy, factor: Value) -> Value:
     match _varying(factor):
         case []:
             return site.attempt(ops.Scale(), x, factor.reshape(()) if factor.ndim else factor)
@@ -128,5 +128,6 @@ def _wait(site: Site, x: Lazy, factor: Value) -> Lazy | None:
 
 
 def multiply(site: Site, x: Lazy, factor: Value) -> Value:
-    result = _scale(site, x, factor)
+    """Scale by what may be NaN. That must wait if the type would keep its zeros through it."""
+    result = None if skips_zeros(x) else scale(site, x, factor)
     return _wait(site, x, factor) if result is None else result

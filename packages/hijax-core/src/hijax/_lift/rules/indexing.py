@@ -14,7 +14,7 @@ from hijax._jax.values import Type, Value
 from hijax._lift import deferred, lazy
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules import entrywise, layout
-from hijax._lift.site import Site, rewrite
+from hijax._lift.site import Site, rewrite, skips_zeros
 from hijax._transforms import axis_types, control
 from hijax._types.derived import DerivedType
 
@@ -168,8 +168,15 @@ def _scatter(site: Site, write: windows.Write, x: Value, starts: Value, updates:
     indices, counts = found.indices(starts)
     if counts is not None:
         indices[0] = jnp.where(counts.ravel(), indices[0], found.shape[found.cut[0]])
-    updates = layout.transpose(updates, list(map(found.labels.index, [*found.grid, *found.whole])))
     shape = [math.prod(found.grid.values()), *(found.shape[axis] for axis in found.whole)]
+    clears = (
+        write.combine == "set" and len(found.shape) == len(shape) == 2 and deferred.is_zero(updates)
+    )
+    if clears and skips_zeros(x):
+        updates = site.as_sparse(updates, x, shape)
+    else:
+        order = list(map(found.labels.index, [*found.grid, *found.whole]))
+        updates = layout.transpose(updates, order)
     if (updates := layout.reshape(site, updates, shape)) is None:
         return None
     return site.attempt(ops.Scatter(found.cut, write.combine), x, updates, *indices)

@@ -15,7 +15,7 @@ from hijax._jax.values import Type, Value
 from hijax._lift import deferred, registry, report, stacks
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules import entrywise, layout
-from hijax._lift.site import Site, rewrite
+from hijax._lift.site import Site, rewrite, skips_zeros
 from hijax._types.stand_ins import Marker
 
 # Where the axes of one operand of a product are in the other, and where in the result.
@@ -62,6 +62,13 @@ def _places(op: ops.Operation, ndim: int, out_ndim: int) -> Places:
 
 @rewrite.register
 def _dot(op: ops.Dot, site: Site, *given: Value) -> Value:
+    if (found := deferred.as_scaling(op, site.equation, given)) is not None:
+        is_inexact = lowering.is_inexact(site.equation.out_types[0])
+        if (
+            is_inexact
+            and (scaled := entrywise.scale(site, found.operand, found.factor)) is not None
+        ):
+            return layout.transpose(scaled, found.order)
     operands = _with_rows_computed(site, given)
     if not any(isinstance(x, Lazy) for x in operands):
         return site.equation.bind(operands)[0]
@@ -105,7 +112,7 @@ def _with_scalings(
                 late.append(_moved(factor, in_result, out.ndim).astype(out.dtype))
             elif (
                 varying <= set(in_other)
-                and not isinstance(other, Lazy)
+                and not (isinstance(other, Lazy) or skips_zeros(x))
                 and site.equation.in_types[1 - side].dtype == factor.dtype
             ):
                 shape = site.equation.in_types[1 - side].shape
