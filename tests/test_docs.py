@@ -1,6 +1,7 @@
 """The code blocks of the READMEs and the manual. Each page's Python runs in a process of its own."""
 
 import importlib.util
+import os
 import pathlib
 import re
 import subprocess
@@ -34,7 +35,10 @@ def test_the_examples_run(page, tmp_path):
         pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag behind the newest JAX.
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page, "python")))
-    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    # As a reader runs it: on one device, unless the page asks for more, and with XLA's own settings.
+    env = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    command = [sys.executable, script]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for shown in blocks(page, "text"):
         assert words(shown) in words(done.stdout)

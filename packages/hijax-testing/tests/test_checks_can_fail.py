@@ -96,6 +96,7 @@ WRONG_BATCH = {"batch": reversed_batch}
 # For each check of an operation: the broken methods, and what the failure must say.
 OPERATIONS = {
     **dict.fromkeys(["eager", "jit", "ahead_of_time"], (WRONG_VALUE, "expand.*expected:.*actual:")),
+    "modes": (WRONG_BATCH, "The value of the result under vmap"),
     "one_equation": ({"times": 2}, "number of equations"),
     "declared_types": (
         {"result_type": lambda self, x: x.update(dtype=jnp.dtype("float16"))},
@@ -114,7 +115,7 @@ OPERATIONS = {
     **dict.fromkeys(["vjp", "adjoint"], (WRONG_VJP, "backward rule.*expected:.*actual:")),
     "second_order": (
         {"vjp_fwd": lambda self, _, x, y: (self(x, y), lax.stop_gradient((x, y)))},
-        "second derivative is wrong",
+        "second derivative, taken forward over reverse, is wrong",
     ),
     "symbolic_zeros": ({"jvp": lambda self, p, t: jax.jvp(self.expand, p, t)}, "`Zero` tangents"),
     **dict.fromkeys(
@@ -335,7 +336,8 @@ def test_a_broken_overload(hooks):
 
 def test_every_check_has_a_broken_plugin_here():
     covered = {*OPERATIONS, *(f"type_{name}" for name in TYPES), "kernels", "type_overloads"}
-    assert covered == set(check_names())
+    in_test_laws = {"type_second_order", "type_many_steps", "rule_coverage", "rule_modes"}
+    assert {*covered, *in_test_laws, "rule_second_order"} == set(check_names())
 
 
 def test_expected_failures_are_strict():

@@ -63,6 +63,32 @@ def test_ids_fixtures_and_the_summary(tmp_path):
     assert "hijax conformance: 1 passed, 0 failed, 1 skipped" in done.stdout
 
 
+ONE_DEVICE = """
+import jax, jax.numpy as jnp
+import hijax
+assert len(jax.devices()) == 1
+from hijax_testing import Case, check_names, parametrize_with_checks
+
+@hijax.hitype("... n", tangent="self")
+class Pair:
+    halves: jax.Array = hijax.component("... k n")
+    materialize = lambda self: self.halves.sum(-2)
+
+folded = lambda x: hijax.materialize(x).reshape(2, 2).T.reshape(4)
+case = Case("folded", folded, lambda key: (Pair(jax.random.normal(key, (2, 4))),), folded)
+on_a_mesh = [n for n in check_names() if any(w in n for w in ("shard", "collective", "auto_axes"))]
+
+@parametrize_with_checks(case, checks=on_a_mesh)
+def test_it(case, check):
+    check(case)
+"""
+
+
+def test_one_device_with_no_settings(tmp_path):
+    done = run_pytest(tmp_path, ONE_DEVICE, JAX_PLATFORMS="cpu")
+    assert "hijax conformance: 6 passed, 0 failed, 2 skipped" in done.stdout, done.stdout
+
+
 NOXFILE = """
 from hijax_testing import nox_sessions
 
@@ -198,6 +224,6 @@ def test_a_derived_method_of_a_type_is_never_blamed():
 
     inputs = lambda key: (Centred(jax.random.normal(key, (3,))),)
     (block,) = failure_blocks(
-        Case("centred", hijax.materialize, inputs, jnp.asarray), ["type_vmap"]
+        Case("centred", hijax.materialize, inputs, lambda x: x), ["type_vmap"]
     )
     assert "what the @hitype class declares" in block and "dec_rank" not in block

@@ -76,6 +76,10 @@ def _identity(x: Value) -> Any:
     return x
 
 
+def _written(x: Value, rows: jax.Array) -> Value:
+    return x.at[jnp.array([5, 2])].set(rows)
+
+
 def _for_format(format: str) -> list[Case]:
     product = Case(
         f"matmul_{format}",
@@ -258,6 +262,15 @@ CASES = [
         lambda key: (_grouped(_normal(key, SHAPE)), _grouped(_normal(key, SHAPE, 1))),
         lambda *pieces: jnp.concatenate(pieces),
         primitive=moves.move,
+    ),
+    Case(
+        "write_rows",
+        lambda x, rows: dequantize(_written(quantize(x, round_writes=True), rows)),
+        lambda key: (_normal(key, SHAPE), _normal(key, (2, SHAPE[1]), 1)),
+        lambda x, rows: _by_rows(_written(x, rows)),
+        surrogate=_written,
+        # Nor can JAX map the gradient of this write to plain arrays along a sharded axis.
+        unsupported={"sharded_vmap": "out_sharding"},
     ),
     Case(
         "ragged_dot",

@@ -24,6 +24,12 @@ class Case:
             derivative is that convention. For a straight-through rule it is the identity.
         view: Turns one hi value, traced or not, into an array or a pytree of arrays. The default is
             `hijax.materialize`.
+        oracle: For a type whose dense array does not give the right answer. `oracle(f, *args)`
+            returns the right result, as arrays or hi values, or `NotImplemented`. `f` is the
+            `reference`, or a record of `hijax.operations` when the type's rules are checked. The
+            arguments are concrete, so it may use NumPy.
+        invariant: `invariant(result, f, *args)` returns whether a result is acceptable, for `f` as
+            for `oracle`. For a type with `implicit=False`, it too takes the dense array's place.
         shardings: A `jax.P` for each argument over a mesh axis named "i", of size 2, to check the
             operation on sharded arguments.
         rtol: The error allowed, as a share of the largest expected value. The default depends on
@@ -41,6 +47,8 @@ class Case:
     primitive: Any = None
     surrogate: Callable[..., Any] | None = None
     view: Callable[[Any], Any] | None = None
+    oracle: Callable[..., Any] | None = None
+    invariant: Callable[..., Any] | None = None
     shardings: Sequence[Any] | None = None
     rtol: float | None = None
     atol: float = 0.0
@@ -48,7 +56,12 @@ class Case:
     known_faults: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for field in ("operation", "inputs", "reference"):
+        optional = [
+            name
+            for name in ("surrogate", "view", "oracle", "invariant")
+            if getattr(self, name) is not None
+        ]
+        for field in ("operation", "inputs", "reference", *optional):
             if not callable(getattr(self, field)):
                 raise TypeError(f"The `{field}` of the case {self.name!r} must be a function.")
         for check, text in {**self.unsupported, **self.known_faults}.items():

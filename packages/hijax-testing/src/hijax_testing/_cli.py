@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         coverage = _runner.coverage(plugin, cases)
         if unknown := sorted(set(options.case or ()) - set(names)):
             raise ValueError(f"There is no case named {unknown}. The cases are {', '.join(names)}.")
-        cases = [case for case in cases if case.name in (options.case or names)]
+        # The cases that are left out may be the only ones that reach a rule.
+        every_case, cases = cases, [case for case in cases if case.name in (options.case or names)]
         checks = _runner.select(cases, options.check)
         print(f"Checking {plugin} on {_platform.platform()}\n")
     except (RuntimeError, TypeError, ValueError) as error:
@@ -48,8 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     print("\n" + " " * width + "".join(f"{number:>3}" for number in range(1, len(cases) + 1)))
     for check in checks:
         print(check.name.ljust(width), end="", flush=True)
-        for case in cases:
-            report.append(_runner.run(case, check))
+        for case in cases[:1] if check.scope == "rules" else cases:
+            if check.scope == "rules":
+                report.append(_runner.run_together(every_case, check, plugin))
+            else:
+                report.append(_runner.run(case, check))
             print(f"{_MARKS[report[-1].status]:>3}", end="", flush=True)
         print()
     print("\n" + "   ".join(f"{mark} {status}" for status, mark in _MARKS.items()))

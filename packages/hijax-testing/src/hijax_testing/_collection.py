@@ -8,7 +8,6 @@ import pytest
 
 from hijax_testing import _runner
 from hijax_testing._case import Case
-from hijax_testing._checks import Check
 
 
 def parametrize_with_checks(
@@ -18,7 +17,8 @@ def parametrize_with_checks(
 
     Args:
         *sources: Cases, and the names of installed plugins, whose `hijax_cases` are used. A plugin
-            also gets one test that each primitive it lists has a case.
+            also gets one test that each primitive it lists has a case. A check of rules
+            is one test for all of a plugin's cases, and one for all the others.
         checks: The names of the checks to run. The default is all of them.
     """
     params, chosen = (
@@ -26,26 +26,29 @@ def parametrize_with_checks(
         None if checks is None else [checks] if isinstance(checks, str) else list(checks),
     )
     loose = [source for source in sources if not isinstance(source, str)]
-    groups = [("", loose)] if loose or not sources else []
+    groups: list[tuple[Any, list[Case]]] = [(None, loose)] if loose or not sources else []
     for name in (source for source in sources if isinstance(source, str)):
         plugin, cases = _runner.plugin_cases(name)
-        groups.append((f"{plugin.name}-", cases))
+        groups.append((plugin, cases))
         covered = functools.partial(_cover, plugin)
         params.append(
             pytest.param(cases, covered, id=f"{plugin.name}-coverage", marks=pytest.mark.hijax)
         )
-    for prefix, cases in groups:
-        selected = _runner.select(cases, chosen)
+    for plugin, cases in groups:
+        selected, prefix = _runner.select(cases, chosen), f"{plugin.name}-" if plugin else ""
         params += [
-            pytest.param(
+            _test(
+                f"{prefix}{case.name}-{check.name}",
                 case,
-                _tester(check),
-                id=f"{prefix}{case.name}-{check.name}",
-                marks=pytest.mark.hijax,
+                functools.partial(_runner.run, check=check),
             )
             for case in cases
             for check in selected
+            if check.scope != "rules"
         ]
+        for check in (check for check in selected if check.scope == "rules"):
+            run = lambda _, args=(cases, check, plugin): _runner.run_together(*args)
+            params.append(_test(prefix + check.name, cases[0], run))
     return pytest.mark.parametrize(("case", "check"), params)
 
 
@@ -53,13 +56,13 @@ def _cover(plugin: Any, cases: list[Case]) -> None:
     _runner.Report([_runner.coverage(plugin, cases)]).raise_failures()
 
 
-def _tester(check: Check) -> Callable[[Case], None]:
+def _test(name: str, case: Case, run: Callable[[Case], _runner.Outcome]) -> Any:
     def test(case: Case) -> None:
-        outcome = _runner.run(case, check)
+        outcome = run(case)
         _runner.Report([outcome]).raise_failures()
         if outcome.status == "skipped":
             pytest.skip(f"not applicable: {outcome.detail}")
         if outcome.status in ("known fault", "unsupported"):
             pytest.xfail(f"{outcome.status}: {outcome.detail}")
 
-    return test
+    return pytest.param(case, test, id=name, marks=pytest.mark.hijax)

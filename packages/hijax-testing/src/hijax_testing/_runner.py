@@ -14,7 +14,7 @@ import hijax
 from hijax_testing import _blame, _platform, _trees
 from hijax_testing._case import Case
 from hijax_testing._checks import CHECKS, Check
-from hijax_testing._checks.registry import REUSED
+from hijax_testing._checks.registry import REUSED, Suite
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Mismatch, Subject, WrongValues
 
@@ -70,7 +70,7 @@ def describe_failures(outcomes: Iterable[Outcome]) -> list[str]:
             cause = outcome.detail  # The fault is in how the case marks this one check.
         elif not isinstance(error, WrongValues):
             cause = str(error)
-        elif CHECKS[outcome.check].of_type:
+        elif CHECKS[outcome.check].scope != "operation":
             cause = error.example
         else:
             cause = wrong_result.get(outcome.case, error.example)
@@ -89,7 +89,7 @@ def _heading(case: str, check: str) -> str:
 
 
 def check_names() -> list[str]:
-    """The name of every check. Those that start with "type_" check types, not operations."""
+    """The name of every check. Those that start with "type_" or "rule_" do not check operations."""
     return list(CHECKS)
 
 
@@ -126,7 +126,9 @@ def _run_on_types(check: Check, subject: Subject) -> _Failure | None:
     ran, reason = False, "the case has no hi values"
     for index, value in enumerate(subject.hi_values(0)):
         ty, case = jax.typeof(value), subject.case
-        key = check.name, ty, *_trees.contents(value), case.view, subject.rtol, case.atol
+        contents = _trees.contents(value) if check.each_value else ()
+        judges = case.view, case.oracle, case.invariant, subject.rtol, case.atol
+        key = check.name, ty, *contents, *judges
         try:
             if key not in REUSED:
                 check.function(subject, lambda seed, n=index: subject.hi_values(seed)[n])
@@ -140,17 +142,43 @@ def _run_on_types(check: Check, subject: Subject) -> _Failure | None:
     return None if ran else _Failure(NotApplicable(reason))
 
 
-def run(case: Case, check: Check) -> Outcome:
-    _platform.platform()
+def _subject(case: Case) -> Subject:
     subject = _subjects.get(case) or _subjects.setdefault(case, Subject(weakref.proxy(case)))
+    subject.prepare()
+    return subject
+
+
+def run(case: Case, check: Check) -> Outcome:
+    """Run a check of an operation, or of its types."""
+    _platform.platform()
     try:
-        subject.prepare()
-        if check.of_type:
-            return _judge(case, check, _run_on_types(check, subject))
-        check.function(subject)
+        if check.scope == "type":
+            return _judge(case, check, _run_on_types(check, _subject(case)))
+        check.function(_subject(case))
     except Exception as raised:
         return _judge(case, check, _Failure(raised))
     return _judge(case, check, None)
+
+
+def run_together(cases: Sequence[Case], check: Check, plugin: Any = None) -> Outcome:
+    """Run a check of rules on some cases, or on all of a plugin's. Any of them may mark it."""
+    _platform.platform()
+    marking = [case for case in cases if check.name in (*case.unsupported, *case.known_faults)]
+    title = plugin.name if plugin else ", ".join(case.name for case in cases)
+    whole = dataclasses.replace((marking or cases)[0], name=title)
+    listed: list[type] = []
+    foreign: list[type] = []
+    for owner, found in hijax.call_hook("hijax_types"):
+        classes = [getattr(cls, "Type", cls) for cls in found.values()]
+        if owner == plugin:
+            listed += classes
+        elif owner.distribution:
+            foreign += classes
+    try:
+        check.function(Suite(list(map(_subject, cases)), tuple(listed), tuple(foreign)))
+    except Exception as raised:
+        return _judge(whole, check, _Failure(raised))
+    return _judge(whole, check, None)
 
 
 def _judge(case: Case, check: Check, failure: _Failure | None) -> Outcome:
@@ -181,7 +209,10 @@ def _judge(case: Case, check: Check, failure: _Failure | None) -> Outcome:
     if error is None:
         return outcome("passed")
     kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
-    advice = _blame.of_type(ty, check) if check.of_type else _blame.of_operation(case, check)
+    is_of_operation = check.scope == "operation"
+    advice = _blame.of_operation(case, check) if is_of_operation else _blame.of_type(ty, check)
+    if isinstance(error, NotImplementedError):
+        advice += f" If it is meant not to work, list {check.name!r} in the case's `unsupported`."
     return outcome("failed", f"{advice}\n{kind}{said}")
 
 
@@ -191,7 +222,10 @@ def check(case: Case, checks: Iterable[str] | None = None) -> Report:
     Returns a list of outcomes, each with a `check`, a `status` and a `detail`.
     """
     REUSED.clear()  # A rule may have been replaced since the last call.
-    report = Report(run(case, chosen) for chosen in select([case], checks))
+    report = Report(
+        run_together([case], chosen) if chosen.scope == "rules" else run(case, chosen)
+        for chosen in select([case], checks)
+    )
     report.raise_failures()
     return report
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import hijax
 from hijax.typing import Tree, Type, Value
 from hijax_testing import _platform, _trees
 from hijax_testing._case import Case
+from hijax_testing._modes import Modes
 from hijax_testing._platform import NotApplicable
 
 
@@ -52,6 +53,11 @@ def describe(aval: Type) -> tuple[Any, ...]:
     return aval.shape, str(aval.dtype), tuple(aval.sharding.spec.partitions)
 
 
+def _types(tree: Tree) -> list[object]:
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return [ty if isinstance(ty, hijax.HiType) else describe(ty)[:2] for ty in types]
+
+
 def require_identical(what: str, actual: Tree, expected: Tree) -> None:
     """Two hi values have one type, wherever they are, and the same bits."""
     left, right = hijax.to_arrays(actual), hijax.to_arrays(expected)
@@ -62,8 +68,10 @@ def require_identical(what: str, actual: Tree, expected: Tree) -> None:
         require(same, f"A component of {what} changed.\n  expected: {want!r}\n  actual:   {got!r}")
 
 
-def _rounding(dtype: DTypeLike) -> float:
+def _rounding(dtype: DTypeLike | None) -> float:
     """Narrow floats are usually summed in float32, and so lose only a few of their own last bits."""
+    if dtype is None:
+        return 0.0
     info = jnp.finfo(dtype)
     return float(info.eps) * (4 if info.bits <= 16 else 200)
 
@@ -114,12 +122,21 @@ class Subject:
     def actual(self, *args: Tree) -> Tree:
         return self.view(self.case.operation(*args))
 
+    @functools.cached_property
+    def has_twin(self) -> bool:
+        """Whether the right result is the reference's, on the arrays that the values stand for."""
+        if self.case.oracle is not None or self.case.invariant is None:
+            return self.case.oracle is None
+        return all(getattr(jax.typeof(x), "is_implicit", True) for x in self.hi_values(0))
+
     def expected(self, *args: Tree) -> Tree:
-        return self.case.reference(*self.view(args))
+        """With no twin, `judge` vouches for the plain operation, and transformations must match it."""
+        return self.case.reference(*self.view(args)) if self.has_twin else self.actual(*args)
 
     def smooth(self, *args: Tree) -> Tree:
         """The function whose derivatives the operation's should equal."""
-        return (self.case.surrogate or self.case.reference)(*self.view(args))
+        surrogate = self.case.surrogate
+        return surrogate(*self.view(args)) if surrogate else self.expected(*args)
 
     def loss(self, *args: Tree) -> Tree:
         return _trees.weighted_sum(self.actual(*args))
@@ -142,6 +159,10 @@ class Subject:
             "tangent": jax.jit(lambda args, dots: jax.jvp(self.smooth, args, dots)[1]),
         }
 
+    @functools.cached_property
+    def modes(self) -> Modes:
+        return Modes(self.case.operation)
+
     def value(self, args: Sequence[Any]) -> Tree:
         with _no_mesh():
             return self._compiled["value"](*args)
@@ -161,7 +182,7 @@ class Subject:
 
     def prepare(self) -> None:
         """Compute, outside any transformation, what checks may ask for inside one."""
-        _ = self.is_differentiable, self.rtol
+        _ = self.has_twin, self.is_differentiable, self.rtol
 
     def require_differentiable(self) -> None:
         if not self.is_differentiable:
@@ -193,9 +214,15 @@ class Subject:
         return max(self._own_rtol, error)
 
     @contextlib.contextmanager
-    def rounding_as(self, function: Callable[..., Any], *args: Tree) -> Iterator[None]:
-        """Allow for the products in `function`, and not for those of the case's operation."""
-        outer, self._product_error = self._product_error, _platform.product_error(function, *args)
+    def rounding_as(
+        self, function: Callable[..., Any], *args: Tree, coarsest: DTypeLike | None = None
+    ) -> Iterator[None]:
+        """Allow for the products in `function`, and not for those of the case's operation.
+
+        `coarsest` is a dtype that the function rounds to, whatever the case's own dtypes.
+        """
+        error = max(_platform.product_error(function, *args), _rounding(coarsest))
+        outer, self._product_error = self._product_error, error
         try:
             yield
         finally:
@@ -206,7 +233,7 @@ class Subject:
 
         `coarsest` is a dtype that the check itself rounds to, whatever the case's own dtypes.
         """
-        rtol = max(self.rtol, 0 if coarsest is None else _rounding(coarsest))
+        rtol = max(self.rtol, _rounding(coarsest))
         got, want = (jax.tree.leaves(hijax.to_arrays(tree)) for tree in (actual, expected))
         require(
             not any(isinstance(x, jax.core.Tracer) for x in got), f"{what} holds a leaked tracer."
@@ -216,6 +243,39 @@ class Subject:
         for x, y in zip(got, want):
             if jax.typeof(y).dtype != jax.dtypes.float0:
                 self._close_arrays(what, np.asarray(x), np.asarray(y), rtol)
+
+    def judge(self, what: str, result: Tree, f: Callable[..., Tree], args: Sequence[Tree]) -> bool:
+        """Hold the result of `f` to the case's oracle and invariant. False if neither has a say."""
+        oracle, invariant = self.case.oracle, self.case.invariant
+        expected = NotImplemented if oracle is None else oracle(f, *args)
+        if expected is not NotImplemented:
+            seen = self.view(result)
+            self.close(what, seen, self.view(expected), _trees.coarsest(seen))
+        if invariant is not None:
+            if (holds := invariant(result, f, *args)) is None:
+                raise TypeError(
+                    "The case's `invariant` must return whether it holds, and not None."
+                )
+            require(
+                np.all(holds), f"{what} breaks the case's invariant. It is {self.view(result)}."
+            )
+        return expected is not NotImplemented or invariant is not None
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether anything says what the operation's result should be."""
+        if self.has_twin or self.case.invariant or not self.case.oracle:
+            return True
+        return self.case.oracle(self.case.reference, *self.args) is not NotImplemented
+
+    def agree(self, what: str, results: Mapping[str, Tree]) -> None:
+        """The results of one function in several modes have one type, and one value."""
+        (first, expected), *others = results.items()
+        for mode, result in others:
+            title = f"{what} {mode}, against that {first},"
+            require_equal(f"The type of {title}", _types(result), _types(expected))
+            seen = self.view(expected)
+            self.close(f"The value of {title}", self.view(result), seen, _trees.coarsest(seen))
 
     def _close_arrays(
         self, what: str, actual: np.ndarray, expected: np.ndarray, rtol: float

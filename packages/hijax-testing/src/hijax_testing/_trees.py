@@ -20,6 +20,26 @@ def hi_leaves(tree: Tree) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(tree) if is_hi(leaf)]
 
 
+def stands_for_array(value: Value) -> bool:
+    return not isinstance(jax.eval_shape(hijax.materialize, value), hijax.HiType)
+
+
+def can_step(tree: Tree) -> bool:
+    """Whether each hi value has an `apply_tangent`, or can be moved field by field."""
+
+    def one(value: Value) -> bool:
+        ty = jax.typeof(value)
+        if hasattr(value, "apply_tangent") or hasattr(ty, "apply_tangent"):
+            return True  # Whatever it raises is then a fault.
+        try:
+            jax.eval_shape(hijax.apply_tangent, ty, ty.to_tangent_aval())
+        except TypeError:
+            return False
+        return True
+
+    return all(one(value) for value in hi_leaves(tree) if is_differentiable(value))
+
+
 def is_float(aval: Type) -> bool:
     return aval.dtype != jax.dtypes.float0 and jnp.issubdtype(aval.dtype, jnp.inexact)
 
@@ -70,6 +90,17 @@ def stack(trees: Sequence[Any], axis: int = 0) -> Tree:
     return hijax.from_arrays(jax.tree.map(join, *map(hijax.to_arrays, trees)))
 
 
+def row(tree: Tree, index: int) -> Tree:
+    """One of the trees that `stack` joined."""
+    return hijax.from_arrays(jax.tree.map(lambda x: x[index], hijax.to_arrays(tree)))
+
+
+def is_telling(result: Tree) -> bool:
+    """Whether an expected result holds anything but zeros and NaNs, which a wrong rule gives too."""
+    arrays = (np.asarray(x, complex) for x in jax.tree.leaves(result) if not _is_key(x))
+    return any((np.isfinite(x) & (x != 0)).any() for x in arrays)
+
+
 def contents(tree: Tree) -> list[tuple[tuple[int, ...], str, bytes]]:
     """The shape, dtype and bits of each array in a tree, components included."""
     bits = lambda x: np.asarray(jax.random.key_data(x) if _is_key(x) else x).tobytes()
@@ -79,6 +110,12 @@ def contents(tree: Tree) -> list[tuple[tuple[int, ...], str, bytes]]:
 
 def floats(tree: Tree) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(tree) if is_float(jax.typeof(leaf))]
+
+
+def coarsest(tree: Tree) -> np.dtype | None:
+    """The least precise float dtype in a tree of arrays."""
+    dtypes = (jax.typeof(x).dtype for x in floats(tree))
+    return min(dtypes, key=lambda dtype: jnp.finfo(dtype).nmant, default=None)
 
 
 def weighted_sum(tree: Tree) -> jax.Array:

@@ -3,7 +3,7 @@
 Each record is callable on arrays, and that call defines what it means. Axes are never negative.
 """
 
-from hijax.operations._base import Function, Operation, Primitive, Sample
+from hijax.operations._base import Function, Operation, Primitive
 from hijax.operations._entrywise import (
     Add,
     AddDiagonal,
@@ -56,7 +56,6 @@ __all__ = [
     "Reduce",
     "Reshape",
     "Reverse",
-    "Sample",
     "Scale",
     "ScaleAxis",
     "Scatter",

@@ -2,34 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import jax
-from jax.typing import DTypeLike
 
 from hijax.typing import Tree, Type, Value
 
 Axes: TypeAlias = tuple[int, ...]
-Examples: TypeAlias = Iterator[tuple["Operation", tuple[Value, ...]]]
-
-
-class Sample(NamedTuple):
-    """What a record builds its conformance examples from.
-
-    Attributes:
-        value: A hi value.
-        other: Another one of the same type.
-        shape: Their shape.
-        dtype: Their dtype.
-        array: Makes an array of that dtype from its sizes, with entries of either sign.
-    """
-
-    value: Value
-    other: Value
-    shape: Axes
-    dtype: DTypeLike
-    array: Callable[..., jax.Array]
 
 
 class Operation:
@@ -45,11 +25,6 @@ class Operation:
         """The array type of the result, for operand types that are arrays' or stand for them."""
         arrays = tuple(ty.dense if ty.is_high else ty for ty in types)
         return _result_type(self, arrays, jax.sharding.get_abstract_mesh(), jax.enable_x64.value)
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        """Records of this class, each with its operands, for the conformance suite to try."""
-        return iter(())
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from hijax.operations._base import Examples, Operation, Sample
+from hijax.operations._base import Operation
 from hijax.typing import Value
 
 
@@ -21,10 +21,6 @@ class Cast(Operation):
     def __call__(self, x: Value) -> jax.Array:
         return lax.convert_element_type(x, self.dtype)
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        yield cls(jnp.dtype(jnp.float32 if on.dtype != jnp.float32 else jnp.float16)), (on.value,)
-
 
 @dataclasses.dataclass(frozen=True)
 class Scale(Operation):
@@ -32,10 +28,6 @@ class Scale(Operation):
 
     def __call__(self, x: Value, factor: Value) -> jax.Array:
         return lax.mul(x, factor)
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        yield cls(), (on.value, jnp.asarray(-1.5, on.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +39,6 @@ class ScaleAxis(Operation):
     def __call__(self, x: Value, vector: Value) -> jax.Array:
         return lax.mul(x, lax.expand_dims(vector, [a for a in range(x.ndim) if a != self.axis]))
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        for axis, size in enumerate(on.shape):
-            yield cls(axis), (on.value, on.array(size))
-
 
 @dataclasses.dataclass(frozen=True)
 class Add(Operation):
@@ -60,10 +47,6 @@ class Add(Operation):
     def __call__(self, left: Value, right: Value) -> jax.Array:
         return lax.add(left, right)
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        yield cls(), (on.value, on.other)
-
 
 @dataclasses.dataclass(frozen=True)
 class AddDiagonal(Operation):
@@ -71,11 +54,6 @@ class AddDiagonal(Operation):
 
     def __call__(self, x: Value, diagonal: Value) -> jax.Array:
         return lax.add(x, lax.broadcast_to_rank(jnp.diag(diagonal), x.ndim))
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        if len(on.shape) > 1 and on.shape[-1] == on.shape[-2]:
-            yield cls(), (on.value, on.array(on.shape[-1]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,27 +79,12 @@ class Elementwise(Operation):
             return lax.round(operands[0], lax.RoundingMethod.TO_NEAREST_EVEN)
         return getattr(lax, self.name)(*operands)
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        for name in "neg", "abs", "tanh", "exp":
-            yield cls(name), (on.value,)
-        yield cls("integer_pow", 3), (on.value,)
-        yield cls("max"), (on.value, jnp.zeros((), on.dtype))
-        yield cls("sub"), (on.value, on.other)
-        yield cls("mul"), (on.value, on.other)
-        yield cls("mul"), (on.array(*on.shape), on.value)
-
 
 @dataclasses.dataclass(frozen=True)
 class Compare(Elementwise):
     """A comparison of two operands, which gives booleans."""
 
     name: Literal["eq", "ne", "lt", "le", "gt", "ge"]
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        yield cls("lt"), (on.value, on.other)
-        yield cls("ge"), (on.value, jnp.zeros((), on.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,9 +96,3 @@ class Where(Elementwise):
     def __call__(self, *operands: Value) -> jax.Array:
         condition, x, y = operands
         return jnp.where(condition, x, y)
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        condition = on.array(*on.shape).real > 0
-        yield cls(), (condition, on.value, on.other)
-        yield cls(), (condition, on.value, jnp.zeros((), on.dtype))

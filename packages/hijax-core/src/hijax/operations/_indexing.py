@@ -7,12 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hijax.operations._base import Axes, Examples, Operation, Sample
+from hijax.operations._base import Axes, Operation
 from hijax.typing import Value
-
-
-def _some_indices(size: int) -> jax.Array:
-    return jnp.array([size - 1, 0, size // 2])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +22,6 @@ class Slice(Operation):
     def __call__(self, x: Value) -> jax.Array:
         return lax.slice(x, self.start, self.stop, self.step)
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        ndim = len(on.shape)
-        yield cls((0,) * ndim, tuple(n - n // 3 for n in on.shape), (1,) * ndim), (on.value,)
-        yield cls(tuple(n // 3 for n in on.shape), on.shape, (2,) * ndim), (on.value,)
-
 
 @dataclasses.dataclass(frozen=True)
 class Take(Operation):
@@ -41,11 +31,6 @@ class Take(Operation):
 
     def __call__(self, x: Value, indices: Value) -> jax.Array:
         return jnp.take(x, indices, axis=self.axis, mode="clip")
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        for axis, size in enumerate(on.shape):
-            yield cls(axis), (on.value, _some_indices(size))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +48,6 @@ class Gather(Operation):
         sizes = [1 if axis in self.axes else size for axis, size in enumerate(x.shape)]
         return lax.gather(x, jnp.stack(indices, axis=-1), numbers, sizes, mode="clip")
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        if (ndim := len(on.shape)) > 1:
-            yield cls((ndim - 2, ndim - 1)), (on.value, *map(_some_indices, on.shape[-2:]))
-
 
 @dataclasses.dataclass(frozen=True)
 class UpdateSlice(Operation):
@@ -78,14 +58,6 @@ class UpdateSlice(Operation):
 
     def __call__(self, x: Value, update: Value, *starts: Value) -> jax.Array:
         return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        yield cls(), (on.value, on.other, *(jnp.int32(0) for _ in on.shape))
-        for axis, size in enumerate(on.shape):
-            block = on.array(*on.shape[:axis], max(size // 2, 1), *on.shape[axis + 1 :])
-            starts = [jnp.int32(size * (n == axis)) for n in range(len(on.shape))]
-            yield cls(), (on.value, block, *starts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,10 +79,3 @@ class Scatter(Operation):
         suffix = {"set": "", "subtract": "_sub", "multiply": "_mul"}.get(self.combine)
         scatter = getattr(lax, "scatter" + (f"_{self.combine}" if suffix is None else suffix))
         return scatter(x, jnp.stack(indices, axis=-1), updates, numbers, mode="drop")
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        for axis, size in enumerate(on.shape):
-            updates = on.array(2, *on.shape[:axis], *on.shape[axis + 1 :])
-            for combine in "set", "add":
-                yield cls((axis,), combine), (on.value, updates, jnp.array([size, size // 2]))  # type: ignore[arg-type]

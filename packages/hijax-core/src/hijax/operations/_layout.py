@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hijax.operations._base import Axes, Examples, Operation, Sample
+from hijax.operations._base import Axes, Operation
 from hijax.typing import Value
 
 
@@ -20,11 +20,6 @@ class Transpose(Operation):
     def __call__(self, x: Value) -> jax.Array:
         return lax.transpose(x, self.permutation)
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        if (ndim := len(on.shape)) > 1:
-            yield cls((*range(ndim - 2), ndim - 1, ndim - 2)), (on.value,)
-
 
 @dataclasses.dataclass(frozen=True)
 class Reshape(Operation):
@@ -34,12 +29,6 @@ class Reshape(Operation):
 
     def __call__(self, x: Value) -> jax.Array:
         return lax.reshape(x, self.shape)
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        yield cls((1, *on.shape)), (on.value,)
-        if on.shape and on.shape[-1] % 2 == 0:
-            yield cls((*on.shape[:-1], 2, on.shape[-1] // 2)), (on.value,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +40,6 @@ class Broadcast(Operation):
     def __call__(self, x: Value) -> jax.Array:
         return jnp.broadcast_to(x, self.shape)
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        if 1 in on.shape:
-            yield cls(tuple(3 if size == 1 else size for size in on.shape)), (on.value,)
-
 
 @dataclasses.dataclass(frozen=True)
 class Reverse(Operation):
@@ -65,11 +49,6 @@ class Reverse(Operation):
 
     def __call__(self, x: Value) -> jax.Array:
         return lax.rev(x, self.axes)
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        for axis in range(len(on.shape)):
-            yield cls((axis,)), (on.value,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,13 +65,6 @@ class Pad(Operation):
     def __call__(self, x: Value, fill: Value) -> jax.Array:
         return lax.pad(x, fill, tuple(zip(self.low, self.high, self.interior)))
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        none = (0,) * len(on.shape)
-        for axis in range(len(on.shape)):
-            high = (*none[:axis], on.shape[axis], *none[axis + 1 :])
-            yield cls(none, high, none), (on.value, jnp.zeros((), on.dtype))
-
 
 @dataclasses.dataclass(frozen=True)
 class Split(Operation):
@@ -104,12 +76,6 @@ class Split(Operation):
     def __call__(self, x: Value) -> Sequence[jax.Array]:
         return list(lax.split(x, self.sizes, self.axis))
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        for axis, size in enumerate(on.shape):
-            if size > 1:
-                yield cls(axis, (size // 2, size - size // 2)), (on.value,)
-
 
 @dataclasses.dataclass(frozen=True)
 class Concatenate(Operation):
@@ -120,11 +86,6 @@ class Concatenate(Operation):
     def __call__(self, *operands: Value) -> jax.Array:
         return lax.concatenate(operands, self.axis)
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        for axis in range(len(on.shape)):
-            yield cls(axis), (on.value, on.other)
-
 
 @dataclasses.dataclass(frozen=True)
 class Stack(Operation):
@@ -134,8 +95,3 @@ class Stack(Operation):
 
     def __call__(self, *operands: Value) -> jax.Array:
         return jnp.stack(operands, self.axis)
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        for axis in dict.fromkeys((0, len(on.shape))):
-            yield cls(axis), (on.value, on.other)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from hijax.operations._base import Axes, Examples, Operation, Sample
+from hijax.operations._base import Axes, Operation
 from hijax.typing import AxisData, Type, Value
 
 
@@ -125,18 +125,6 @@ class Dot(Operation):
         dtype = jnp.result_type(*strong)
         return cls(((axes[0],), (axes[1],)), (batch, batch), dtype, precision, out_sharding)
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        shape, axes = on.shape, tuple(range(len(on.shape)))
-        for axis, size in enumerate(shape):
-            yield cls(((1,), (axis,))), (on.array(3, size), on.value)
-            yield cls(((axis,), (0,))), (on.value, on.array(size))
-        if len(shape) > 1:
-            last, batch = axes[-1:], axes[:-2]
-            yield cls(((0,), last), ((2,), (0,))), (on.array(shape[-1], 2, shape[0]), on.value)
-            yield cls((last, last), (batch, batch)), (on.value, on.other)
-        yield cls((axes, axes)), (on.value, on.other)
-
 
 @dataclasses.dataclass(frozen=True)
 class MatMul(Operation):
@@ -188,13 +176,6 @@ class TakenDot(Operation):
     def __call__(self, left: Value, right: Value, stack: Value, indices: Value) -> jax.Array:
         return self.dot(left, right)
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        if len(on.shape) > 2:
-            dot = Dot(((1,), (len(on.shape) - 1,)), ((0,), (0,)))
-            x, indices = on.array(on.shape[0], on.shape[-1]), jnp.arange(on.shape[0])
-            yield cls(dot, 1), (x, on.value, on.value, indices)
-
 
 @dataclasses.dataclass(frozen=True)
 class RaggedDot(Operation):
@@ -225,14 +206,6 @@ class RaggedDot(Operation):
         )
         left, right = _promoted(left, right)
         return lax.ragged_dot_general(left, right, group_sizes, numbers, self.precision, self.dtype)
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        if len(on.shape) == 3:
-            sizes = (jnp.arange(on.shape[0], dtype=jnp.int32) + 2) % 3
-            for axis in 1, 2:
-                rows = on.array(2 * on.shape[0], on.shape[axis])
-                yield cls(((1,), (axis,))), (rows, on.value, sizes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -274,13 +247,3 @@ class Convolution(Operation):
             self.precision,
             self.dtype,
         )
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        if (spatial := len(on.shape) - 2) < 1:
-            return
-        axes, ones = tuple(range(spatial + 2)), (1,) * spatial
-        for kernel, stride in (axes, 1), ((axes[-1], axes[-2], *axes[:-2]), 2):
-            x = on.array(2, on.shape[kernel[1]], *(on.shape[a] + 2 for a in kernel[2:]))
-            record = cls(axes, kernel, axes, (stride,) * spatial, ((1, 0),) * spatial, ones, ones)
-            yield record, (x, on.value)

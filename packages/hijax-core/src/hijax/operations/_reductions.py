@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.typing import DTypeLike
 
-from hijax.operations._base import Axes, Examples, Operation, Sample
+from hijax.operations._base import Axes, Operation
 from hijax.typing import Value
 
 
@@ -30,13 +30,6 @@ class Reduce(Operation):
         name = {"any": "or", "all": "and"}.get(self.name, self.name)
         return getattr(lax, f"reduce_{name}")(x, self.axes)
 
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        axes = tuple(range(len(on.shape)))
-        for summed in dict.fromkeys([*((axis,) for axis in axes), axes]):
-            yield cls("sum", summed), (on.value,)
-        yield cls("max", axes[-1:]), (on.value,)
-
 
 @dataclasses.dataclass(frozen=True)
 class Accumulate(Operation):
@@ -48,8 +41,3 @@ class Accumulate(Operation):
 
     def __call__(self, x: Value) -> jax.Array:
         return getattr(lax, f"cum{self.name}")(x, self.axis, self.reverse)
-
-    @classmethod
-    def examples(cls, on: Sample) -> Examples:
-        for axis in range(len(on.shape)):
-            yield cls("sum", axis, reverse=bool(axis % 2)), (on.value,)

@@ -3,6 +3,7 @@
 # isort: off
 from hijax_testing._checks.registry import CHECKS, Check
 from hijax_testing._checks import evaluation, derivatives, mapping, control, sharding  # noqa: F401
-from hijax_testing._checks import laws, values, counterparts, value_sharding, overloads  # noqa: F401
+from hijax_testing._checks import laws, steps, values, counterparts, value_sharding  # noqa: F401
+from hijax_testing._checks import overloads, rules  # noqa: F401
 
 __all__ = ["CHECKS", "Check"]

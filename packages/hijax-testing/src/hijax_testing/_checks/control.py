@@ -18,7 +18,7 @@ def scan(s: Subject) -> None:
     """A scan over stacked arguments that stacks the results, and its gradient."""
     rows = s.samples(3)
     each = lambda function, args: hijax.scan(lambda _, row: ((), function(*row)), (), args)[1]
-    results = jax.jit(lambda args: each(s.case.operation, args))(stack(rows))
+    results = s.modes.scan(*stack(rows))
     s.close(
         "The result of scan", hijax.vmap(s.view)(results), stack([s.value(row) for row in rows])
     )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import hijax
 from hijax.typing import Tree, Value
 from hijax_testing import _trees
-from hijax_testing._checks.registry import Values, several, skipping_what_is_missing, type_check
+from hijax_testing._checks.registry import Values, several, type_check
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Subject, require_equal, require_identical
 from hijax_testing._trees import grad, stack
@@ -19,7 +19,6 @@ _LOWERING = "lower_val or raise_val"
 
 
 @type_check("dec_rank, inc_rank, or the batch rules behind the case's view")
-@skipping_what_is_missing
 def map_(s: Subject, values: Values) -> None:
     """`hijax.map` in batches that leave a remainder, with a hi result and a gradient."""
     rows, size = several(values, 3), s.size
@@ -35,7 +34,6 @@ def map_(s: Subject, values: Values) -> None:
 
 
 @type_check("the tangent type, its inc_rank, or the derivative rules behind the case's view")
-@skipping_what_is_missing
 def stacked_jacobians(s: Subject, values: Values) -> None:
     """hijax's `jacfwd`, `jacrev` and `hessian`, for a type whose tangents are hi values."""
     value, size = values(0), s.size
@@ -49,12 +47,7 @@ def stacked_jacobians(s: Subject, values: Values) -> None:
         expected = grad(size)(x)[0], grad(lambda x: 2 * size(x))(x)[0]
         return rows, expected, hijax.hessian(size)(x), jax.jvp(grad(size), (x,), (dot,))[1][0]
 
-    try:
-        rows, expected, hessian, curvature = run(value, dot)
-    except TypeError as error:
-        if "has no Jacobian matrix" not in str(error):
-            raise
-        raise NotApplicable("its tangents do not add by components") from None
+    rows, expected, hessian, curvature = run(value, dot)
     s.close("A Jacobian", rows, (stack(expected),) * 2)
     directions = _trees.floats(hijax.to_arrays(dot))
     along = lambda block: sum(
@@ -85,7 +78,6 @@ def hi_callbacks(s: Subject, values: Values) -> None:
 
 
 @type_check(_LOWERING)
-@skipping_what_is_missing
 def hi_export(s: Subject, values: Values) -> None:
     """`hijax.export` with a hi argument and result, whose leading axis has a symbolic size."""
     rows = several(values, 3)
@@ -98,7 +90,6 @@ def hi_export(s: Subject, values: Values) -> None:
 
 
 @type_check(f"{_LOWERING}, component_axes, update or lower_block_spec")
-@skipping_what_is_missing
 def pallas(s: Subject, values: Values) -> None:
     """An interpreted `pallas_call` that reads and writes a stack of values, a block at a time."""
     from jax.experimental import pallas as pl

@@ -9,7 +9,7 @@ import numpy as np
 
 import hijax
 from hijax.typing import Tree, Type, Value
-from hijax_testing import _trees
+from hijax_testing import _calculus, _trees
 from hijax_testing._checks.registry import operation_check
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Subject, require
@@ -54,24 +54,14 @@ def linearize(s: Subject) -> None:
 
 @operation_check("a rule that calls `expand`, or a primitive without rules, in place of itself")
 def second_order(s: Subject) -> None:
-    """Forward over reverse, and reverse over reverse."""
+    """Forward and reverse mode, in all four orders."""
     s.require_differentiable()
+    actual, smooth = s.actual, s.smooth
+    loss, twin = (_calculus.curved(f, s.expected) for f in (actual, smooth))
+    if not s.has_twin and not s.case.surrogate:
+        loss, twin = _calculus.curved(actual, actual), None  # type: ignore[assignment]
     dots = _trees.tangents(s.args)
-
-    def curvature(function: Callable[..., Tree], args: Sequence[Tree], dots: Tree) -> Tree:
-        def loss(*args: Tree) -> Tree:
-            # The values are the reference's and the derivatives the function's, so that a
-            # convention is compared with its surrogate at the same point.
-            outputs, values = _trees.floats(function(*args)), _trees.floats(s.expected(*args))
-            level = [y + jax.lax.stop_gradient(v - y) for y, v in zip(outputs, values)]
-            return _trees.weighted_sum([y + y * y / 8 for y in level])
-
-        gradient = _trees.grad(loss)
-        size = lambda *args: _trees.weighted_sum(hijax.to_arrays(gradient(*args)))
-        return jax.jvp(gradient, args, dots)[1], _trees.grad(size)(*args)
-
-    run = jax.jit(curvature, static_argnums=0)
-    s.close("The second derivative", run(s.actual, s.args, dots), run(s.smooth, s.args, dots))
+    _calculus.compare_second_derivatives(s, "The second derivative", loss, twin, s.args, dots)
 
 
 @operation_check("the handling of `Zero` tangents, or of `nzs_in`")
@@ -121,20 +111,6 @@ def adjoint(s: Subject) -> None:
     )
 
 
-def _wide(x: Value) -> np.ndarray:
-    return np.asarray(x).astype(np.complex128 if np.iscomplexobj(x) else np.float64)
-
-
-def stepped(value: Value, tangent: Value, step: Any) -> Tree:
-    """`hijax.apply_tangent`, which a type need not support."""
-    try:
-        return hijax.apply_tangent(value, tangent, step)
-    except TypeError as error:
-        if "does not say how" not in str(error):
-            raise
-        raise NotApplicable("the type has no `apply_tangent`") from None
-
-
 def _is_tangent_of_view(value: Value, tangent_type: Type) -> bool:
     """For a `@hitype` value, whether its tangent stands for that of the array that it is seen as."""
     ty = jax.typeof(value)
@@ -155,7 +131,9 @@ def _direction(s: Subject, value: Value, dot: Any) -> Tree:
 
     def moved(step: float) -> Tree:
         if type(tangent_type) is not type(ty):
-            return s.view(stepped(value, dot, step))
+            if not _trees.can_step(value):
+                raise NotApplicable("the type has no `apply_tangent`")
+            return s.view(hijax.apply_tangent(value, dot, step))
         fields = [
             s.view(x) + step * _direction(s, x, t) if _trees.is_differentiable(x) else x
             for x, t in zip(hijax.unpack(value), hijax.unpack(dot))
@@ -177,17 +155,26 @@ def finite_differences(s: Subject) -> None:
     actual = _trees.floats(
         jax.jit(lambda args, dots: jax.jvp(s.actual, args, dots)[1])(s.args, dots)
     )
+    if s.has_twin or s.case.surrogate:
+        differences = _differences_of_reference(s, dots)
+    else:
+        differences = _calculus.differences(lambda *xs: _trees.floats(s.actual(*xs)), s.args, dots)
+    s.close("The tangent", actual, [d.astype(a.dtype) for d, a in zip(differences, actual)])
+
+
+def _differences_of_reference(s: Subject, dots: Sequence[Tree]) -> list[np.ndarray]:
     points, tree = jax.tree.flatten(jax.device_get(s.view(s.args)))
     directions = jax.tree.leaves(jax.tree.map(lambda x, t: _direction(s, x, t), s.args, dots))
     function, step = s.case.surrogate or s.case.reference, 1e-6
 
     def at(distance: float) -> list[Any]:
         moved = [
-            _wide(x) + distance * _wide(t) if _trees.is_float(jax.typeof(x)) else x
+            _calculus.widened(x) + distance * _calculus.widened(t)
+            if _trees.is_float(jax.typeof(x))
+            else x
             for x, t in zip(points, directions, strict=True)
         ]
         return jax.device_get(_trees.floats(function(*tree.unflatten(map(jnp.asarray, moved)))))
 
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        differences = [(a - b) / (2 * step) for a, b in zip(at(step), at(-step))]
-    s.close("The tangent", actual, [d.astype(a.dtype) for d, a in zip(differences, actual)])
+        return [(a - b) / (2 * step) for a, b in zip(at(step), at(-step))]

@@ -8,7 +8,7 @@ import jax
 import hijax
 from hijax.typing import Tree
 from hijax_testing import _platform, _trees
-from hijax_testing._checks.registry import operation_check, skipping_what_is_missing
+from hijax_testing._checks.registry import operation_check
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Subject, describe, require, require_equal
 
@@ -17,16 +17,30 @@ from hijax_testing._subject import Subject, describe, require, require_equal
 def eager(s: Subject) -> None:
     """The result, computed directly."""
     for args in s.samples(2):
-        s.close("The result", s.actual(*args), s.value(args))
+        result = s.case.operation(*args)
+        s.close("The result", s.view(result), s.value(args))
+        s.judge("The result", result, s.case.reference, args)
+        require(
+            s.is_judged,
+            "The oracle declines the case's reference, and there is no invariant, so nothing says "
+            "whether the result is right.",
+        )
 
 
 @operation_check("expand, when it is traced")
 def jit(s: Subject) -> None:
     """The result under `jax.jit` and `hijax.jit`, with hi results crossing the boundary."""
-    for name, compile_ in ("jax.jit", jax.jit), ("hijax.jit", hijax.jit):
-        compiled = compile_(lambda *args: s.case.operation(*args))
+    for name, compiled in ("jax.jit", s.modes.jit), ("hijax.jit", s.modes.hijax_jit):
         for args in s.samples(2):
             s.close(f"The result under {name}", s.view(compiled(*args)), s.value(args))
+
+
+@operation_check(
+    "expand or the batch rule, which may treat tracers and concrete values differently"
+)
+def modes(s: Subject) -> None:
+    """One value and one type: eagerly, and under `jax.jit`, `hijax.jit`, `vmap` and `scan`."""
+    s.agree("the result", s.modes.results(s.sample(0), s.sample(1)))
 
 
 @operation_check("expand, when it is traced")
@@ -100,7 +114,6 @@ def lowers_for_accelerators(s: Subject) -> None:
 
 
 @operation_check("expand, or the batch rule")
-@skipping_what_is_missing
 def export(s: Subject) -> None:
     """`vmap` of the operation, exported for a batch of any size."""
     rows = s.samples(3)

@@ -10,13 +10,12 @@ import jax
 
 import hijax
 from hijax_testing import _platform, _trees
-from hijax_testing._checks.derivatives import stepped
 from hijax_testing._checks.registry import Values, several, type_check
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Subject, describe, require, require_equal, require_identical
 
 
-@type_check("lo_ty, lower_val or raise_val")
+@type_check("lo_ty, lower_val or raise_val", each_value=True)
 def lowering(s: Subject, values: Values) -> None:
     """`lo_ty` describes the real components, and raising them gives the value back."""
     value = values(0)
@@ -27,7 +26,7 @@ def lowering(s: Subject, values: Values) -> None:
     s.close("The raised value", s.view(ty.raise_val(*parts)), s.view(value))
 
 
-@type_check("__eq__ or __hash__")
+@type_check("__eq__ or __hash__", each_value=True)
 def equality(s: Subject, values: Values) -> None:
     """Values of one kind have equal types with equal hashes, and a stack of them has another."""
     first, second = (jax.typeof(value) for value in several(values, 2))
@@ -99,26 +98,7 @@ def vector_space(s: Subject, values: Values) -> None:
     s.close("x + y under jit", jax.jit(lambda x, y: add(x, y))(x, y), add(x, y))
 
 
-@type_check("apply_tangent")
-def apply_tangent(s: Subject, values: Values) -> None:
-    """A step keeps the type, depends on `step` times the tangent, and at zero changes nothing."""
-    value = values(0)
-    if not _trees.is_differentiable(value):
-        raise NotApplicable("the type has no floating-point tangent")
-    tangent, move = _trees.tangents(value), jax.jit(stepped)
-    doubled = jax.typeof(tangent).vspace_add(tangent, tangent)
-    require_equal(
-        "The type after a step", jax.typeof(stepped(value, tangent, 0.25)), jax.typeof(value)
-    )
-    s.close("A step of zero", s.view(move(value, tangent, 0.0)), s.view(value))
-    s.close(
-        "Half a step of twice the tangent",
-        s.view(move(value, doubled, 0.125)),
-        s.view(move(value, tangent, 0.25)),
-    )
-
-
-@type_check("the value class or its type, which must both pickle")
+@type_check("the value class or its type, which must both pickle", each_value=True)
 def pickling(s: Subject, values: Values) -> None:
     """Values and types survive `pickle` and `copy.deepcopy`."""
     value = values(0)
@@ -129,7 +109,7 @@ def pickling(s: Subject, values: Values) -> None:
     )
 
 
-@type_check("to_json, from_json or hijax_types")
+@type_check("to_json, from_json or hijax_types", each_value=True)
 def storage(s: Subject, values: Values) -> None:
     """`hijax.save` and `hijax.load` give back the same type and bits."""
     tree: Any = {"value": values(0)}

@@ -29,7 +29,8 @@ def vmap(s: Subject) -> None:
     """Every mix of mapped and unmapped arguments."""
     for mapped in itertools.product((True, False), repeat=len(s.args)):
         rows, stacked, axes = _mixed(s, mapped)
-        result = jax.jit(hijax.vmap(s.case.operation, axes, axis_size=SIZE))(*stacked)
+        some = jax.jit(hijax.vmap(s.case.operation, axes, axis_size=SIZE))
+        result = (s.modes.vmap if all(mapped) else some)(*stacked)
         viewed = hijax.vmap(s.view, axis_size=SIZE)(result)
         s.close(f"vmap with in_axes={axes}", viewed, stack([s.value(row) for row in rows]))
 

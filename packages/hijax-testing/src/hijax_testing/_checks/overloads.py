@@ -3,113 +3,95 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 import hijax
 from hijax import operations
-from hijax.operations import Operation, Sample
 from hijax.typing import Tree, Value
 from hijax_testing import _platform, _trees
-from hijax_testing._checks.registry import REUSED, Values, several, type_check
+from hijax_testing._checks.registry import REUSED, Values, reused, several, type_check
+from hijax_testing._examples import Example, Examples
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Mismatch, Subject
 
-_RECORDS = [
-    cls
-    for cls in map(vars(operations).get, operations.__all__)
-    if isinstance(cls, type) and issubclass(cls, Operation)
-]
 # Core's own rules for these test a type's layout. Its other rules would test nothing new.
 _LAYOUT = operations.Take, operations.Slice, operations.Transpose, operations.Reshape
 
 
-def _examples(value: Value, other: Tree) -> Iterator[tuple[Operation, tuple[Any, ...]]]:
-    dense = jax.typeof(hijax.materialize(value))
-    array = lambda *shape: _trees.random_like(hijax.ShapedArray(shape, dense.dtype), len(shape))
-    sample = Sample(value, other, dense.shape, dense.dtype, array)
-    for record in _RECORDS:
-        yield from record.examples(sample)
-    *batch, rows, _ = (1, 1, *dense.shape) if dense.ndim < 2 else dense.shape
-    partners = [other, array(rows), array(*(batch if dense.ndim > 1 else ()), rows, 2)]
-    for target in hijax.overloads_of(jax.typeof(value)):
-        if not isinstance(target, type):
-            for operands in [(value,), *((value, x) for x in partners), (partners[1], value)]:
-                yield operations.Function(target), operands
+class Trial(NamedTuple):
+    """An example that reaches some rules, and whether to compare its gradient too."""
+
+    example: Example
+    rules: frozenset[str]
+    with_gradient: bool
+
+    def __str__(self) -> str:
+        return f"overload of {self.example}, by {' and '.join(sorted(self.rules))},"
 
 
-def _rules(operation: Operation, operands: Sequence[Any]) -> set[str]:
-    """The names of the rules worth testing that this operation uses."""
-    types = list(map(jax.typeof, operands))
+def trials(value: Value, other: Value, with_further: bool = True) -> Iterator[Trial]:
+    examples = Examples(value, other)
+    further = examples.further() if with_further else ()
+    # The further examples include functions such as `sqrt`, whose gradient at a zero is not finite.
+    for found, with_gradient in (examples.usual(), True), (further, False):
+        for example in found:
+            if rules := reused(("rules", example.key), functools.partial(_rules_of, example)):
+                yield Trial(example, rules, with_gradient)
+
+
+def rules_used(function: Callable[..., Tree], args: Sequence[Tree]) -> frozenset[str]:
+    """The names of the rules that run when `function` is traced, as it is when it is compared."""
+    names: set[str] = set()
+
+    def trace(*xs: Tree) -> None:
+        names.update(step.rule for step in hijax.explanation(lambda: function(*xs)))
+
+    jax.eval_shape(trace, *args)
+    return frozenset(names - {""})
+
+
+def _rules_of(example: Example) -> frozenset[str]:
+    types = list(map(jax.typeof, example.operands))
     try:
-        operation.result_type(*types)
+        example.operation.result_type(*types)
     except (TypeError, ValueError, NotImplementedError):
-        return set()  # The operation does not take arrays of these types either.
+        return frozenset()  # The operation does not take arrays of these types either.
     is_implicit = all(getattr(ty, "is_implicit", True) for ty in types)
     # A type that is not implicit refuses what it cannot do, and its rules may too.
-    refusals = () if is_implicit else (TypeError, ValueError)
+    refusals = (hijax.MaterializationError,) if is_implicit else (TypeError, ValueError)
     with contextlib.suppress(*refusals):
-        rules = {step.rule for step in hijax.explanation(operation, *operands)}
-        return rules - {""} if isinstance(operation, _LAYOUT) else rules - {"", "core"}
-    return set()
+        rules = rules_used(example.lifted, example.variables)
+        if isinstance(example.operation, operations.Transpose) and not rules:
+            return _transposing_rules(example)
+        return rules if isinstance(example.operation, _LAYOUT) else rules - {"core"}
+    return frozenset()
 
 
-def _with_gradient(f: Callable[..., Any], operands: Sequence[Any]) -> Tree:
-    return f(*operands), _trees.grad(lambda *xs: _trees.weighted_sum(f(*xs)))(*operands)
+def _transposing_rules(example: Example) -> frozenset[str]:
+    """`lift` puts off a transposition until the end, where it makes no step of an explanation."""
+    if not isinstance(jax.eval_shape(example.lifted, *example.variables), hijax.HiType):
+        return frozenset()
+    return rules_for(example) or frozenset({"core"})
 
 
-def _fused(operation: Operation, *xs: Value) -> Tree:
-    return hijax.materialize(hijax.lift(operation)(*xs))
+def rules_for(example: Example) -> frozenset[str]:
+    """The rules whose target is the example's own record, or a family that it is in."""
+    types = [jax.typeof(x) for x in _trees.hi_leaves(example.operands)]
+    targets = hijax.overloads_of(types[0]).items()
+    fits = lambda target: isinstance(target, type) and isinstance(example.operation, target)
+    return frozenset(name for target, names in targets if fits(target) for name in names)
 
 
-def _dense(operation: Operation, *xs: Value, roughness: float = 0.0) -> Tree:
-    return operation(*(_roughened(hijax.materialize(x), roughness) for x in xs))
+def fused(example: Example, *xs: Value) -> Tree:
+    return hijax.materialize(example.lifted(*xs))
 
 
-class _Comparison(NamedTuple):
-    """The rules that an operation uses, and a compiled function for its two results and gradients."""
-
-    rules: set[str]
-    both: Callable[..., Tree]
-
-
-def _comparison(operation: Operation, operands: Sequence[Any]) -> _Comparison:
-    ways = [functools.partial(f, operation) for f in (_fused, _dense)]
-    both = jax.jit(lambda *xs: [_with_gradient(f, xs) for f in ways])
-    return _Comparison(_rules(operation, operands), both)
-
-
-def _compare(s: Subject, operation: Operation, operands: Sequence[Any], how: _Comparison) -> None:
-    types = " and ".join(jax.typeof(x).str_short() for x in operands)
-    what = f"overload of {operation} on {types}, by {' and '.join(sorted(how.rules))},"
-
-    def close(actual: Tree, expected: Tree) -> None:
-        dtype = min((x.dtype for x in _trees.floats(expected[0])), key=_precision, default=None)
-        s.close(f"The {what}", actual[0], expected[0], dtype)
-        s.close(f"The gradient of the {what}", actual[1], expected[1], dtype)
-
-    actual, expected = how.both(*operands)
-    try:
-        close(actual, expected)
-    except Mismatch:
-        if not isinstance(operation, operations.Function):
-            raise
-        # A solve with a singular matrix, say, has no right answer in floating point.
-        rough = _with_gradient(functools.partial(_dense, operation, roughness=8), operands)
-        try:
-            close(rough, expected)
-        except Mismatch:
-            return
-        if all(np.isfinite(x).all() for x in _trees.floats(expected[0])):
-            raise
-
-
-def _precision(dtype: DTypeLike) -> int:
-    return jnp.finfo(dtype).nmant
+def dense(example: Example, *xs: Value, roughness: float = 0.0) -> Tree:
+    return example.on_arrays(*(_roughened(hijax.materialize(x), roughness) for x in xs))
 
 
 def _roughened(x: jax.Array, last_bits: float) -> jax.Array:
@@ -120,31 +102,81 @@ def _roughened(x: jax.Array, last_bits: float) -> jax.Array:
     return x * (1 + noise).astype(x.dtype)
 
 
-@type_check("the type's @overload or hijax_overload, or the primitive that it applies")
+def _outcome(trial: Trial, f: Callable[..., Tree], xs: Sequence[Value]) -> tuple[Tree, Tree]:
+    f = functools.partial(f, trial.example)
+    loss = lambda *xs: _trees.weighted_sum(f(*xs))
+    return f(*xs), _trees.grad(loss)(*xs) if trial.with_gradient else ()
+
+
+def _compare_with_twin(s: Subject, trial: Trial) -> bool:
+    def close(actual: Tree, expected: Tree) -> None:
+        dtype = _trees.coarsest(expected[0])
+        s.close(f"The {trial}", actual[0], expected[0], dtype)
+        s.close(f"The gradient of the {trial}", actual[1], expected[1], dtype)
+
+    both = lambda *xs: (_outcome(trial, fused, xs), _outcome(trial, dense, xs))
+    key, variables = ("twins", trial.example.key, trial.with_gradient), trial.example.variables
+    try:
+        actual, expected = jax.block_until_ready(reused(key, lambda: jax.jit(both))(*variables))
+        close(actual, expected)
+    except (Mismatch, jax.errors.JaxRuntimeError):
+        if not isinstance(trial.example.operation, operations.Function):
+            raise
+        # A solve with a singular matrix, say, has no right answer, and a rule may well refuse it.
+        expected, rough = (
+            _outcome(trial, functools.partial(dense, roughness=n), variables) for n in (0, 8)
+        )
+        try:
+            close(rough, expected)
+        except Mismatch:
+            return False
+        if all(np.isfinite(x).all() for x in _trees.floats(expected[0])):
+            raise
+        return False
+    return _trees.is_telling(expected[0])
+
+
+def compare(s: Subject, trial: Trial) -> bool:
+    """Fail if the rules are wrong. Return whether the example could have shown that."""
+    example = trial.example
+    # What core does to batch axes means the same for every type, so it needs no oracle.
+    if (s.case.oracle or s.case.invariant) and trial.rules != {"core"}:
+        run = reused(("lifted", example.key), lambda: jax.jit(lambda *xs: example.lifted(*xs)))
+        with s.rounding_as(run, *example.variables):
+            result = run(*example.variables)
+            is_judged = s.judge(f"The {trial}", result, example.operation, example.operands)
+        if not s.has_twin:
+            return is_judged and _trees.is_telling(s.view(result))
+    both_ways = lambda *xs: (fused(example, *xs), dense(example, *xs))
+    try:
+        with s.rounding_as(both_ways, *example.variables):
+            return _compare_with_twin(s, trial)
+    except Mismatch:
+        if not _platform.product_error(both_ways, *example.variables):
+            raise
+    # Where terms cancel, rounded operands can move a sum by any share of itself. The rule must
+    # then be right without that rounding, to the CPU's tolerance.
+    with jax.default_matmul_precision("highest"), s.rounding_as(both_ways, *example.variables):
+        return _compare_with_twin(s, trial)
+
+
+@type_check(
+    "the type's @overload or hijax_overload, or the primitive that it applies", each_value=True
+)
 def overloads(s: Subject, values: Values) -> None:
     """Products, lookups, slices and the rest under `lift`, with their gradients."""
     value, other = several(values, 2)
-    if _trees.is_hi(hijax.materialize(value)):
+    if not _trees.stands_for_array(value):
         raise NotApplicable("the type does not stand for an array")
-    for operation, operands in _examples(value, other):
-        key = operation, *map(jax.typeof, operands)
-        how = REUSED.get(key) or _comparison(operation, operands)
-        if how.rules:
-            _compare_allowing_for_products(s, operation, operands, how)
-        REUSED[key] = how
-
-
-def _compare_allowing_for_products(
-    s: Subject, operation: Operation, operands: Sequence[Any], how: _Comparison
-) -> None:
-    both_ways = lambda *xs: (_fused(operation, *xs), _dense(operation, *xs))
-    try:
-        with s.rounding_as(both_ways, *operands):
-            _compare(s, operation, operands, how)
-    except Mismatch:
-        if not _platform.product_error(both_ways, *operands):
-            raise
-        # Where terms cancel, rounded operands can move a sum by any share of itself. The rule must
-        # then be right without that rounding, to the CPU's tolerance.
-        with jax.default_matmul_precision("highest"), s.rounding_as(both_ways, *operands):
-            _compare(s, operation, operands, how)
+    # The many further examples look for a wrong branch, which the types of one class would share.
+    ty = jax.typeof(value)
+    kind: tuple[object, ...] = (
+        "further",
+        type(ty),
+        getattr(ty, "dtype", None),
+        s.case.oracle,
+        s.case.invariant,
+    )
+    for trial in trials(value, other, with_further=kind not in REUSED):
+        compare(s, trial)
+    REUSED[kind] = True

@@ -2,38 +2,69 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, TypeVar
 
-from hijax_testing._platform import NotApplicable
+from hijax.typing import Value
 from hijax_testing._subject import Subject
 
-P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., None])
+T = TypeVar("T")
+Scope = Literal["operation", "type", "rules"]
+Values = Callable[[int], Value]
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """`function` takes a `Subject` or, if `of_type`, that and a function from seeds to values."""
+    """One row of the table.
+
+    Attributes:
+        function: For an operation, it takes a `Subject`. For a type, it also takes a function from
+            seeds to values. For rules, it takes a `Suite`.
+        suspects: The code that a failure points to.
+        each_value: Whether a type that has passed is checked again on another case's values.
+    """
 
     name: str
     function: Callable[..., None]
     suspects: str
-    of_type: bool
+    scope: Scope
+    each_value: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    """The cases that are checked together.
+
+    Attributes:
+        listed: The classes of the types that their plugin lists.
+        foreign: Those that other installed plugins list, and that their own cases check.
+    """
+
+    subjects: Sequence[Subject]
+    listed: tuple[type, ...]
+    foreign: tuple[type, ...]
+
+    def owns(self, cls: type) -> bool:
+        return cls not in self.foreign
 
 
 CHECKS: dict[str, Check] = {}
-# What checks that have passed leave for later cases, which often have the same types and values.
+# What checks leave for later cases, which often have the same types and values.
 REUSED: dict[Hashable, Any] = {}
 
-Values = Callable[[int], Any]
+
+def reused(key: Hashable, make: Callable[[], T]) -> T:
+    if key not in REUSED:
+        REUSED[key] = make()
+    return REUSED[key]
 
 
-def _register(suspects: str, of_type: bool) -> Callable[[F], F]:
+def _register(suspects: str, scope: Scope, each_value: bool = False) -> Callable[[F], F]:
     def add(function: F) -> F:
-        name = ("type_" if of_type else "") + function.__name__.rstrip("_")
-        CHECKS[name] = Check(name, function, suspects, of_type)
+        prefix = {"operation": "", "type": "type_", "rules": "rule_"}[scope]
+        name = prefix + function.__name__.rstrip("_")
+        CHECKS[name] = Check(name, function, suspects, scope, each_value)
         return function
 
     return add
@@ -41,11 +72,20 @@ def _register(suspects: str, of_type: bool) -> Callable[[F], F]:
 
 def operation_check(suspects: str) -> Callable[[F], F]:
     """Register a check of a case's operation. `suspects` names the rules that a failure points to."""
-    return _register(suspects, of_type=False)
+    return _register(suspects, "operation")
 
 
-def type_check(suspects: str) -> Callable[[F], F]:
-    """Register a check that runs for the type of each hi value in a case."""
+def rules_check(suspects: str) -> Callable[[F], F]:
+    """Register a check that runs once for the rules of all the types in a suite."""
+    return _register(suspects, "rules")
+
+
+def type_check(suspects: str, each_value: bool = False) -> Callable[[F], F]:
+    """Register a check that runs for the type of each hi value in a case.
+
+    One that only moves components about, or traces, would do the same for any value of the type.
+    One that computes with them sets `each_value`.
+    """
 
     def add(function: F) -> F:
         @functools.wraps(function)
@@ -53,26 +93,11 @@ def type_check(suspects: str) -> Callable[[F], F]:
             with s.rounding_as(s.view, values(0)):
                 function(s, values)
 
-        _register(suspects, of_type=True)(check)
+        _register(suspects, "type", each_value)(check)
         return function
 
     return add
 
 
-def skipping_what_is_missing(function: Callable[P, None]) -> Callable[P, None]:
-    """Make a check skip a type or primitive that lacks one of the optional methods that it needs."""
-
-    @functools.wraps(function)
-    def check(*args: P.args, **kwargs: P.kwargs) -> None:
-        try:
-            function(*args, **kwargs)
-        except NotImplementedError as error:
-            if not re.search(r"[Dd]efine `", str(error)):
-                raise
-            raise NotApplicable(str(error)) from None
-
-    return check
-
-
-def several(values: Values, count: int) -> Sequence[Any]:
+def several(values: Values, count: int) -> Sequence[Value]:
     return [values(seed) for seed in range(count)]

@@ -40,7 +40,8 @@ def _rows(s: Subject, count: int) -> list[Any]:
 def sharded_vmap(s: Subject) -> None:
     """`vmap` along an axis that is sharded over the mesh, and its gradient."""
     mesh = _platform.mesh()
-    rows = _rows(s, mesh.size)
+    # JAX's reshape may forget the sharding of an axis of size 1, which one device would give.
+    rows = _rows(s, max(mesh.size, 2))
     values = stack([s.value(row) for row in rows])
     gradients = stack([s.gradient(row) for row in rows]) if s.is_differentiable else ()
     stacked = stack(rows)

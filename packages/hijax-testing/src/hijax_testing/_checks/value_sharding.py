@@ -8,7 +8,7 @@ from jax.sharding import AxisType
 import hijax
 from hijax.typing import Tree, Value
 from hijax_testing import _platform, _trees
-from hijax_testing._checks.registry import Values, several, skipping_what_is_missing, type_check
+from hijax_testing._checks.registry import Values, several, type_check
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Subject, require, require_equal, require_identical
 from hijax_testing._trees import grad, stack
@@ -68,7 +68,6 @@ def shard_map(s: Subject, values: Values) -> None:
 
 
 @type_check(f"{_SUSPECTS}, or inc_rank")
-@skipping_what_is_missing
 def collectives(s: Subject, values: Values) -> None:
     """`all_gather`, `all_to_all` and `ppermute` between two devices, and a gradient through them."""
     a, b, c, d = several(values, 4)
@@ -95,7 +94,6 @@ def collectives(s: Subject, values: Values) -> None:
 
 
 @type_check(f"{_SUSPECTS}, or reshard")
-@skipping_what_is_missing
 def auto_axes(s: Subject, values: Values) -> None:
     """`auto_axes` around `explicit_axes`, on a sharded stack."""
     mesh = _platform.mesh()

@@ -217,7 +217,9 @@ def export(s: Subject, values: Values) -> None:
     s.close("The exported function", exported.call(*second), s.view(values(1)))
 
 
-@type_check("a dtype that is not explicit, or a NaN that is computed and then hidden")
+@type_check(
+    "a dtype that is not explicit, or a NaN that is computed and then hidden", each_value=True
+)
 def debug_modes(s: Subject, values: Values) -> None:
     """A gradient under x64, `debug_nans`, `enable_checks`, `checking_leaks` and `checkify`."""
     value, gradient = values(0), grad(s.size)
