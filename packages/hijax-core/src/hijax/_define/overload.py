@@ -36,7 +36,7 @@ def overload(
         target: A record class of `hijax.operations`, for a rule that takes the record and then the
             operands. A base class stands for its whole family. Or a function of arrays, such as
             `jnp.linalg.solve` or `jnp.mean`, for a rule with the same arguments. The options `axis`,
-            `keepdims`, `dtype`, `ddof`, `where` and `weights` come as keywords, if the call gives
+            `keepdims`, `dtype`, `ddof`, `q`, `where` and `weights` come as keywords, if the call gives
             them. Bind any other with `functools.partial`. Or a tuple of targets.
         traced: Give the rule tracers in place of instances. It then reads no field and calls the
             type's primitives, so derivatives come from their rules.
@@ -132,7 +132,7 @@ def _as_rule(function: Callable[..., Tree]) -> Callable[..., Tree]:
         else:
             # A call may pass an option as an array, as `x.trace()` does its offset.
             args, kwargs = operation.arguments(*operands)
-            result = function(*args, **kwargs) if _takes(function, len(args)) else None
+            result = function(*args, **kwargs) if _takes(function, args, kwargs) else None
         return None if result is NotImplemented else result
 
     return rule
@@ -154,9 +154,9 @@ def _transposed(rule: Callable[..., Tree]) -> Callable[..., Tree]:
     return transposed
 
 
-def _takes(function: Callable[..., Tree], count: int) -> bool:
+def _takes(function: Callable[..., Tree], args: Iterable[Value], kwargs: dict[str, object]) -> bool:
     try:
-        inspect.signature(function).bind(*range(count))
+        inspect.signature(function).bind(*args, **kwargs)
     except TypeError:
         return False
     return True

@@ -27,6 +27,7 @@ STATIC_OPTIONS = "axis", "keepdims", "dtype"
 ARRAY_OPTIONS: dict[str, Callable[[ShapedArray], bool]] = {
     "where": lambda ty: ty.dtype == bool,
     "ddof": lambda ty: not ty.shape and ty.dtype != bool,
+    "q": lambda ty: ty.ndim < 2 and ty.dtype != bool,
     "weights": lambda ty: bool(ty.shape) and ty.dtype != bool,
 }
 
@@ -177,7 +178,8 @@ def _candidates(
         chosen = {name: value for name, value in zip(names, values) if value is not ...}
         if "keepdims" in free and "axis" in free:
             shape = _reduced(x.shape, *({**free, **chosen}[name] for name in ("axis", "keepdims")))
-            if all(ty.shape != shape for ty in results):
+            leading = getattr(chosen.get("q"), "shape", ())
+            if all(ty.shape != (*leading, *shape) for ty in results):
                 continue  # That spares a trace for each wrong set of axes.
         arrays = {name: chosen.pop(name) for name in ARRAY_OPTIONS if name in chosen}
         yield tuple(chosen.items()), arrays

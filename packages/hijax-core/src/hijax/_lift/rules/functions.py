@@ -58,7 +58,7 @@ def _calls(
     for function in by_target:
         if function not in matched and (raws := matching.equations_of_call(equation, function)):
             call = matching.call_with_options(equation, function, first, raws)
-            if call is not None or "axis" in matching.parameters(function):
+            if call is not None or {"axis", "ddof"} & set(matching.parameters(function)):
                 yield function, call
 
 
