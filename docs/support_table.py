@@ -14,6 +14,7 @@ COLUMNS = {
     "qarray": "`QArray`, `Transformed`",
     "rank1": "`Rank1`, `LowRank`, `LoRA`",
     "sparse": "`SparseMatrix`",
+    "masked": "`MaskedArray`",
     "tuple": "`HiTup`",
 }
 INTRODUCTION = """# What works where

@@ -38,6 +38,7 @@ WAYS = {
     "hub": (from_wheels("hijax-hub"), ["packages/hijax-hub"]),
     "rank1": (from_wheels("hijax-rank1"), ["packages/hijax-rank1"]),
     "sparse": (from_wheels("hijax-sparse"), ["packages/hijax-sparse"]),
+    "masked": (from_wheels("hijax-masked"), ["packages/hijax-masked"]),
     "tuple": (from_wheels("hijax-tuple"), ["packages/hijax-tuple"]),
     "testing": (from_wheels("hijax-testing"), ["packages/hijax-core", "packages/hijax-testing"]),
     "root": (

@@ -15,6 +15,7 @@ import pytest
 import hijax
 from helpers import host_normal, normal
 from hijax_hub import Codebook, Permuted, Scaled
+from hijax_masked import masked
 from hijax_qarray import Transformed, from_codes, quantize
 from hijax_rank1 import LowRank, lora, outer
 from hijax_rank1._parts import Shifted
@@ -50,6 +51,7 @@ def examples():
         "shifted": Shifted(left[:, 0], left, right[:, :2]),
         "lora": lora(q, left, right, scale=0.25),
         "sparse": from_coo([2, 0, 2, 1], [1, 3, 1, 0], w[0, :4], (3, 4)),
+        "masked": masked(w, codes < 4),
         "tuple": make_tup(make_tup(q, jnp.arange(3)), w),
     }
 
