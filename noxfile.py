@@ -154,6 +154,14 @@ def programs(session: nox.Session) -> None:
     session.run("pytest", "-q", "-n", "auto", "tests/test_random_programs.py", env=seeds)
 
 
+@nox.session
+def sequences(session: nox.Session) -> None:
+    """Follow 500 matrices through random steps, merges and saves, or those with seeds `start:stop`."""
+    install(session, "pytest-xdist", "optax")
+    seeds = {"HIJAX_SEQUENCES": "".join(session.posargs) or "0:500"}
+    session.run("pytest", "-q", "-n", "auto", "tests/test_random_sequences.py", env=seeds)
+
+
 # These are the sessions that downstream noxfiles get, loaded before anything is installed.
 PLATFORMS = runpy.run_path(f"{source('hijax-testing')}/src/hijax_testing/_nox.py")
 if PLATFORMS["_EXTRAS"]["gpu"]():
