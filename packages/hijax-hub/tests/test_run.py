@@ -211,7 +211,7 @@ def hub(monkeypatch, tmp_path):
     """Stands in for the Hub with a list of files, and notes which of them are downloaded."""
     files = []
 
-    def snapshot(repository, **patterns):
+    def snapshot(repository, tqdm_class, **patterns):
         for name in huggingface_hub.utils.filter_repo_objects(files, **patterns):
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).touch()

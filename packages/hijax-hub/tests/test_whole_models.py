@@ -254,3 +254,11 @@ def test_a_config_that_disagrees_with_the_tree_is_not_written(
     with pytest.raises(ValueError, match=message):
         save(folder / "new", tree, source=folder)
     assert not (folder / "new").exists()
+
+
+@pytest.mark.parametrize("save", [save_gguf, save_compressed_tensors])
+def test_a_bias_of_zeros_needs_no_place(tmp_path, save):
+    folder = tiny_llama.write(tmp_path, model_type="qwen2", rope_scaling=None)
+    tree = hijax.load(folder) | {"model.layers.0.mlp.up_proj.bias": np.zeros(64, "f4")}
+    save(folder / "new", tree, source=folder)
+    assert load_model(folder / "new").weights.keys() >= hijax.load(folder).keys()

@@ -9,6 +9,7 @@ import pydantic
 
 import hijax
 from hijax_hub._described import Described, Section, Size, either, refuse
+from hijax_hub._exact import is_zero
 from hijax_hub._family import HEAD, Config, Kind
 from hijax_hub._files import Json
 
@@ -62,7 +63,7 @@ def _check_family(section: Section, tree: Mapping[str, Any]) -> None:
     values = {key: value for key, value in section.values.items() if key not in beside}
     config = Config.read(section._replace(values=values))
     for name in config.check(tree):
-        if name.endswith(".bias") and not config.has_bias(name):
+        if name.endswith(".bias") and not config.has_bias(name) and not is_zero(tree[name]):
             key = "mlp_bias" if ".mlp." in name else "attention_bias"
             refuse(
                 section, key, f"Transformers' {config.model_type} would ignore {name!r}", _ADVICE

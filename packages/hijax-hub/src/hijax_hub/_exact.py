@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+import hijax
 from hijax_qarray import QArray, Transformed
 from hijax_rank1 import LoRA
 
@@ -36,6 +37,11 @@ def converted(numbers: ArrayLike, dtype: DTypeLike) -> np.ndarray | None:
         result = source.astype(dtype)
     same = np.array_equal(result.astype(np.float64), source.astype(np.float64), equal_nan=True)
     return result if same else None
+
+
+def is_zero(value: ArrayLike) -> bool:
+    """AutoGPTQ gives every layer a bias, of zeros if it had none, and a reader may ignore those."""
+    return not np.asarray(hijax.materialize(value)).any()
 
 
 def integer_range(q: QArray) -> tuple[int, int] | None:

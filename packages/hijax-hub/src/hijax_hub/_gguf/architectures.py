@@ -3,9 +3,11 @@
 import re
 from collections.abc import Mapping
 
+import jax
 import numpy as np
 
-from hijax_hub._family import Config, Shaped
+from hijax_hub._exact import is_zero
+from hijax_hub._family import Config
 
 ARCHITECTURES = {"mistral": "llama", "ministral": "llama"}
 ARCHITECTURES |= {name: name for name in ("llama", "qwen2", "qwen3", "smollm3")}
@@ -57,13 +59,15 @@ def modules(config: Config) -> dict[str, str]:
     }
 
 
-def gguf_names(config: Config, tree: Mapping[str, Shaped]) -> dict[str, str]:
+def gguf_names(config: Config, tree: Mapping[str, jax.Array]) -> dict[str, str]:
     """GGUF's name for each tensor of a whole model that has the shapes of its config."""
     table, name = modules(config), ARCHITECTURES[config.model_type]
     biased, names = ("attn_q", "attn_k", "attn_v", *_BIASES.get(name, ())), {}
     for ours in config.check(tree):
         module, _, kind = ours.rpartition(".")
         if kind == "bias" and table[module].rpartition(".")[2] not in biased:
+            if is_zero(tree[ours]):
+                continue
             raise ValueError(
                 f"llama.cpp's {name} has no place for {ours!r}. Use save_compressed_tensors."
             )

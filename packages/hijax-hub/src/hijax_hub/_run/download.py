@@ -6,6 +6,10 @@ import pathlib
 import re
 import signal
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import huggingface_hub
+import huggingface_hub.utils
 
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w-]+)|/(.+\.gguf))?")
 _SETTINGS = ["*.json", "*.jinja"]
@@ -63,13 +67,20 @@ def _gguf(repository: str, patterns: Sequence[str], wanted: str) -> pathlib.Path
 
 def _snapshot(repository: str, wanted: Sequence[str], unwanted: Sequence[str] = ()) -> pathlib.Path:
     """The library shows progress, resumes, and uses its cache when there is no connection."""
-    import huggingface_hub
+    bars: list[huggingface_hub.utils.tqdm] = []
+
+    class Bar(huggingface_hub.utils.tqdm):
+        """The library's own bars stay on the screen, even for files that were in the cache."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"leave": False})
+            bars.append(self)
 
     # Its threads would finish their files before a KeyboardInterrupt got here.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         folder = huggingface_hub.snapshot_download(
-            repository, allow_patterns=list(wanted), ignore_patterns=list(unwanted)
+            repository, allow_patterns=list(wanted), ignore_patterns=list(unwanted), tqdm_class=Bar
         )
         return pathlib.Path(folder)
     except Exception as error:  # Those of its HTTP client have no base in common with its own.
@@ -80,3 +91,5 @@ def _snapshot(repository: str, wanted: Sequence[str], unwanted: Sequence[str] = 
         ) from None
     finally:
         signal.signal(signal.SIGINT, handler)
+        for bar in reversed(bars):
+            bar.close()
