@@ -141,8 +141,9 @@ def test_experts(name, axis, rows, chip):
 
 @around_a_product
 def test_a_calibrated_weight(name, axis, rows, chip):
-    basis = jnp.zeros(N, jnp.int8), jnp.array(True), "oi" if axis else "io", axis - 2, 128
-    w = weight(name, axis, wrap=lambda q: hijax.pack(Transformed, q, *basis))
+    basis = jnp.zeros(N, jnp.int8), jnp.array(True)
+    frame = {"roles": "oi" if axis else "io", "axis": axis - 2, "block": 128}
+    w = weight(name, axis, wrap=lambda q: hijax.pack(Transformed, q, *basis, **frame))
     check(times(axis), shape(rows, N), w, chip=chip)
 
 
@@ -195,7 +196,9 @@ def test_a_token_through_a_llama(kernels, name, chip):
     weights = {f"model.{at}.weight": value for at, value in weights.items()}
     args = weights, shape(1, dtype="int32"), jax.eval_shape(lambda: model.empty_cache(256))
     with hijax.use_kernels(kernels):
-        check(model, *args, shape(dtype="int32"), chip=chip, temporary_bytes=8e6, launches=120)
+        check(
+            model, *args, shape(dtype="int32"), chip=chip, temporary_bytes=8_000_000, launches=120
+        )
 
 
 @pytest.mark.sampled(8)
@@ -240,3 +243,17 @@ def test_two_quantized_operands_meet_in_8_bits(name, dtype, chip):
 def test_the_check_can_fail(f, fault, chip):
     with pytest.raises(ConformanceError, match=fault):
         check_fused_on_gpu(f, shape(1, N), weight("int8", 0), chip=chip)
+
+
+@each("spec", [jax.P(None, "i"), jax.P("i"), jax.P()], ids=["outputs", "inputs", "replicated"])
+def test_each_shard_gets_the_kernel(spec):
+    """Only lowered, since a described chip is one device."""
+    device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
+    explicit = (jax.sharding.AxisType.Explicit,)
+    mesh = jax.sharding.AbstractMesh((4,), ("i",), explicit, abstract_device=device)
+    f = lambda x, q: jnp.matmul(x, q, out_sharding=jax.P())
+    sharded = lambda x, q: hijax.lift(f, strict=True)(x, hijax.reshard(q, spec))
+    args = shape(16, N), weight("int4/32", 0)
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = hijax.jit(sharded).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text and "dot_general" not in text

@@ -15,15 +15,22 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import hijax
+from hijax._jax.version import JAX
 from hijax_qarray import from_codes
 from hijax_qarray.kernels import Chip, Declined, find_chip
-from hijax_qarray_gpu import KernelWarning, _choice, _instructions, _kernel, _plugin, _trust
+from hijax_qarray_gpu import (
+    KernelWarning,
+    _choice,
+    _instructions,
+    _kernel,
+    _plugin,
+    _products,
+    _trust,
+)
 
 HERE = find_chip("cuda")
 pytestmark = pytest.mark.skipif(
-    not hasattr(plgpu, "mma" if HERE.is_present else "force_gpu_interpret_mode")
-    or not _kernel.is_supported(),
-    reason="This JAX's Mosaic is too old.",
+    ((0, 11) if HERE.is_present else (0, 12)) > JAX, reason="Mosaic or its interpreter is too old."
 )
 AMPERE, HOPPER, BLACKWELL = (Chip("cuda", capability, 2) for capability in (80, 90, 100))
 FLOATS = {"fp4": "float4_e2m1fn", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
@@ -239,8 +246,10 @@ class TestTrust:
         monkeypatch.setattr(_plugin, "find_chip", lambda _: chip)
         monkeypatch.setattr(_trust, "_first_warning", threading.Lock())
         _trust.fault.cache_clear()
+        _products.in_runs.clear_cache()
         yield
         _trust.fault.cache_clear()
+        _products.in_runs.clear_cache()
 
     def answers(self, q, f=jnp.matmul, rows=12):
         primitive = hijax.primitives_of(hijax.lift(f), operand(rows, q.shape[-2])[0], q)[-1]

@@ -118,8 +118,8 @@ _REDUCED |= {"bfloat16", "bfloat16_3x", "tensorfloat32"}
 
 def _is_distributed(ty: hijax.ShapedArray | QArrayTy) -> bool:
     meshes = ty.sharding.mesh, jax.sharding.get_abstract_mesh()
-    sizes = [mesh.shape[name] for mesh in meshes for name in (*mesh.auto_axes, *mesh.explicit_axes)]
-    return max(sizes, default=1) > 1
+    is_automatic = any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
+    return is_automatic or any(ty.sharding.spec.partitions)
 
 
 def _plan(

@@ -60,6 +60,7 @@ def run(x: jax.Array, codes: Codes, visits: Visits, tiling: Tiling) -> jax.Array
     """
     t, (outer, _) = tiling, tiling.matrices.stack
     lines = outer * (t.matrices.shape[0] // t.cell[0])
+    codes = jax.tree.map(jnp.ravel, codes)
     words = lax.bitcast_convert_type(codes.stored.reshape(lines, -1, 2), jnp.uint16)
     arrays, tree = jax.tree.flatten((x, visits, dataclasses.replace(codes, stored=words)))
     shape = visits.count, t.splits, t.lanes[0], t.tiles * t.outputs, t.rows
@@ -137,7 +138,7 @@ def _sums(x: Ref, x_tile: jax.Array, reader: "_Reader") -> Sequence[jax.Array]:
     """The block's sums, one for each lane of the free axis."""
     t = reader.tiling
     x_corner = lambda step: (x_tile * t.x_height, (reader.first_step + step) * t.terms)
-    specs = [_copied((t.x_height, t.terms), x_corner, t.terms), *reader.copies()]
+    specs = [_copied((t.x_height, t.terms), x_corner, t.x_width), *reader.copies()]
     sources = [x] + [reader.codes.stored] * (len(specs) - 1)
     pipeline = functools.partial(
         plgpu.emit_pipeline, grid=(t.steps,), in_specs=specs, max_concurrent_steps=t.stages

@@ -3,6 +3,7 @@
 XLA fuses both into the operations before and after the product.
 """
 
+import functools
 import math
 
 import jax
@@ -16,6 +17,7 @@ from hijax_qarray_gpu._tiling import Tiling
 from hijax_qarray_gpu._weights import Codes
 
 
+@functools.partial(jax.jit, static_argnames="t")
 def in_runs(x: jax.Array, codes: Codes, matrices: jax.Array | None, t: Tiling) -> jax.Array:
     """The rows of `x` in equal runs, each times one of `matrices`, or else of the whole stack."""
     count = math.prod(t.matrices.stack) if matrices is None else len(matrices)
@@ -30,6 +32,7 @@ def most_visits(rows: int, tile: int, experts: int) -> int:
     return min(-(-rows // tile) + experts - 1, rows)
 
 
+@functools.partial(jax.jit, static_argnames="t")
 def ragged(x: jax.Array, codes: Codes, sizes: jax.Array, t: Tiling) -> jax.Array:
     """Each expert's run of rows times its matrix. Rows past the last run give zeros."""
     ends = jnp.cumsum(jnp.maximum(sizes.astype(jnp.int32), 0), dtype=jnp.int32)

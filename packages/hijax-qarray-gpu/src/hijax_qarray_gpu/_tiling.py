@@ -93,8 +93,14 @@ class Tiling:
     def x_height(self) -> int:
         """The rows of the other operand's tile, which has each part of each lane, one below another."""
         height = self.x_parts * self.lanes[1] * self.rows
-        # Ampere's copies give each of four warps eight rows.
-        return height if self.capability >= 90 else -(-height // 32) * 32
+        # Ampere's copies share the tiles of eight rows among four warps.
+        multiple = 8 if self.capability >= 90 else 32 * TERMS // self.terms
+        return -(-height // multiple) * multiple
+
+    @property
+    def x_width(self) -> int:
+        """The entries across each tile of shared memory that holds it."""
+        return TERMS if self.capability < 90 and self.x_height % 32 else self.terms
 
     @property
     def is_strided(self) -> bool:
@@ -108,7 +114,6 @@ class Tiling:
             self.oriented((self.outputs, self.terms)),
             self.oriented(self.cells)[1],
         )
-        # Ampere's copies share the tiles of eight rows among four warps.
         return math.gcd(columns, across, 32 if self.capability < 90 and rows < 32 else 64)
 
     @property

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 import hijax
 from hijax_qarray import QArray, QArrayTy
@@ -73,7 +72,7 @@ def codes_of(q: QArray, stacked: Sequence[int], contracted: Sequence[int]) -> Co
     def part(stored: Any) -> Numbers | Codes:
         if not isinstance(stored, QArray):
             is_byte = stored.dtype == jnp.uint8 and ty.format_name.startswith("mx")
-            return Numbers(stored.ravel(), 1, 0, is_byte)
+            return Numbers(stored, 1, 0, is_byte)
         # Quantized scales are decoded in the kernel too, if they have the weight's axes.
         if stored.ndim == q.ndim and stored.dtype == jnp.float32:
             try:
@@ -85,7 +84,7 @@ def codes_of(q: QArray, stacked: Sequence[int], contracted: Sequence[int]) -> Co
     if q.symmetric:
         scale, shift = part(affine), None
     elif isinstance(jax.typeof(affine), hijax.ShapedArray):
-        scale, shift = (Numbers(affine.ravel(), 2, offset, False) for offset in (0, 1))
+        scale, shift = (Numbers(affine, 2, offset, False) for offset in (0, 1))
     else:
         scale, shift = part(affine.scale), part(affine.shift)  # type: ignore[attr-defined]
     matrices, kind = matrices_of(ty, stacked, contracted), _KINDS[ty.format_name]
@@ -93,5 +92,4 @@ def codes_of(q: QArray, stacked: Sequence[int], contracted: Sequence[int]) -> Co
     if kind == "table":
         levels = np.asarray(q.levels or _FP4, np.float32)
         table = jnp.asarray(np.pad(levels, (0, TABLE - len(levels))))
-    stored = lax.bitcast_convert_type(q.qvalue, jnp.uint8).ravel()
-    return Codes(stored, scale, shift, table, matrices, kind, ty.bits, q.additive)
+    return Codes(q.qvalue, scale, shift, table, matrices, kind, ty.bits, q.additive)

@@ -6,6 +6,7 @@ The axes of both operands get labels, as in `einsum`, so that no form depends on
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from jax import lax
 from hijax.operations import Dot
 from hijax_qarray._codec import packing
 from hijax_qarray._codec.axes import in_groups, replaced, ungrouped
-from hijax_qarray._codec.decoding import Coded, Coding, common_dtype, per_element, values_of
+from hijax_qarray._codec.decoding import Coded, Coding, common_dtype, per_element
 from hijax_qarray._products import activations, forms
 from hijax_qarray._products.chips import Chip
 from hijax_qarray._products.forms import Form, Method, Product
@@ -275,19 +276,21 @@ def _scaled(x: jax.Array | Coded, q: Coded, product: Product, axes: Axes) -> jax
 # No dot
 
 
-def _planes(q: Coded) -> list[jax.Array]:
-    """The decoded entries at each place of a pack, so that a loop reads each byte once."""
+def _planes(q: Coded) -> tuple[list[jax.Array], Coding]:
+    """The levels at each place of a pack, so that a loop reads each byte once, and their coding."""
     coding, axis = q.coding, q.coding.packed_axis
-    # A lookup is one operation. The selects that stand in for it elsewhere are too many to fuse.
     if axis is None or not forms.has_planes(coding):
-        return [q.wide(by_lookup=True)]
-    lanes, (scale, shift) = packing.lanes(q.stored, axis, coding.grid.bits), q.numbers()
-    each = _thinned(coding, axis, len(lanes))
-    return [values_of(codes, scale, shift, each, by_lookup=True) for codes in lanes]
+        lanes = [q.codes()]
+    else:
+        lanes = packing.lanes(q.stored, axis, coding.grid.bits)
+        coding = _thinned(coding, axis, len(lanes))
+    # A lookup is one operation. The selects that stand in for it elsewhere are too many to fuse.
+    return [coding.grid.looked_up(codes, jnp.float32) for codes in lanes], coding
 
 
 def _summed(x: jax.Array, q: Coded, product: Product, axes: Axes) -> jax.Array:
-    contracted, packed, planes = product.contracted, q.coding.packed_axis, _planes(q)
+    contracted, packed, (planes, each) = product.contracted, q.coding.packed_axis, _planes(q)
+    scale, shift = (None if part is None else per_element(part, each) for part in q.numbers())
     is_interleaved = len(planes) > 1 and packed not in contracted
     row_labels = tuple(label for label in axes.x if label not in axes.weight)
     x = _aligned(x, axes.x, (*row_labels, *axes.weight))
@@ -300,15 +303,23 @@ def _summed(x: jax.Array, q: Coded, product: Product, axes: Axes) -> jax.Array:
             terms = lax.optimization_barrier(in_groups(terms, axis, run).sum(axis + 1))
         return terms.sum(contracted, keepdims=True)
 
+    def scaled(pairs: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+        """The sum of planes times inputs. XLA writes out decoded scales that it needs twice."""
+        terms = functools.reduce(operator.add, (plane * inputs for plane, inputs in pairs))
+        if shift is None:
+            return terms * scale
+        shifted = shift * functools.reduce(operator.add, (inputs for _, inputs in pairs))
+        return terms * scale + shifted if each.additive else (terms - shifted) * scale
+
     def times(row: jax.Array) -> jax.Array:
         is_cut = packed is not None and len(planes) > 1 and row.shape[packed] > 1
-        terms = [
-            plane * (_every(row, packed or 0, len(planes), n) if is_cut else row)
+        pairs = [
+            (plane, _every(row, packed or 0, len(planes), n) if is_cut else row)
             for n, plane in enumerate(planes)
         ]
         if is_interleaved:
-            return _interleaved(list(map(total, terms)), packed or 0)
-        return total(sum(terms[1:], terms[0]))
+            return _interleaved([total(scaled([pair])) for pair in pairs], packed or 0)
+        return total(scaled(pairs))
 
     rows = jnp.stack([times(row) for row in x.reshape(math.prod(row_shape), *shape)])
     rows = rows.reshape(*row_shape, *rows.shape[1:])

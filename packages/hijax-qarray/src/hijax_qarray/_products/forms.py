@@ -219,9 +219,10 @@ def _cast(product: Product, chip: Chip) -> Form | None:
 
 
 def _summed(product: Product, chip: Chip) -> Form | None:
-    # XLA shares the decoding among several rows only if the sum runs along memory. A TPU has
-    # too little arithmetic outside its matrix units for more than one.
+    # XLA shares the decoding among several rows only if it is short, and the sum runs along memory.
+    # A TPU has too little arithmetic outside its matrix units for more than one.
     is_along = len(product.weight.shape) - 1 in product.contracted and chip.platform != "tpu"
+    is_along = is_along and packing.bytes_per_pack(product.weight.grid.bits) <= 3
     is_exact = not isinstance(product.dot.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
     fits = is_exact and product.rows <= (_MOST_SUMMED_ROWS if is_along else 1)
     return Form(Method.SUMMED) if fits else None
