@@ -277,6 +277,13 @@ def graph(session: nox.Session) -> None:
 
 
 @nox.session
+def poisson(session: nox.Session) -> None:
+    """Solve a Poisson problem with 250,000 unknowns, and differentiate it by its coefficients."""
+    session.install(*EDITABLE, "lineax")
+    session.run("python", "docs/examples/poisson.py", *session.posargs)
+
+
+@nox.session
 def multihost(session: nox.Session) -> None:
     """Shard a quantized weight across two processes."""
     install(session)

@@ -162,12 +162,8 @@ def diagonal(a: Structured) -> Result:
     return NotImplemented if _is_split(a) else _linalg.diagonal_p(a)
 
 
-# The offset is traced if it is given, as `a.trace()` and `jnp.linalg.trace` do.
-@structured((lambda a: jnp.trace(a), lambda a, offset: jnp.trace(a, offset)))
-def trace_of_one(a: Structured, offset: ArrayLike = 0) -> Result:
-    return trace(a, offset) if a.ndim == 2 else NotImplemented
-
-
+# The offset is traced if it is given, as `a.trace()` and `jnp.linalg.trace` do. For one
+# matrix, plain `jnp.trace` is the same program.
 @structured(
     (lambda a: jnp.trace(a, axis1=-2, axis2=-1), lambda a, offset: jnp.trace(a, offset, -2, -1))
 )

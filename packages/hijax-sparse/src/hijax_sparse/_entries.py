@@ -85,7 +85,9 @@ def without_repeats(entries: Entries, m: int, n: int) -> Entries:
     """A gradient that nothing added to is blank, and so repeats its place. Make all of it padding."""
     if entries.rows.shape[-1] < 2:
         return entries
-    return kept(~is_blank(entries.rows, entries.cols), entries, m, n)
+    values, rows, cols = entries
+    blank = is_blank(rows, cols)
+    return Entries(values, jnp.where(blank, m, rows), jnp.where(blank, n, cols))
 
 
 def joined(*pieces: Entries) -> Entries:

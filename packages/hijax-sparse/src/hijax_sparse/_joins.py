@@ -36,7 +36,8 @@ def stored(x: Operand) -> Entries:
 def placed(x: Operand, row: Array | int, col: Array | int, m: int, n: int) -> Entries:
     """The entries of `x`, with its corner at this place of an `m` x `n` matrix."""
     values, rows, cols = stored(x)
-    return kept(rows < x.shape[-2], Entries(values, rows + row, cols + col), m, n)
+    is_entry = rows < x.shape[-2]
+    return Entries(values, jnp.where(is_entry, rows + row, m), jnp.where(is_entry, cols + col, n))
 
 
 @hijax.overload(SparseMatrix, ops.Concatenate)
@@ -54,7 +55,9 @@ def concatenate(op: ops.Concatenate, *operands: Operand) -> SparseMatrix | None:
         return matrix_of(Entries(*(lax.concatenate(xs, op.axis) for xs in fields)), m, n)
     starts = itertools.accumulate((x.shape[op.axis] for x in operands), initial=0)
     corners = [(start, 0) if op.axis == len(batch) else (0, start) for start in starts]
-    return matrix_of(joined(*(placed(x, *at, m, n) for x, at in zip(operands, corners))), m, n)
+    values, *places = joined(*(placed(x, *at, m, n) for x, at in zip(operands, corners)))
+    # XLA would fuse joins of joins into one loop that branches at every entry.
+    return matrix_of(Entries(values, *lax.optimization_barrier(places)), m, n)
 
 
 @hijax.overload(SparseMatrix, ops.Pad)

@@ -52,7 +52,9 @@ def accumulate(values: Array, targets: Array, sources: Array, x: Array, size: in
     if size == x.shape[1] == 1:
         return jnp.where(targets < 1, values * _read(x[:, 0], sources), 0).sum()[None, None]
     branches = (functools.partial(f, size) for f in (_in_two_passes, _in_one_pass))
-    return lax.cond(_has_long_row(targets, size), *branches, *operands)
+    # For a constant pattern, XLA would spend seconds working out both branches while it compiles.
+    targets = lax.optimization_barrier(targets)
+    return lax.cond(_has_long_row(targets, size), *branches, values, targets, sources, x)
 
 
 def _scrambled(count: int) -> Array:
@@ -70,7 +72,7 @@ def _has_long_row(targets: Array, size: int) -> Array:
     sample = _read(
         targets, STRIDE * jnp.arange(count, dtype=jnp.int32) + _scrambled(count) % STRIDE
     )
-    return _lengths(sample, size).max() >= LONG
+    return jnp.any((sample < size) & (_read(_lengths(sample, size), sample) >= LONG))
 
 
 def _in_two_passes(size: int, values: Array, targets: Array, sources: Array, x: Array) -> Array:
