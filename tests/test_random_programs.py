@@ -245,7 +245,13 @@ def compare(draw):
 
     with on_mesh(mesh):
         w = jax.jit(make)(*parts)
-        found = hijax.jit(functools.partial(results, transform(actual, hijax)))(w, v, x)
+        run = lambda g: hijax.jit(functools.partial(results, transform(g, hijax)))(w, v, x)
+        try:
+            found = run(actual)
+        except hijax.MaterializationError as error:
+            # A write that would make a quantized array dense is refused, and this is the advice.
+            assert "Cannot write into a q" in str(error) and actual is lifted
+            found = run(twin)
         dense = lambda w, v, x: transform(f, jax)(hijax.materialize(w), v, x)
         expected = jax.jit(functools.partial(results, dense))(w, v, x)
 

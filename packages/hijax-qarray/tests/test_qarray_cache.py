@@ -55,13 +55,38 @@ def test_a_write_keeps_the_type_and_the_other_entries(format, rounds, is_dense):
         np.testing.assert_array_equal(dequantize(found), wanted)
 
 
-def test_a_dense_write_is_exact_unless_rounding_was_asked_for():
-    cache = quantize(OLD)
-    wanted = by_slice(dequantize(cache), NEW, 5)
-    for found in hijax.lift(by_slice)(cache, NEW, 5), cache.at[:, :, 5:7].set(NEW):
-        assert isinstance(found, jax.Array) and (found == wanted).all()
+@pytest.mark.parametrize("write", [hijax.lift(by_slice), *WRITES])
+def test_a_dense_write_is_refused_unless_rounding_was_asked_for(write):
     with pytest.raises(TypeError, match="round_writes=True"):
-        by_ref(cache, NEW, 5)
+        write(quantize(OLD), NEW, 5)
+
+
+def test_rows_that_were_looked_up_can_be_written_into():
+    table, tokens = quantize(OLD[0, 0]), jnp.array([3, 1, 4])
+    for f in (
+        lambda table: table[tokens].at[1].set(NEW[0, 0, 0]),
+        lambda table: lax.dynamic_update_slice(table[tokens], NEW[0, 0], (1, 0)),
+    ):
+        np.testing.assert_array_equal(hijax.lift(f)(table), f(dequantize(table)))
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_write_into_the_dense_array_is_exact(rounds):
+    cache, write = quantize(OLD, round_writes=rounds), lambda q: by_slice(dequantize(q), NEW, 5)
+    np.testing.assert_array_equal(hijax.jit(write)(cache)[:, :, 5:7], NEW)
+
+
+def test_other_writes_that_cannot_stay_quantized_are_refused():
+    cache, rounding = quantize(OLD), quantize(OLD, round_writes=True)
+    with pytest.raises(TypeError, match="along axis 3 share"):
+        rounding.at[..., jnp.array([1, 5])].set(0.5)
+    with pytest.raises(TypeError, match="Read, combine and set"):
+        rounding.at[1].add(1.0)
+    with pytest.raises(TypeError, match="along axis 2 share"):
+        join = hijax.lift(lambda cache: jnp.concatenate([cache, NEW], 2))
+        join(quantize(OLD, axis=2, round_writes=True))
+    with pytest.raises(TypeError, match="Quantize it in the same way"):
+        hijax.lift(by_slice)(cache, quantize(NEW, "uint3"), 5)
     with pytest.raises(TypeError, match="Convert it"):
         by_ref(cache, quantize(NEW, "uint3"), 5)
 
@@ -90,8 +115,8 @@ def test_groups_along_time_are_written_whole_or_not_at_all():
     for new in NEW, block:
         found = cache.at[:, :, 4:6].set(new)
         assert jax.typeof(found) == jax.typeof(cache) and (dequantize(found) == wanted).all()
-    across = cache.at[:, :, 5:7].set(NEW)
-    assert isinstance(across, jax.Array) and (across == by_slice(dequantize(cache), NEW, 5)).all()
+    with pytest.raises(TypeError, match="write whole groups"):
+        cache.at[:, :, 5:7].set(NEW)
 
 
 def test_derivatives_pass_straight_through_a_rounded_write():

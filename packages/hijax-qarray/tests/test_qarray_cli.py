@@ -147,7 +147,7 @@ def test_every_dtype_and_value_is_carried_over(run):
     assert tree["key"] == jax.random.key(7)
     for name, value in others.items():
         assert tree[name].dtype == value.dtype
-        np.testing.assert_array_equal(tree[name], value)
+        np.testing.assert_array_equal(*hijax.materialize([tree[name], value]))
 
 
 def test_the_scales_of_other_tensors_are_left_alone(run):

@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 
 import hijax
-from hijax_qarray import QArray, dequantize, matmul_q, quantize
+from hijax_qarray import QArray, dequantize, from_codes, matmul_q, quantize, to_codes
 
 DATA = pathlib.Path(__file__).absolute().parent / "data"
+# One of the arrays in 0.1.0-limits.safetensors whose codes overflow.
+SATURATING = 1
 
 
 def quantized():
@@ -71,6 +73,49 @@ def test_entries_that_it_rounded_past_their_range_stay_finite():
     np.testing.assert_array_equal(dequantize(-q), -dense)
     with hijax.use_kernels(False):
         np.testing.assert_allclose(matmul_q(q, jnp.eye(16)), dense, rtol=1e-3)
+
+
+@pytest.mark.promotes
+def test_only_arrays_that_need_it_saturate_and_they_stay_so(tmp_path):
+    stored = hijax.load(DATA / "0.1.0-limits.safetensors")
+    assert {q.saturates for q in stored["quantized"]} == {False, True}
+    q, dense = stored["quantized"][SATURATING], stored["dense"][SATURATING]
+    assert q.saturates and np.isinf(dequantize(q * 1.02)).any()
+    hijax.save(tmp_path / "again.safetensors", q)
+    entry = hijax.read_contents(DATA / "0.1.0-limits.safetensors").entries[
+        f"quantized/{SATURATING}"
+    ]
+    unpickled = object.__new__(QArray)
+    unpickled.__setstate__({k: v for k, v in q.__getstate__().items() if k != "saturates"})
+    for again in hijax.load(tmp_path / "again.safetensors"), entry.read(), unpickled:
+        np.testing.assert_array_equal(dequantize(again), dense)
+
+
+def test_an_old_array_inside_another_value_saturates_too(tmp_path):
+    from hijax_tuple import make_tup
+
+    stored, path = hijax.load(DATA / "0.1.0-limits.safetensors"), tmp_path / "old.safetensors"
+    plain = from_codes(**to_codes(stored["quantized"][SATURATING])._asdict())
+    assert np.isinf(dequantize(plain)).any()
+    hijax.save(path, make_tup(jnp.ones(2), plain))
+    path.write_bytes(path.read_bytes().replace(b"revision", b"whatever"))
+    np.testing.assert_array_equal(dequantize(hijax.load(path)[1]), stored["dense"][SATURATING])
+
+
+def test_so_does_one_in_an_orbax_checkpoint_of_a_release(tmp_path):
+    orbax = pytest.importorskip("orbax.checkpoint")
+    from hijax.orbax import Checkpointer
+
+    stored = hijax.load(DATA / "0.1.0-limits.safetensors")
+    tree = {"w": from_codes(**to_codes(stored["quantized"][SATURATING])._asdict())}
+    with orbax.StandardCheckpointer() as old, Checkpointer() as new:
+        old.save(tmp_path / "old", hijax.to_arrays(tree))
+        new.save(tmp_path / "new", tree)
+        old.wait_until_finished(), new.wait_until_finished()
+        with pytest.warns(UserWarning, match="records no types"):
+            found = new.restore(tmp_path / "old", tree)["w"]
+        np.testing.assert_array_equal(dequantize(found), stored["dense"][SATURATING])
+        assert np.isinf(dequantize(new.restore(tmp_path / "new", tree)["w"])).any()
 
 
 def test_types_that_it_had_are_still_written_as_it_reads_them():

@@ -89,7 +89,42 @@ def test_any_reshape_is_exact_whether_or_not_it_stays_quantized(seed):
     f = hijax.lift(lambda w: [w.reshape(shape) for shape in shapes])
     found, whole = hijax.jit(lambda w: (f(w), dequantize(w)))(q)
     for got, shape in zip(found, shapes):
-        np.testing.assert_array_equal(got, np.reshape(whole, shape))
+        np.testing.assert_array_equal(hijax.materialize(got), np.reshape(whole, shape))
+
+
+def are_blocks(groups):
+    """Whether the entries that have the same number form equal boxes, by NumPy alone."""
+    first = np.argwhere(groups == groups.flat[0]).max(0) + 1
+    boxes = np.stack([n // size for n, size in zip(np.indices(groups.shape), first)], -1)
+    pairs = np.unique(np.column_stack([groups.ravel(), boxes.reshape(groups.size, -1)]), axis=0)
+    return len(pairs) == len(np.unique(groups)) == len(np.unique(pairs[:, 1:], axis=0))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_reshape_or_transpose_that_cuts_no_group_keeps_the_type(seed):
+    rng, count = np.random.default_rng(seed), 0
+    while count < 8:
+        old, new = factorizations(144, rng), factorizations(144, rng)
+        blocks = [rng.choice([1, 1, None, None, 2, 3, 4, 12]) for _ in old]
+        boxes = [n // (block or size) for n, block, size in zip(np.indices(old), blocks, old)]
+        order = rng.permutation(len(old))
+        if are_blocks(np.ravel_multi_index(boxes, old).transpose(order).reshape(new)):
+            q, count = coded(old, ["int4", "int8", "int6", "int3"][seed % 4], blocks), count + 1
+            f = hijax.lift(lambda w, order=order, new=new: w.transpose(order).reshape(new))
+            assert isinstance(jax.eval_shape(f, q), QArray.Type), (old, blocks, order, new)
+
+
+@pytest.mark.parametrize(
+    ("spec", "shape"),
+    [(jax.P(None, "i"), (64, 2, 12)), (jax.P(None, "i"), (2, 32, 24)), (jax.P("i"), (2, 32, 24))],
+)
+@pytest.mark.parametrize("kind", ["zero points", "packed across", "mxfp4"])
+def test_so_does_one_of_a_sharded_array(kind, spec, shape):
+    q, f = KINDS[kind](), hijax.lift(lambda w: w.reshape(shape).T, strict=True)
+    with jax.set_mesh(jax.make_mesh((2,), ("i",))):
+        found = hijax.jit(f)(hijax.device_put(q, spec))
+        found = np.asarray(dequantize(found))
+    np.testing.assert_array_equal(found, dequantize(q).reshape(shape).T)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +135,7 @@ def test_any_reshape_is_exact_whether_or_not_it_stays_quantized(seed):
         lambda w: w.reshape(24, 64),
         lambda w: jnp.concatenate([w[:33], w]),
         lambda w: jnp.concatenate([w, jnp.ones((64, 1))], axis=1),
-        lambda w: w.at[:, 0].set(1.0),
+        lambda w: w.at[:, 0].add(1.0),
         lambda w: w[::-1],
     ],
 )
@@ -108,52 +143,19 @@ def test_strict_refuses_what_the_groups_do_not_allow(f):
     q = coded((64, 24), "int4", (32, 1))
     with pytest.raises(hijax.MaterializationError):
         jax.make_jaxpr(hijax.lift(f, strict=True))(q)
-    np.testing.assert_array_equal(*(jax.tree.leaves(g(q))[0] for g in (hijax.lift(f), dense(f))))
+    found, wanted = hijax.materialize(hijax.lift(f)(q)), dense(f)(q)
+    jax.tree.map(np.testing.assert_array_equal, found, wanted)
 
 
 def dense(f):
     return lambda *args: f(*hijax.materialize(args))
 
 
-# What version 0.1.0 gave: a QArray, or an array.
-AS_RELEASED = {
-    "concatenate": (False, lambda w: jnp.concatenate([w, w], axis=1)),
-    "stack": (False, lambda w: jnp.stack([w, w])),
-    "split": (False, lambda w: jnp.split(w, 2, axis=1)[0]),
-    "vector": (False, lambda w: w * jnp.arange(24.0)),
-    "rows": (False, lambda w: w[jnp.array([1, 2])]),
-    "experts": (False, lambda w: w[jnp.array([[1], [0]])]),
-    "window": (False, lambda w: lax.dynamic_slice_in_dim(w, jnp.argmax(jnp.ones(2)), 4, 1)),
-    "heads": (False, lambda w: w.reshape(2, 2, 32, 24)),
-    "within a byte": (False, lambda w: w[:, 1:]),
-    "strided": (False, lambda w: w[:, ::2]),
-    "update": (False, lambda w: lax.dynamic_update_slice_in_dim(w, w[:1], 1, 0)),
-    "reverse": (False, lambda w: w[::-1]),
-    "whole groups": (True, lambda w: w[:, 32:]),
-    "one expert": (True, lambda w: w[1]),
-    "batch axes": (True, lambda w: w.reshape(2, 64, 4, 6)),
-    "transpose": (True, lambda w: w.mT),
-    "scalar": (True, lambda w: 2 * w),
-    "cast": (True, lambda w: w.astype(jnp.bfloat16)),
-}
-
-
-@pytest.mark.parametrize("group_size", [None, 32])
-@pytest.mark.parametrize("name", AS_RELEASED)
 @pytest.mark.promotes
-def test_plain_lift_returns_what_it_did_in_the_first_release(name, group_size):
-    is_quantized, f = AS_RELEASED[name]
-    program = lambda w: hijax.lift(f)(quantize(w, "int4", axis=1, group_size=group_size))
-    (found,) = jax.make_jaxpr(program)(normal(2, 64, 24)).out_avals
-    assert isinstance(found, QArray.Type) == is_quantized
-
-
-@pytest.mark.promotes
-def test_operators_keep_their_arrays():
+def test_operators_agree_with_the_dense_array():
     q = coded((64, 24), "int4", (32, 1))
     for f in lambda w: w * jnp.arange(24.0), lambda w: w[jnp.array([3, 40])], lambda w: w[32]:
-        assert isinstance(f(q), jax.Array)
-        np.testing.assert_allclose(f(q), f(dequantize(q)), rtol=1e-6)
+        np.testing.assert_allclose(hijax.materialize(f(q)), f(dequantize(q)), rtol=1e-6)
 
 
 def agree(f, *args):
@@ -310,7 +312,9 @@ def test_the_packages_functions_work_inside_lift():
     x, q = normal(3, 64), coded((2, 64, 24), "int4", (1, 32, 1))
 
     def f(x, w):
-        layers = lax.scan(lambda _, layer: (None, matmul_q(x, layer)), None, w, length=2)[1]
+        layers = lax.scan(
+            lambda _, layer: (None, hijax.lift(jnp.matmul)(x, layer)), None, w, length=2
+        )[1]
         again = quantize_like(dequantize(w), w)
         return layers, matmul_q(x, w[1]), to_codes(w).codes, to_codes(again).codes
 

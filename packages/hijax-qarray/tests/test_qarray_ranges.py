@@ -1,5 +1,7 @@
 """Overflow, underflow and donation: a quantized array behaves as the dense one does."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,8 +53,29 @@ def test_no_overflow_is_too_slight_to_show(format, symmetric):
         both(lambda w: w * 1024, half),
         both(lambda w: w * 2.0**122, q),
     ):
-        assert found[0, 0] == wanted[0, 0] == np.inf
-        np.testing.assert_allclose(found[1], wanted[1], rtol=2e-3)
+        assert np.isinf(wanted).sum() == 1
+        np.testing.assert_allclose(found, wanted, rtol=2e-3)
+
+
+def test_a_slight_overflow_is_stored_as_it_is(tmp_path):
+    q = quantize(jnp.float32([[66000, 1000]])).astype(jnp.float16)
+    hijax.save(tmp_path / "q.safetensors", q)
+    for again in hijax.load(tmp_path / "q.safetensors"), pickle.loads(pickle.dumps(q)):
+        assert np.isinf(dequantize(again)).tolist() == [[True, False]]
+
+
+@pytest.mark.parametrize("format", ["int8", "uint4", "fp8_e5m2", "nvfp4"])
+def test_values_whose_scale_would_be_subnormal_do_not_become_zero(format):
+    x = np.float32([[8, -4, 2, 0]]) * np.float32(2.0**-124)
+    np.testing.assert_allclose(np.float64(dequantize(quantize(x, format))), x, atol=2.0**-125)
+
+
+@pytest.mark.parametrize(("format", "size"), [("int4", 17), ("int2", 5), ("int2", 1), ("nf4", 3)])
+def test_an_odd_packed_axis_may_be_a_batch_axis_of_a_product(format, size):
+    rng = np.random.default_rng(0)
+    q, x = quantize(np.float32(rng.normal(size=(3, 8, size))), format), np.ones((3, size), "f")
+    found, wanted = both(lambda w: jnp.einsum("kc,kmc->mc", x, w), q)
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
 @every_recipe

@@ -17,6 +17,7 @@ from hijax._jax.lowering import is_hi
 from hijax._jax.values import Tree
 from hijax._storage import contents, dtypes, encoding, paths, template
 from hijax._storage.named import NamedTypes
+from hijax._storage.upgrading import upgraded
 from hijax._trees import graph as _graphs
 from hijax._trees.arrays import from_arrays
 from hijax._types.parts import Parts
@@ -49,9 +50,12 @@ class Handler(ocp.StandardCheckpointHandler):
         return await super().async_save(directory, args=own)
 
     def restore(self, directory: "Path", args: "Restore | None" = None) -> Tree:  # type: ignore[override]
-        args, saved = args or Restore(), self._saved_types(directory)
+        record = self._record(directory)
+        args, saved = args or Restore(), _saved_types(record, directory)
+        is_old = not isinstance(record, dict) or "revision" not in record
+        finish = lambda tree: jax.tree.map(_upgraded, tree) if is_old else tree
         if (like := args.item) is None:
-            return _joined(super().restore(directory, args=args), saved or {})
+            return finish(_joined(super().restore(directory, args=args), saved or {}))
         plain = _without_objects(like)
         target = jax.tree.map(_as_target, plain)
         wanted = _named_leaves(target)
@@ -67,28 +71,16 @@ class Handler(ocp.StandardCheckpointHandler):
                 stacklevel=2,
             )
         join = lambda leaf, found: found if template.hi_type(leaf) is None else from_arrays(found)
-        result = jax.tree.map(join, plain, restored)
+        result = finish(jax.tree.map(join, plain, restored))
         return result if plain is like else _with_objects(like, result)
 
-    def _saved_types(self, directory: "Path") -> dict[_Name, Any] | None:
-        """The type of each hi value, or None for a checkpoint that another handler wrote."""
+    def _record(self, directory: "Path") -> object:
+        """The record of types, or None for a checkpoint that another handler wrote."""
         record = (self.metadata(directory).custom_metadata or {}).get(_KEY)
         # hijax-core 0.1 kept it with the checkpoint's own metadata, which a handler cannot write.
         if record is None and (file := directory / "_CHECKPOINT_METADATA").exists():
             record = (json.loads(file.read_text()).get("custom_metadata") or {}).get(_KEY)
-        match record:
-            case None:
-                return None
-            case {"version": 1, "values": list(records)}:
-                types = NamedTypes()
-                try:
-                    return dict(_read_record(each, types) for each in records)
-                except ValueError as error:
-                    raise ValueError(f"Cannot restore {directory}: {error}") from error
-        raise ValueError(
-            f"Cannot restore {directory}: its record of types is damaged, or comes from a newer "
-            "hijax-core than this."
-        )
+        return record
 
 
 @ocp.args.register_with_handler(Handler, for_save=True)
@@ -182,7 +174,30 @@ def _taken_apart(tree: object) -> tuple[Tree, dict[str, object]]:
         for name, leaf in _named_leaves(stored).items()
         if isinstance(leaf, Parts)
     ]
-    return stored, {"version": 1, "values": records}
+    return stored, {"version": 1, "revision": contents.REVISION, "values": records}
+
+
+def _saved_types(record: object, directory: "Path") -> dict[_Name, Any] | None:
+    match record:
+        case None:
+            return None
+        case {"version": 1, "values": list(records)}:
+            types = NamedTypes()
+            try:
+                return dict(_read_record(each, types) for each in records)
+            except ValueError as error:
+                raise ValueError(f"Cannot restore {directory}: {error}") from error
+    raise ValueError(
+        f"Cannot restore {directory}: its record of types is damaged, or comes from a newer "
+        "hijax-core than this."
+    )
+
+
+def _upgraded(leaf: object) -> object:
+    if not is_hi(leaf):
+        return leaf
+    arrays = (ty := values.typeof(leaf)).lower_val(leaf)
+    return upgraded(lowering.unplaced(ty), arrays).raise_val(*arrays)
 
 
 def _read_record(record: object, types: NamedTypes) -> tuple[_Name, Any]:

@@ -81,9 +81,11 @@ def naming(action: str, path: PathLike) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        if str(error).startswith(f"Cannot {action} "):
+        if hasattr(error, "filename"):
             raise
-        raise ValueError(f"Cannot {action} {path}: {error}") from None
+        named = ValueError(f"Cannot {action} {path}: {error}")
+        vars(named)["filename"] = path  # By this, hijax too knows not to name the file again.
+        raise named from None
 
 
 @contextlib.contextmanager

@@ -15,11 +15,10 @@ from hijax_qarray_cpu._matmul import Part, Quantized
 
 # A QArray with any other field comes from a later hijax-qarray, and may mean something else.
 _KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table", "activations"}
-_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes"}
+_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes", "saturates"}
 
-# The least magnitude that rounds to infinity, and the formats that may be clipped there instead.
+# The least magnitude that rounds to infinity.
 _FLOAT16_OVERFLOWS = 65520.0
-_SATURATING = ("int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2")
 
 
 class Layout(NamedTuple):
@@ -67,7 +66,7 @@ def arguments(q: QArray, layout: Layout) -> dict[str, Any]:
         "table": q.levels,
         "additive": q.additive,
         "overflow": _FLOAT16_OVERFLOWS if q.dtype == jnp.float16 else math.inf,
-        "saturates": is_array and not q.additive and q.format_name in _SATURATING,
+        "saturates": q.saturates,
     }
 
 

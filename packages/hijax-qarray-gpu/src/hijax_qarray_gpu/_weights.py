@@ -17,7 +17,7 @@ TABLE = 256
 
 # A QArray with any other field comes from a later hijax-qarray, and may mean something else.
 _KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table", "activations"}
-_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes"}
+_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes", "saturates"}
 _STATIC = {"static": True}
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _KINDS = {f"{kind}{bits}": kind for kind in ("int", "uint") for bits in range(2, 9)}

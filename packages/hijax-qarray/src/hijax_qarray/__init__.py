@@ -13,6 +13,7 @@ from hijax_qarray._products.dot import dot_q, matmul_q
 from hijax_qarray._products.ragged import ragged_dot as ragged_dot_q
 from hijax_qarray._products.taken import dot_q_taken
 from hijax_qarray._rules import overloads as _overloads  # noqa: F401
+from hijax_qarray._rules import writes as _writes  # noqa: F401
 from hijax_qarray._training import QuantizedOptimizer
 from hijax_qarray._transformed import rules as _transformed_rules  # noqa: F401
 from hijax_qarray._transformed.matrix import Transformed

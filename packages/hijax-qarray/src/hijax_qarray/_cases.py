@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+import hijax
 from hijax import operations
 from hijax.typing import Value
 from hijax_qarray._array import quantize as _quantize
@@ -159,6 +160,19 @@ def _untransformed(base: jax.Array, exponents: jax.Array, rotated: jax.Array) ->
 
 _WRAP = functools.partial(matrix.wrap, frame=_FRAME)
 _EXPONENTS = (0, 16, -16, 0, 32, 0, 0, -16)
+_CONV_OF_CHANNELS = operations.Convolution(
+    (0, 1, 2), (1, 0, 2), (0, 1, 2), (1,), ((0, 0),), (1,), (1,)
+)
+# JAX cannot map a convolution of two arrays along a sharded axis either. How it fails depends on
+# the number of devices: on one, it only forgets the sharding.
+_UNMAPPABLE = {"sharded_vmap": r"This reshape is not supported|`conv_general_dilated`|float32\[1@i"}
+
+
+def _transformed_kernel(key: jax.Array) -> matrix.Transformed:
+    base, frame = _grouped(_normal(key, (*SHAPE, 1))), matrix.Frame("ioo", 0, 4)
+    return matrix.wrap(base, jnp.int8(_EXPONENTS), jnp.array(True), frame=frame)
+
+
 _TRANSFORMED = [
     Case(
         "transformed",
@@ -167,6 +181,13 @@ _TRANSFORMED = [
         _untransformed,
         primitive=matrix.wrap,
         shardings=(P(None, "i"), P(), P()),
+    ),
+    Case(
+        "transformed_convolution",
+        hijax.lift(_CONV_OF_CHANNELS, strict=True),
+        lambda key: (_normal(key, (2, 8, 3), 1), _transformed_kernel(key)),
+        lambda x, w: jnp.einsum("nit,iok->not", x, w),
+        unsupported=_UNMAPPABLE,
     ),
     Case(
         "transformed_base",
@@ -292,10 +313,6 @@ CASES = [
         lambda key: (_normal(key, (2, 8, 7), 1), quantize(_normal(key, (2, *SHAPE)), axis=1)),
         lambda x, w: jnp.einsum("nikt,oik->not", jnp.stack([x[..., :-1], x[..., 1:]], -1), w),
         primitive=convolution.convolve,
-        # JAX cannot map a convolution of two arrays along a sharded axis either. How it fails
-        # depends on the number of devices: on one, it only forgets the sharding.
-        unsupported={
-            "sharded_vmap": r"This reshape is not supported|`conv_general_dilated`|float32\[1@i"
-        },
+        unsupported=_UNMAPPABLE,
     ),
 ]

@@ -59,6 +59,11 @@ class Site:
         """
         if not may_fuse(operation, operands):
             return None
+        if isinstance(operation, operations.UpdateSlice | operations.Scatter):
+            # A type may round a write, or refuse it. Neither suits an array that was asked for.
+            origin = getattr(operands[0], "origin", None)
+            if origin is not None and (origin.is_asked or origin.is_rows):
+                return None
         if (result := self._with_sparse_constants(operation, operands)) is not None:
             return result
         settled = []

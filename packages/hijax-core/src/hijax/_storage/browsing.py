@@ -11,6 +11,7 @@ from hijax._storage import container, contents, dtypes, paths, readers
 from hijax._storage.contents import StoredArray, StoredValue
 from hijax._storage.named import NamedTypes
 from hijax._storage.readers import Contents, Entry
+from hijax._storage.upgrading import upgraded
 from hijax._types.base import HiType
 
 
@@ -52,4 +53,5 @@ def _read_array(file: container.Reader, stored: StoredArray) -> np.ndarray | jax
 
 
 def _read_value(file: container.Reader, stored: StoredValue, ty: HiType) -> Value:
-    return ty.raise_val(*(_read_array(file, part) for part in stored.components))
+    arrays = [_read_array(file, part) for part in stored.components]
+    return (upgraded(ty, arrays) if stored.is_old else ty).raise_val(*arrays)

@@ -5,11 +5,12 @@ import dataclasses
 import io
 import json
 import os
-import re
 import stat
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+
+from hijax._storage import dtypes
 
 MAX_HEADER_BYTES = 32 * 2**20
 METADATA_KEY = "hijax"
@@ -86,13 +87,18 @@ def is_safetensors(path: str) -> bool:
 
 @contextlib.contextmanager
 def naming(path: str) -> Iterator[None]:
-    """A `ValueError` in the block is a fault of the file, and gains its name if it has none."""
+    """A `ValueError` in the block is a fault of the file, and gains its name.
+
+    One that has the attribute `filename`, as an `OSError` does, names its file already.
+    """
     try:
         yield
     except ValueError as error:
-        if str(error).startswith("Cannot load "):
+        if hasattr(error, "filename"):
             raise
-        raise ValueError(f"Cannot load {path}: {error}") from error.__cause__
+        named = ValueError(f"Cannot load {path}: {error}")
+        vars(named)["filename"] = path
+        raise named from error.__cause__
 
 
 @contextlib.contextmanager
@@ -147,18 +153,22 @@ def write(path: str, tensors: Mapping[str, np.ndarray], metadata: str) -> None:
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise ValueError(f"Cannot save to {path}: it is not a regular file. Give a file's name.")
+    # The library's writer reports a full disk only in the words of its own error, with no errno.
+    # With the widest dtypes first, each tensor starts on a multiple of its item size.
+    ordered = dict(sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])))
+    if len(header := _header(ordered, metadata)) > MAX_HEADER_BYTES:
+        raise ValueError(f"Cannot save {path}: {_too_large(len(header))}")
     folder = os.path.dirname(target)
     try:
         with tempfile.TemporaryDirectory(prefix=".hijax-partial-", dir=folder) as scratch:
             partial = os.path.join(scratch, "file")
-            # The library makes its files private. This one shows the mode that the umask allows.
-            open(partial, "xb").close()
-            mode = os.stat(target if os.path.exists(target) else partial).st_mode
-            _serialize(partial, tensors, metadata)
-            with open(partial, "r+b") as file:
-                if (header_bytes := int.from_bytes(file.read(8), "little")) > MAX_HEADER_BYTES:
-                    raise ValueError(f"Cannot save {path}: {_too_large(header_bytes)}")
-                os.chmod(partial, stat.S_IMODE(mode))
+            with open(partial, "xb") as file:
+                file.write(len(header).to_bytes(8, "little") + header)
+                for tensor in ordered.values():
+                    file.write(tensor.reshape(-1).view(np.uint8).data)
+                file.flush()
+                if os.path.exists(target):
+                    os.chmod(partial, stat.S_IMODE(os.stat(target).st_mode))
                 os.fsync(file.fileno())
             os.replace(partial, target)
     except OSError as error:
@@ -171,18 +181,11 @@ def write(path: str, tensors: Mapping[str, np.ndarray], metadata: str) -> None:
         os.fsync(descriptor)
 
 
-def _serialize(path: str, tensors: Mapping[str, np.ndarray], metadata: str) -> None:
-    import safetensors
-
-    specs = {
-        name: safetensors.TensorSpec(
-            dtype=x.dtype.name, shape=x.shape, data_ptr=x.ctypes.data, data_len=x.nbytes
-        )
-        for name, x in tensors.items()
-    }
-    try:
-        safetensors.serialize_file(specs, path, {METADATA_KEY: metadata})
-    except safetensors.SafetensorError as error:
-        if found := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
-        raise ValueError(f"Cannot save this tree: {error}") from None
+def _header(tensors: Mapping[str, np.ndarray], metadata: str) -> bytes:
+    codes, start = {name: code for code, name in dtypes.NATIVE.items()}, 0
+    entries: dict[str, object] = {"__metadata__": {METADATA_KEY: metadata}}
+    for name, x in tensors.items():
+        offsets = start, (start := start + x.nbytes)
+        entries[name] = {"dtype": codes[x.dtype.name], "shape": x.shape, "data_offsets": offsets}
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    return text + b" " * (-len(text) % 8)

@@ -10,12 +10,14 @@ import numpy as np
 from hijax._jax.values import Tree
 from hijax._storage import dtypes, paths
 from hijax._storage.container import Reader, Tensor
+from hijax._storage.paths import MAX_DEPTH
 
 # What `json.loads` gives. It comes from a file, so it is matched against patterns before use.
 Json: TypeAlias = Any
 
 VERSION = 1
-MAX_DEPTH = 64
+# A hi value that has no revision was stored by a release before 0.2.
+REVISION = 2
 FORMS = ("jax", "weak", "numpy", "scalar")
 
 
@@ -57,6 +59,7 @@ class StoredValue:
     components: tuple[StoredArray, ...]
     label: str
     shape: tuple[int, ...] | None
+    is_old: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,11 +165,18 @@ def _node(node: Json, unused: dict[str, Tensor] | None, depth: int) -> Tree:
         case {"array": fields} if unused is not None:
             return _array(fields, unused)
         case {
-            "value": {"type": ty, "components": list(parts), "label": str(label), "shape": shape}
+            "value": {
+                "type": ty,
+                "components": list(parts),
+                "label": str(label),
+                "shape": shape,
+            } as fields
         } if unused is not None:
-            components = tuple(_array(fields, unused) for fields in parts)
+            components = tuple(_array(part, unused) for part in parts)
             shape = None if shape is None else _shape(shape)
-            return StoredValue(read_type({"type": ty}), components, label, shape)
+            return StoredValue(
+                read_type({"type": ty}), components, label, shape, "revision" not in fields
+            )
     raise _damaged(node, "a node that can occur there")
 
 

@@ -59,9 +59,9 @@ def refusal(path: Path, reason: str) -> TypeError:
 
 
 def check_depth(depth: int, path: Path) -> None:
-    if depth > contents.MAX_DEPTH:
+    if depth > paths.MAX_DEPTH:
         raise ValueError(
-            f"Cannot save {paths.shown(path)}: it is nested more than {contents.MAX_DEPTH} levels "
+            f"Cannot save {paths.shown(path)}: it is nested more than {paths.MAX_DEPTH} levels "
             "deep, which is the limit. Flatten the tree, and check that it does not contain itself."
         )
 

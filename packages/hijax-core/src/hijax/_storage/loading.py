@@ -15,6 +15,7 @@ from hijax._storage import container, contents, dtypes, paths, readers, template
 from hijax._storage.contents import Omitted, StoredArray, StoredValue
 from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path
+from hijax._storage.upgrading import upgraded
 
 
 def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
@@ -161,6 +162,6 @@ def _read_value(file: container.Reader, stored: StoredValue, ty: Type, targets: 
         _read_array(file, part, "weak" if part.form == "weak" else "jax", target)
         for part, target in zip(stored.components, targets)
     ]
-    value = ty.raise_val(*arrays)
+    value = (upgraded(ty, arrays) if stored.is_old else ty).raise_val(*arrays)
     values.typeof(value)
     return value

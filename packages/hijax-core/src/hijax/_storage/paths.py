@@ -4,7 +4,7 @@ import enum
 import functools
 import itertools
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +12,11 @@ import numpy as np
 
 from hijax._jax.lowering import is_hi
 from hijax._jax.values import Tree, TreeDef
-from hijax._trees import graph as _graphs
+from hijax._trees import graph
 
-Path = tuple[Any, ...]
+Path = tuple[Hashable, ...]
+
+MAX_DEPTH = 64
 
 
 class Branch(NamedTuple):
@@ -32,7 +34,7 @@ def branch(node: Tree) -> Branch | None:
         return Branch(dict, node, lambda children: dict(zip(node, children)))
     if type(node) in (list, tuple):
         return Branch(type(node), dict(enumerate(node)), type(node))
-    if node is None or jax.tree_util.all_leaves([node := _graphs.as_pytree(node)]):
+    if node is None or jax.tree_util.all_leaves([node := graph.as_pytree(node)]):
         return None
     structure: TreeDef
     visits = itertools.count()
@@ -56,47 +58,43 @@ def _key(entry: object) -> Hashable:
     return entry if isinstance(entry, str | int) else str(entry)
 
 
-class Route(NamedTuple):
-    """The way to a node: its path, and the id and depth of each NNX object around it."""
+class _Structure(NamedTuple):
+    """How `_flatten` took a node apart. A leaf has no branch."""
 
-    path: Path = ()
-    owners: tuple[tuple[int, int], ...] = ()
+    branch: Branch | None = None
+    children: Sequence["_Structure"] = ()
 
-    def child(self, parent: object, key: object) -> "Route":
-        entered = ((id(parent), len(self.path)),) if _graphs.is_object(parent) else ()
-        return Route((*self.path, key), self.owners + entered)
-
-    def leads_back_to(self, node: object) -> bool:
-        return any(owner == id(node) for owner, _ in self.owners)
-
-    @property
-    def slot(self) -> tuple[int | None, Path]:
-        """What the routes to a leaf have in common, if a shared NNX object holds it."""
-        owner, depth = self.owners[-1] if self.owners else (None, 0)
-        return owner, self.path[depth:]
+    def unflatten(self, leaves: Iterable[object]) -> Tree:
+        rest = iter(leaves)
+        if self.branch is None:
+            return next(rest)
+        return self.branch.rebuild([child.unflatten(rest) for child in self.children])
 
 
-ROOT = Route()
+def _flatten(
+    node: Tree, is_leaf: Callable[[object], bool] = lambda _: False, path: Path = ()
+) -> tuple[list[tuple[Path, Any]], _Structure]:
+    """`jax.tree.flatten_with_path`, by `branch`. What is too deep for a file stays whole."""
+    if is_leaf(node) or len(path) > MAX_DEPTH or (found := branch(node)) is None:
+        return [(path, node)], _Structure()
+    parts = [_flatten(child, is_leaf, (*path, key)) for key, child in found.children.items()]
+    pairs = [pair for own, _ in parts for pair in own]
+    return pairs, _Structure(found, [structure for _, structure in parts])
 
 
-def routes(tree: Tree, route: Route = ROOT) -> Iterator[tuple[Route, Any]]:
-    """Each leaf, by every route that has no cycle."""
-    if (node := branch(tree)) is None:
-        yield route, tree
-    elif not route.leads_back_to(tree):
-        for key, child in node.children.items():
-            yield from routes(child, route.child(tree, key))
+def graph_of(tree: Tree) -> graph.Graph:
+    """A model, taken apart under the paths that files use."""
+    return graph.Graph(tree, flatten=_flatten)
 
 
-def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    return ((route.path, leaf) for route, leaf in routes(tree, Route(path)))
+def leaves(tree: Tree) -> list[tuple[Path, Any]]:
+    """Each leaf of a tree that holds no Flax NNX objects."""
+    return _flatten(tree)[0]
 
 
-def map_leaves(function: Callable[[Path, Any], Any], tree: Tree, path: Path = ()) -> Tree:
-    if (node := branch(tree)) is None:
-        return function(path, tree)
-    items = node.children.items()
-    return node.rebuild([map_leaves(function, child, (*path, key)) for key, child in items])
+def map_leaves(function: Callable[[Path, Any], object], tree: Tree) -> Tree:
+    pairs, structure = _flatten(tree)
+    return structure.unflatten(itertools.starmap(function, pairs))
 
 
 def joined(path: Path) -> str:
@@ -129,4 +127,5 @@ def _holds_arrays(leaf: object, seen: dict[int, object]) -> bool:
     # A pytree's own method belongs to the model, whose arrays are saved under their own paths.
     if isinstance(leaf, types.MethodType) and branch(leaf.__self__) is None:
         held.append(leaf.__self__)
-    return any(_holds_arrays(x, seen) for _, x in leaves(held))
+    found = graph_of(held)
+    return any(_holds_arrays(found[place], seen) for place in found.places())

@@ -48,8 +48,8 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
             "use hijax_hub.save_gguf.",
             stacklevel=2,
         )
-    encoder = _Encoder()
-    document = {"version": contents.VERSION, "tree": encoder.tree(tree, paths.ROOT, False)}
+    encoder = _Encoder(tree)
+    document = {"version": contents.VERSION, "tree": encoder.tree(tree, (), False)}
     if encoder.shared:
         document["shared"] = encoder.shared
     metadata = json.dumps(document, separators=(",", ":"), allow_nan=False)
@@ -58,21 +58,22 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, tree: Tree) -> None:
         self.arrays: dict[str, tuple[Any, str]] = {}
         self.shared: list[list[object]] = []
-        self._stored_at: dict[object, Path] = {}
+        graph = paths.graph_of(tree)
+        self._cycles = graph.cycles()
+        self._first = {path: own[0] for own in graph.places().values() for path in own[1:]}
         self._types = NamedTypes()
 
-    def tree(self, node: Tree, route: paths.Route, in_model: bool) -> contents.Json:
-        path = route.path
+    def tree(self, node: Tree, path: Path, in_model: bool) -> contents.Json:
         encoding.check_depth(len(path), path)
-        if route.leads_back_to(node):
+        if path in self._cycles:
             return {"omitted": type(node).__name__}
         if (found := paths.branch(node)) is not None:
             in_model |= type(node) is not found.plain
             items = found.children.items()
-            children = [self.tree(child, route.child(node, key), in_model) for key, child in items]
+            children = [self.tree(child, (*path, key), in_model) for key, child in items]
             return encoding.branch(found, children, path, len(path))
         if isinstance(node, values.Tracer):
             raise refusal(path, "it is a tracer. Call save outside jit and other transformations.")
@@ -80,7 +81,7 @@ class _Encoder:
             node, str
         )
         if is_array or is_hi(node):
-            if (first := self._stored_at.setdefault(route.slot, path)) != path:
+            if (first := self._first.get(path)) is not None:
                 self.shared.append([encoding.dict_key(at, at, 0) for at in (path, first)])
                 return {"omitted": "shared"}
             return (
@@ -136,7 +137,8 @@ class _Encoder:
         encoded = encoding.hi_type(ty, arrays, self._types, path)
         components = [self._array(x, (*path, *own)) for x, own in zip(arrays, _component_paths(ty))]
         shape = list(lowering.dense_type(ty).shape) if stands_for_array(ty) else None
-        return {**encoded, "components": components, "label": ty.str_short(), "shape": shape}
+        shown = {"label": ty.str_short(), "shape": shape}
+        return {**encoded, "components": components, **shown, "revision": contents.REVISION}
 
 
 def _component_paths(ty: Type) -> list[Path]:

@@ -18,15 +18,14 @@ from hijax._transforms import placement
 
 def pair(stored: Mapping[Path, Any], like: Tree) -> dict[Path, Any]:
     """The leaves of `like` that the file replaces, if the two have the same paths."""
-    routes = [(route, x) for route, x in paths.routes(like) if x is not None]
+    graph = paths.graph_of(like)
     held = {path for path, x in stored.items() if x is not None and not isinstance(x, Omitted)}
-    # What is shared needs only one of its paths on the other side, which is all that `nnx.state` has.
-    filled = {route.slot for route, _ in routes if route.path in held}
-    wanted = {
-        route.path: x
-        for route, x in routes
-        if route.path in held or not (paths.is_code(x) or route.slot in filled)
-    }
+    wanted: dict[Path, Any] = {}
+    for place, uses in graph.places().items():
+        # What is shared needs only one of its paths in the file, which is all that `nnx.state` has.
+        found = [path for path in uses if path in held]
+        if (leaf := graph[place]) is not None and (found or not paths.is_code(leaf)):
+            wanted |= dict.fromkeys(found or uses, leaf)
     taken = {id(stored[path]) for path in wanted if is_record(stored.get(path))}
     missing = [path for path in wanted if path not in held]
     extra = [path for path in stored if path in held and path not in wanted]

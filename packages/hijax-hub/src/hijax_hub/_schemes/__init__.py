@@ -112,7 +112,7 @@ def _naming(layer: Layer) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        if str(error).startswith("Cannot load "):
+        if hasattr(error, "filename"):
             raise
         raise ValueError(f"in the layer {layer.name!r}, {error}") from None
 

@@ -16,12 +16,18 @@ from jax.typing import ArrayLike, DTypeLike
 import hijax
 from hijax.typing import Spec, Type, Value
 from hijax_qarray._array.pair import Pair, PairTy
-from hijax_qarray._codec import encoding, formats, packing, rerounding
+from hijax_qarray._codec import encoding, formats, packing, rerounding, saturation
 from hijax_qarray._codec.decoding import Coded, Coding, Part
 from hijax_qarray._codec.recipes import Recipe, Storage, check_piece, is_allowed
 
 # The static fields that version 0.1.0 lacks. A file names them only if it needs them.
-_OPTIONAL = {"additive": False, "table": None, "round_writes": False, "activations": None}
+_OPTIONAL = {
+    "additive": False,
+    "table": None,
+    "round_writes": False,
+    "activations": None,
+    "saturates": False,
+}
 
 ACTIVATIONS = None, "int8"
 
@@ -41,6 +47,7 @@ def static_fields(coding: Coding) -> dict[str, Any]:
         "table": coding.table,
         "round_writes": coding.round_writes,
         "activations": coding.activations,
+        "saturates": coding.saturates,
     }
 
 
@@ -77,6 +84,16 @@ class QArrayTy(QuantizedTy):
                 del data["static"][name]
         return data
 
+    def upgraded(self, *components: jax.Array) -> "QArrayTy":
+        """The type that these components need, if a release before 0.2 stored them."""
+        q = opened(self.raise_val(*components))
+        coding, is_plain = q.coding, not isinstance(q.affine, Coded | tuple)
+        if coding.format not in saturation.FORMATS or coding.additive or not is_plain:
+            return self
+        if not _may_overflow(q) or not _would_saturate(q):
+            return self
+        return self.of(*self.components, **self.static | {"saturates": True})
+
     @property
     def bits(self) -> int:
         """The width of a code."""
@@ -101,7 +118,8 @@ class QArrayTy(QuantizedTy):
             shape[packed] = shape[packed] * 8 // self.bits - self.padded
             packed += len(shape)
         fields = self.symmetric, self.static["dtype"], self.additive, self.table, self.round_writes
-        return Coding(self.format_name, tuple(shape), blocks, packed, *fields, self.activations)
+        coding = Coding(self.format_name, tuple(shape), blocks, packed, *fields, self.activations)
+        return coding._replace(saturates=self.saturates)
 
     @functools.cached_property
     def _recipe(self) -> Recipe:
@@ -258,6 +276,8 @@ class QArrayTy(QuantizedTy):
             notes.append(("offsets" if self.additive else "asymmetric") + own)
         if self.round_writes:
             notes.append("round_writes")
+        if self.saturates:
+            notes.append("saturates")
         if self.activations:
             notes.append(f"activations={self.activations}")
         suffix = "{" + ",".join(notes) + "}" if notes else ""
@@ -297,6 +317,7 @@ class QArray(hijax.HiArray):
         table: The levels of the format "table".
         round_writes: Whether dense values that are written into it are quantized.
         activations: The format to which a product with it rounds a dense operand, if any.
+        saturates: Whether it comes from an old file, and has codes that are clipped to the dtype.
     """
 
     qvalue: jax.Array = hijax.component()
@@ -311,6 +332,7 @@ class QArray(hijax.HiArray):
     table: tuple[float, ...] | None = None
     round_writes: bool = False
     activations: str | None = None
+    saturates: bool = False
 
     def __init__(
         self,
@@ -342,6 +364,11 @@ class QArray(hijax.HiArray):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(_OPTIONAL | state)
+        if "saturates" not in state and isinstance(self.qvalue, jax.Array | np.ndarray):
+            old = object.__new__(QArray)
+            old.__dict__.update(self.__dict__)
+            ty = jax.typeof(old)
+            self.__dict__["saturates"] = ty.upgraded(*ty.lower_val(old)).saturates
 
     @property
     def bits(self) -> int:
@@ -410,6 +437,16 @@ class QArray(hijax.HiArray):
 )
 def moved(q: QArray, change: jax.Array, noise: jax.Array | None, *, calibration: str) -> QArray:
     return closed(rerounding.moved(opened(q), change, noise, recipe_of(q), calibration))
+
+
+@jax.jit
+def _may_overflow(q: Coded) -> jax.Array:
+    return saturation.may_overflow(*q.numbers(), q.coding.grid, q.coding.dtype)
+
+
+@jax.jit
+def _would_saturate(q: Coded) -> jax.Array:
+    return q.would_saturate().any()
 
 
 _dense, _numbers = jax.jit(Coded.dense), jax.jit(Coded.numbers)

@@ -103,7 +103,7 @@ def quantize(
         activations: "int8" lets a product with the result round its dense operand to int8, in
             blocks of 32, which the CPU kernels multiply faster. Derivatives pass straight through.
         round_writes: Quantize the dense values that are later written into the result or appended
-            to it, as for a KV cache. Otherwise such a write is exact, and gives a dense array.
+            to it, as for a KV cache. Otherwise such a write is refused.
     """
     x, definition = as_floats(x), formats.lookup(format)
     grid, axes = definition.grid, _shared_axes(axis, x.ndim)

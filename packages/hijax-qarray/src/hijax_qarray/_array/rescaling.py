@@ -12,7 +12,7 @@ import hijax
 from hijax_qarray._array.qarray import QArray, closed, opened
 from hijax_qarray._codec import pieces
 from hijax_qarray._codec.axes import at_most
-from hijax_qarray._codec.decoding import Coded, Part, any_in_group, in_dtype, wide_dtype
+from hijax_qarray._codec.decoding import Coded, Part, any_in_group, wide_dtype
 
 # How many entries are decoded at a time, to look for an overflow.
 _PIECE = 2**14
@@ -69,14 +69,7 @@ def _scaled(q: Coded, factor: jax.Array) -> Coded:
 @jax.jit
 def _with_visible_overflow(q: Coded, has_grown: jax.Array) -> Coded:
     """Give an infinite scale to each group that `has_grown` so little that decoding would clip it."""
-    if not q.may_saturate:
-        return q
-
-    def is_clipped(q: Coded) -> jax.Array:
-        plain = lax.optimization_barrier(in_dtype(q.codes(), *q.numbers(), q.coding))
-        return jnp.isinf(plain) & q.rounded_past_range()
-
-    return _spoiled(q, is_clipped, has_grown)
+    return _spoiled(q, Coded.would_saturate, has_grown) if q.coding.saturates else q
 
 
 @jax.jit

@@ -11,11 +11,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from hijax_qarray._codec import formats, packing
+from hijax_qarray._codec import formats, packing, saturation
 from hijax_qarray._codec.axes import in_groups, replaced, ungrouped
-
-# "mse" fits a grid to at most 1.07 times the range of its group.
-_WIDEST_FIT = 1.0701
 
 
 class Coding(NamedTuple):
@@ -35,6 +32,7 @@ class Coding(NamedTuple):
     table: tuple[float, ...] | None = None
     round_writes: bool = False
     activations: str | None = None
+    saturates: bool = False
 
     @property
     def definition(self) -> formats.Format:
@@ -148,35 +146,23 @@ class Coded:
     def dense(self) -> jax.Array:
         return self.saturated(in_dtype(self.codes(), *self.numbers(), self.coding))
 
-    @property
-    def may_saturate(self) -> bool:
-        is_nested = isinstance(self.affine, Coded | tuple)
-        return self.coding.format in formats.BASIC and not self.coding.additive and not is_nested
-
     def saturated(self, values: jax.Array) -> jax.Array:
-        """Its decoded `values`, with the largest number for each that is `rounded_past_range`."""
-        if not self.may_saturate:
+        """Its decoded `values`, clipped where `saturation` says so."""
+        if not self.coding.saturates:
             return values
         limit = float(jnp.finfo(self.coding.dtype).max)
-        return jnp.where(self.rounded_past_range(), jnp.clip(values, -limit, limit), values)
+        return jnp.where(self._rounded_past_range(), jnp.clip(values, -limit, limit), values)
 
-    def rounded_past_range(self) -> jax.Array:
-        """Where quantizing a finite number may explain an entry beyond the range of the dtype.
+    def would_saturate(self) -> jax.Array:
+        """The entries that are finite only if the array `saturates`."""
+        plain = lax.optimization_barrier(in_dtype(self.codes(), *self.numbers(), self.coding))
+        return jnp.isinf(plain) & self._rounded_past_range()
 
-        `quantize` chooses no such code, but stored arrays have them.
-        """
-        coding, grid, (scale, zero_point) = self.coding, self.coding.grid, self.numbers()
-        half_limit, half = float(jnp.finfo(coding.dtype).max) / 2, jnp.abs(scale) / 2
-        extent: float | jax.Array = grid.reach
-        if zero_point is not None:
-            extent = jnp.maximum(grid.high - zero_point, zero_point - grid.low) - int(
-                grid.is_integer
-            )
-        is_fitted = extent * half <= _WIDEST_FIT * half_limit
-        # Rounding adds at most a step, and under a quarter to a value that is its group's largest.
-        size = jnp.abs(_steps(self.codes(), zero_point, coding))
-        least = size - jnp.minimum(grid.widest_step, size / 4)
-        return per_element(is_fitted, coding) & (least * per_element(half, coding) <= half_limit)
+    def _rounded_past_range(self) -> jax.Array:
+        coding, (scale, shift) = self.coding, self.numbers()
+        zero_point = None if shift is None else per_element(shift, coding)
+        numbers = _steps(self.codes(), shift, coding), per_element(scale, coding), zero_point
+        return saturation.rounded_past_range(*numbers, coding.grid, coding.dtype)
 
 
 def numbers(part: Part, coding: Coding) -> jax.Array:

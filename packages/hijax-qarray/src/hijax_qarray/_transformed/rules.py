@@ -146,8 +146,8 @@ def cast(op: ops.Cast, w: Transformed) -> Answer:
     if jnp.finfo(op.dtype).maxexp < jnp.finfo(w.dtype).maxexp:
         return NotImplemented  # The base's entries can be far larger than the matrix's.
     base, basis = taken_apart(w)
-    base = overloads.cast(op, base)
-    return base if base is NotImplemented else put_together(base, basis)
+    found = overloads.cast(op, base)
+    return put_together(found, basis) if is_quantized(found) else NotImplemented
 
 
 @hijax.overload(Transformed, ops.Scale, traced=True)

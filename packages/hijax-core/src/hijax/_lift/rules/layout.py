@@ -98,7 +98,11 @@ def _transpose(op: ops.Transpose, site: Site, x: Lazy) -> Lazy:
 def _rearrange(op: ops.Reshape | ops.Reverse, site: Site, x: Lazy) -> Value:
     if isinstance(op, ops.Reshape) and site.changes_nothing:
         return x
-    return sharded_as_declared(site, select(site, op, x))
+    try:
+        return sharded_as_declared(site, select(site, op, x))
+    except values.ShardingTypeError:  # No rule is told the `out_sharding` that JAX would need.
+        site.obstacle = "the type cannot be reshaped so with this sharding"
+        return None
 
 
 @rewrite.register

@@ -108,13 +108,19 @@ def _with_scalings(
         for factor in x.factors:
             varying = {axis for axis, size in enumerate(factor.shape) if size != 1}
             other = operands[1 - side]
-            if varying <= set(in_result) and lowering.is_inexact(out):
-                late.append(_moved(factor, in_result, out.ndim).astype(out.dtype))
-            elif (
-                varying <= set(in_other)
-                and not (isinstance(other, Lazy) or skips_zeros(x))
+            takes_factors = (
+                not isinstance(other, Lazy)
                 and site.equation.in_types[1 - side].dtype == factor.dtype
-            ):
+            )
+            if varying <= set(in_result) and lowering.is_inexact(out):
+                if takes_factors:
+                    factor, power = _in_two(factor)
+                    operands[1 - side] = other * power
+                late.append(_moved(factor, in_result, out.ndim).astype(out.dtype))
+            elif varying <= set(in_other) and takes_factors and not skips_zeros(x):
+                if lowering.is_inexact(out):
+                    factor, power = _in_two(factor)
+                    late.append(power.astype(out.dtype))
                 shape = site.equation.in_types[1 - side].shape
                 operands[1 - side] = lax.mul(other, _spread(factor, in_other, shape))
             else:
@@ -125,6 +131,19 @@ def _with_scalings(
         scaled = entrywise.multiply(site, result, factor) if isinstance(result, Lazy) else None
         result = lax.mul(site.force(result), factor) if scaled is None else scaled
     return result
+
+
+def _in_two(factor: Value) -> tuple[Value, Value]:
+    """A factor as the product of a like one and a power of two, which is 1 unless it is extreme.
+
+    A huge factor may be there to make up for a tiny weight. Moved whole to one side of the product,
+    it would overflow where the scaled weight does not. So half of its exponent goes on each side.
+    """
+    largest = lax.stop_gradient(jnp.abs(factor)).max(initial=0).astype(jnp.result_type(float))
+    exponent = jnp.frexp(largest)[1]
+    half = jnp.where(jnp.abs(exponent) > 24, exponent // 2, 0)
+    power = jnp.ldexp(jnp.ones_like(largest), half).astype(factor.dtype)
+    return factor / power, power
 
 
 def _spread(factor: Value, places: dict[int, int], shape: Sequence[int]) -> Value:
