@@ -3,10 +3,11 @@
 from hijax_qarray import _pickles  # noqa: F401
 from hijax_qarray._array.exchange import Codes, from_codes, to_codes
 from hijax_qarray._array.qarray import QArray, QArrayP, QArraySpec, QArrayTy
-from hijax_qarray._array.quantize import quantize, quantize_tree
+from hijax_qarray._array.quantize import quantize
 from hijax_qarray._calibration.calibrate import calibrate
 from hijax_qarray._calibration.report import Cost, Costs
 from hijax_qarray._conversions import dequantize, quantize_like
+from hijax_qarray._models.trees import quantize_tree
 from hijax_qarray._products import rules as _product_rules  # noqa: F401
 from hijax_qarray._products.activations import with_activations
 from hijax_qarray._products.dot import dot_q, matmul_q

@@ -1,9 +1,8 @@
 """Converting arrays and trees to quantized arrays, and back."""
 
-import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -257,33 +256,3 @@ def _group_sizes(group_size: Any, axis: Axis, count: int) -> list[int | None]:
             f"group_size={group_size!r} must be a positive integer, or one for each of axis={axis}."
         )
     return [int(size) for size in sizes]
-
-
-def quantize_tree(
-    tree: Tree,
-    format: str = "int8",
-    *,
-    select: str | Callable[[str, Any], bool],
-    axis: Axis | Callable[[str, Any], Axis],
-    **options: Any,
-) -> Any:
-    """Quantize the chosen arrays of a pytree, such as a model's parameters.
-
-    Args:
-        tree: Any pytree.
-        format: As for `quantize`.
-        select: A regular expression that is searched in each array's "a/b/c" path, or a function
-            of that path and the array, as for `hijax.map_selected`.
-        axis: The input axis of the weights, or a function of the path and array that gives it. It
-            is -2 for Flax's `Dense` and -1 for Equinox's `Linear`.
-        **options: Passed to `quantize`. A `key` is split among the arrays.
-    """
-    formats.lookup(format)
-    key, count = options.pop("key", None), itertools.count()
-
-    def convert(path: str, leaf: Value) -> QArray:
-        own = None if key is None else jax.random.fold_in(key, next(count))
-        shared = axis(path, leaf) if callable(axis) else axis
-        return quantize(leaf, format, axis=shared, key=own, **options)
-
-    return hijax.map_selected(convert, tree, select)

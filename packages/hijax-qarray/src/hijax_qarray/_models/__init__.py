@@ -1,0 +1,1 @@
+"""Quantizing a whole model: which arrays are weights, and how each is grouped."""
