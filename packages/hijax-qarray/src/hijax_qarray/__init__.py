@@ -7,6 +7,8 @@ from hijax_qarray._array.quantize import quantize
 from hijax_qarray._calibration.calibrate import calibrate
 from hijax_qarray._calibration.report import Cost, Costs
 from hijax_qarray._conversions import dequantize, quantize_like
+from hijax_qarray._models.model import quantize_model
+from hijax_qarray._models.report import Choice, Choices
 from hijax_qarray._models.trees import quantize_tree
 from hijax_qarray._products import rules as _product_rules  # noqa: F401
 from hijax_qarray._products.activations import with_activations
@@ -20,6 +22,8 @@ from hijax_qarray._transformed import rules as _transformed_rules  # noqa: F401
 from hijax_qarray._transformed.matrix import Transformed
 
 __all__ = [
+    "Choice",
+    "Choices",
     "Codes",
     "Cost",
     "Costs",
@@ -37,6 +41,7 @@ __all__ = [
     "matmul_q",
     "quantize",
     "quantize_like",
+    "quantize_model",
     "quantize_tree",
     "ragged_dot_q",
     "to_codes",
