@@ -13,7 +13,7 @@ from hijax_qarray.kernels import Declined, Matrices, merged_block
 from hijax_qarray_cpu import _library
 from hijax_qarray_cpu._matmul import Part, Quantized
 
-# A QArray with any other field comes from a later hijax-qarray, and may mean something else.
+# Any other field that is set, such as `gradients`, may change what a product means.
 _KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table", "activations"}
 _KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes", "saturates"}
 
@@ -33,7 +33,8 @@ class Layout(NamedTuple):
 
 
 def is_known(ty: QArrayTy) -> bool:
-    is_new = set(ty.static) != _KNOWN_FIELDS or ty.activations not in (None, "int8")
+    is_new = any(ty.static[name] for name in ty.static.keys() - _KNOWN_FIELDS)
+    is_new = is_new or ty.activations not in (None, "int8")
     return not is_new and _library.knows(_format(ty))
 
 

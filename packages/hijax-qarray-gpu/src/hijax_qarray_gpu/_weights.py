@@ -15,7 +15,7 @@ from hijax_qarray.kernels import Declined, Matrices
 #: Every table is padded to this length, which a block's threads can copy together.
 TABLE = 256
 
-# A QArray with any other field comes from a later hijax-qarray, and may mean something else.
+# Any other field that is set, such as `gradients`, may change what a product means.
 _KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table", "activations"}
 _KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes", "saturates"}
 _STATIC = {"static": True}
@@ -58,7 +58,8 @@ class Codes:
 
 def matrices_of(q: QArrayTy, stacked: Sequence[int], contracted: Sequence[int]) -> Matrices:
     """Raises `Declined` if the kernel cannot read such a weight."""
-    is_new = set(q.static) != _KNOWN_FIELDS or q.activations not in (None, "int8")
+    is_new = any(q.static[name] for name in q.static.keys() - _KNOWN_FIELDS)
+    is_new = is_new or q.activations not in (None, "int8")
     if is_new or q.format_name not in _KINDS:
         raise Declined(f"there is no kernel for this {q.format_name} array")
     if max(part.size for part in q.lo_ty()) >= 2**32:
