@@ -51,11 +51,11 @@ endif()
 
 find_package(Threads REQUIRED)
 target_link_libraries(kernels PRIVATE Threads::Threads)
-foreach(name float_product formats integer_product isa matmul parallel scratch staging)
+foreach(name attention float_product formats integer_product isa matmul parallel scratch staging)
   target_sources(kernels PRIVATE csrc/${name}.cc)
 endforeach()
 
-# Compiles a family of kernels, floats or bytes, for an instruction set. Then come compiler flags.
+# Compiles a family of kernels, such as floats, for an instruction set. Then come compiler flags.
 function(add_kernels family isa)
   add_library(${family}_${isa} OBJECT csrc/${family}/kernels.cc)
   target_compile_definitions(${family}_${isa} PRIVATE HIJAX_ISA=${isa}
@@ -64,6 +64,7 @@ function(add_kernels family isa)
   target_link_libraries(kernels PRIVATE ${family}_${isa})
 endfunction()
 
+add_kernels(attention portable)
 add_kernels(floats portable)
 add_kernels(bytes portable)
 
@@ -74,6 +75,8 @@ check_cxx_symbol_exists(__aarch64__ "" HIJAX_ARM)
 if(HIJAX_X86)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw)
+  add_kernels(attention avx2 ${avx2})
+  add_kernels(attention avx512 ${avx512})
   add_kernels(floats avx2 ${avx2})
   add_kernels(floats avx512 ${avx512})
   add_kernels(bytes avx2 ${avx2})

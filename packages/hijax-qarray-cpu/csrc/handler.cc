@@ -1,335 +1,7 @@
-// The library's entry points: the XLA custom call, which checks its arguments, and two queries.
-// _matmul.py describes the operands and attributes.
-#include <algorithm>
-#include <cmath>
-#include <initializer_list>
-#include <new>
-#include <stdexcept>
-#include <string>
-#include <string_view>
-
-#include "matmul.h"
-#include "scratch.h"
-#include "xla/ffi/api/ffi.h"
-
-namespace hijax {
-namespace {
-
-namespace ffi = xla::ffi;
-using Buffer = ffi::AnyBuffer;
-using Ints = ffi::Span<const std::int64_t>;
-using Levels = ffi::Span<const float>;
-using Shape = std::initializer_list<Index>;
-using Name = std::string_view;
-
-[[noreturn]] void reject(const std::string& why) { throw std::invalid_argument(why); }
-
-template <class Sizes>
-std::string describe(const Sizes& sizes) {
-  std::string text;
-  for (Index size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + text + "]";
-}
-
-Index times(Index a, Index b) {
-  Index product;
-  if (__builtin_mul_overflow(a, b, &product)) reject("the sizes are too large");
-  return product;
-}
-
-void check_dtype(const char* name, const Buffer& buffer, ffi::DataType dtype,
-                 const char* dtype_name) {
-  if (buffer.element_type() != dtype) reject(std::string(name) + " must have dtype " + dtype_name);
-}
-
-void check_shape(const char* name, const Buffer& buffer, Shape shape) {
-  if (buffer.dimensions() == Ints(shape.begin(), shape.size())) return;
-  reject(std::string(name) + " must have shape " + describe(shape) + ", but has shape " +
-         describe(buffer.dimensions()));
-}
-
-// The same, where each size may be that of several axes, or of none. Reshaping a cache that was
-// just written would make XLA copy it.
-void check_merged_shape(const char* name, const Buffer& buffer, Shape shape) {
-  const Ints sizes = buffer.dimensions();
-  std::size_t axis = 0;
-  Index wanted = 1, found = 1;
-  bool fits = true;
-  for (Index size : shape) {
-    wanted = times(wanted, size);
-    while (found < wanted && axis < sizes.size()) found = times(found, sizes[axis++]);
-    fits &= found == wanted;
-  }
-  if (!fits || found != Index(buffer.element_count())) check_shape(name, buffer, shape);
-}
-
-void check_pair(const char* name, Ints sizes, Index least) {
-  if (sizes.size() == 2 && sizes[0] >= least && sizes[1] >= least) return;
-  reject(std::string(name) + " must be two " + (least ? "positive " : "") + "sizes, but is " +
-         describe(sizes));
-}
-
-// The operands, taken in turn.
-class Operands {
- public:
-  explicit Operands(const ffi::RemainingArgs& args) : args_(args) {}
-
-  Buffer next(const char* name) {
-    if (taken_ == args_.size()) reject(std::string("the operand ") + name + " is missing");
-    const auto buffer = args_.get<Buffer>(taken_++);
-    if (!buffer.has_value()) reject(std::string(name) + " must be an array");
-    return *buffer;
-  }
-
-  void finish() const {
-    if (taken_ != args_.size()) reject("there are more operands than the attributes call for");
-  }
-
- private:
-  const ffi::RemainingArgs& args_;
-  std::size_t taken_ = 0;
-};
-
-const Traits& parse_format(Name name) {
-  const Traits* traits = find_format(std::string(name).c_str());
-  if (!traits) reject("there is no format named '" + std::string(name) + "'");
-  return *traits;
-}
-
-// The levels of a format that is not one of integers.
-const float* parse_levels(const Traits& format, Levels table) {
-  if (format.code != Code::kTable || format.levels) return format.levels;
-  if (table.size() != std::size_t{1} << format.bits) {
-    reject("table must have " + std::to_string(1 << format.bits) + " entries for " + format.name +
-           ", but has " + std::to_string(table.size()));
-  }
-  return table.begin();
-}
-
-const std::uint8_t* parse_codes(const char* name, const Buffer& codes, const Traits& format) {
-  const bool is_signed = format.bits == 8 && format.code == Code::kSigned;
-  check_dtype(name, codes, is_signed ? ffi::S8 : ffi::U8, is_signed ? "int8" : "uint8");
-  return static_cast<const std::uint8_t*>(codes.untyped_data());
-}
-
-// The bytes that codes take, in whole runs of the fewest that fill their bytes.
-Index packed_size(Index count, int bits) {
-  const int common = bits & -bits;
-  return ceil_div(count, 8 / common) * (bits / common);
-}
-
-Numbers parse_numbers(const char* name, const Buffer& buffer, bool may_be_whole) {
-  using Type = Numbers::Type;
-  const void* data = buffer.untyped_data();
-  const ffi::DataType dtype = buffer.element_type();
-  if (dtype == ffi::F32) return {Type::kFloat32, data};
-  if (dtype == ffi::F16) return {Type::kFloat16, data};
-  if (dtype == ffi::BF16) return {Type::kBfloat16, data};
-  if (may_be_whole && dtype == ffi::S8) return {Type::kInt8, data};
-  if (may_be_whole && dtype == ffi::U8) return {Type::kUint8, data};
-  if (may_be_whole && dtype == ffi::S16) return {Type::kInt16, data};
-  reject(std::string(name) + " must have dtype float32, float16 or bfloat16" +
-         (may_be_whole ? ", or int8, uint8 or int16" : ""));
-}
-
-// How scales or shifts are stored.
-struct Storage {
-  const char* name;
-  Name format;
-  Index block;
-  Levels table;
-  bool may_be_whole;
-};
-
-// With `paired`, plain numbers have a last axis of two.
-Part parse_part(Operands& operands, const Storage& storage, Index rows, Index cols, bool paired) {
-  Part part{};
-  const char* name = storage.name;
-  const Buffer first = operands.next(name);
-  if (storage.format == "e8m0") {
-    check_dtype(name, first, ffi::U8, "uint8");
-    check_merged_shape(name, first, {rows, cols});
-    part.numbers = {Numbers::Type::kE8M0, first.untyped_data()};
-  } else if (storage.format.empty()) {
-    part.numbers = parse_numbers(name, first, storage.may_be_whole);
-    paired ? check_merged_shape(name, first, {rows, cols, 2})
-           : check_merged_shape(name, first, {rows, cols});
-  } else {
-    if (storage.block < 1) reject(std::string("a quantized ") + name + " needs a positive block");
-    const Index count = times(rows, cols), blocks = ceil_div(count, storage.block);
-    part.format = &parse_format(storage.format);
-    part.levels = parse_levels(*part.format, storage.table);
-    part.block = min(storage.block, max(count, 1));
-    part.codes = parse_codes(name, first, *part.format);
-    check_merged_shape(name, first, {packed_size(count, part.format->bits)});
-    part.codes_end = part.codes + first.size_bytes();
-    name = "the scale of quantized numbers";
-    const Buffer inner = operands.next(name);
-    part.numbers = parse_numbers(name, inner, false);
-    part.offsets = inner.dimensions().size() == 2;
-    part.offsets ? check_shape(name, inner, {blocks, 2}) : check_shape(name, inner, {blocks});
-  }
-  return part;
-}
-
-void set_levels(Stored& w, Levels table) {
-  static constexpr float kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const int count = 1 << w.format->bits;
-  w.levels = parse_levels(*w.format, table);
-  if (!w.levels) {
-    w.low = w.format->code == Code::kSigned ? -count / 2 : 0;
-    w.high = w.low + count - 1;
-    w.levels = kCounting;
-    return;
-  }
-  if (w.format->code == Code::kTable && count != 16) reject("a weight's table must have 16 levels");
-  w.low = w.high = w.levels[0];
-  for (int i = 1; i < count; ++i) {
-    if (!std::isfinite(w.levels[i])) continue;
-    w.low = std::min(w.low, w.levels[i]), w.high = std::max(w.high, w.levels[i]);
-  }
-}
-
-// Everything but the scales and shifts.
-Stack parse_stack(const Buffer& codes, Ints shape, Name format, Ints blocks, Index packed_axis,
-                  Levels table, Ints sizes) {
-  check_pair("shape", shape, 0), check_pair("blocks", blocks, 1), check_pair("stack", sizes, 1);
-  Stored w{};
-  w.format = &parse_format(format);
-  set_levels(w, table);
-  w.rows = shape[0], w.cols = shape[1];
-  w.block_rows = min(blocks[0], max(w.rows, 1));
-  w.block_cols = min(blocks[1], max(w.cols, 1));
-  const int bits = w.format->bits;
-  if (bits < 8) {
-    if (packed_axis != 0 && packed_axis != 1) reject("packed_axis must be 0 or 1 under 8 bits");
-    w.packing = packed_axis == 0 ? Packing::kRows : Packing::kColumns;
-  }
-  const Index byte_rows = packed_size(w.rows, w.packing == Packing::kRows ? bits : 8);
-  w.code_stride = times(sizes[1], packed_size(w.cols, w.packing == Packing::kColumns ? bits : 8));
-  w.block_stride = times(sizes[1], ceil_div(w.cols, w.block_cols));
-  w.codes = parse_codes("codes", codes, *w.format);
-  check_merged_shape("codes", codes, {times(sizes[0], byte_rows), w.code_stride});
-  w.codes_end = w.codes + codes.size_bytes();
-  return {w, sizes[1], byte_rows};
-}
-
-Activations parse_activations(Operands& operands, Index k, Index x_block, bool rounds) {
-  const Buffer buffer = operands.next("x");
-  if (buffer.dimensions().size() != 2) {
-    reject("x must be a matrix, but has shape " + describe(buffer.dimensions()));
-  }
-  Activations x{};
-  x.data = buffer.untyped_data();
-  x.m = buffer.dimensions()[0];
-  x.k = k;
-  check_shape("x", buffer, {x.m, k});
-  if (x_block < 0) {
-    const bool half = buffer.element_type() == ffi::BF16;
-    if (!half) check_dtype("x", buffer, ffi::F32, "float32 or bfloat16, or int8 with an x_scale");
-    x.type = half ? Activations::Type::kBfloat16 : Activations::Type::kFloat32;
-    x.rounds = rounds;
-    return x;
-  }
-  const Buffer scale = operands.next("x_scale");
-  if (x_block == 0) reject("x_scale needs a positive x_block");
-  x.type = Activations::Type::kInt8;
-  x.block = min(x_block, max(k, 1));
-  check_dtype("x", buffer, ffi::S8, "int8 when there is an x_scale");
-  check_dtype("x_scale", scale, ffi::F32, "float32");
-  check_shape("x_scale", scale, {x.m, ceil_div(k, x.block)});
-  x.scale = static_cast<const float*>(scale.untyped_data());
-  return x;
-}
-
-const std::int32_t* parse_integers(const char* name, const Buffer& buffer, Index count) {
-  check_dtype(name, buffer, ffi::S32, "int32");
-  check_shape(name, buffer, {count});
-  return static_cast<const std::int32_t*>(buffer.untyped_data());
-}
-
-// Consecutive runs of x, one for each matrix. They stop at the end of x.
-std::vector<Pairing> by_sizes(const Buffer& buffer, Index matrices, Index m) {
-  const std::int32_t* sizes = parse_integers("sizes", buffer, matrices);
-  std::vector<Pairing> pairings;
-  for (Index matrix = 0, row = 0; matrix < matrices; ++matrix) {
-    const Index rows = min(sizes[matrix], m - row);
-    if (rows > 0) pairings.push_back({matrix, row, rows}), row += rows;
-  }
-  return pairings;
-}
-
-// Equal runs of x, one for each index. Indices are clamped.
-std::vector<Pairing> by_indices(const Buffer& buffer, Index matrices, Index m) {
-  const Index count = buffer.element_count();
-  const std::int32_t* indices = parse_integers("indices", buffer, count);
-  if (count == 0 || m % count != 0) {
-    reject("indices must divide x into equal runs");
-  }
-  std::vector<Pairing> pairings;
-  for (Index i = 0, rows = m / count; i < count; ++i) {
-    pairings.push_back({min(max(indices[i], 0), matrices - 1), i * rows, rows});
-  }
-  return pairings;
-}
-
-ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<Buffer> out,
-                  Ints shape, Name format, Ints blocks, Index packed_axis, Index contract,
-                  Levels table, Name scale_format, Index scale_block, Levels scale_table,
-                  bool paired, bool has_shift, Name shift_format, Index shift_block,
-                  Levels shift_table, bool additive, float overflow, bool saturates, Index x_block,
-                  bool rounds, Ints stack_sizes, Name select, Index isa) {
-  try {
-    if (contract != 0 && contract != 1) reject("contract must be 0 or 1");
-    if (isa < 0 || isa >= static_cast<Index>(Isa::kCount)) reject("isa is no instruction set");
-    Operands operands(args);
-    Stack stack =
-        parse_stack(operands.next("codes"), shape, format, blocks, packed_axis, table, stack_sizes);
-    Stored& w = stack.first;
-    w.overflow = overflow, w.saturates = saturates;
-    const Index rows = times(stack_sizes[0], ceil_div(w.rows, w.block_rows));
-    const Storage scale{"scale", scale_format, scale_block, scale_table, false};
-    const Storage shift{"shift", shift_format, shift_block, shift_table, true};
-    if (paired && !scale_format.empty()) reject("only plain scales can be paired with shifts");
-    w.paired = paired;
-    w.scale = parse_part(operands, scale, rows, w.block_stride, paired);
-    if (has_shift && w.paired) reject("a scale with a last axis of two has its shifts already");
-    if (has_shift) w.shift = parse_part(operands, shift, rows, w.block_stride, false);
-    if (has_shift || w.paired) w.shift_kind = additive ? Shift::kOffset : Shift::kZeroPoint;
-
-    const Activations x = parse_activations(operands, shape[contract], x_block, rounds);
-    const Index matrices = times(stack_sizes[0], stack_sizes[1]), n = shape[1 - contract];
-    std::vector<Pairing> pairings;
-    if (select == "indices") {
-      pairings = by_indices(operands.next("indices"), matrices, x.m);
-    } else if (select == "sizes") {
-      pairings = by_sizes(operands.next("sizes"), matrices, x.m);
-    } else if (!select.empty() || matrices != 1) {
-      reject("a stack needs indices or sizes");
-    }
-    operands.finish();
-    check_dtype("the result", *out, ffi::F32, "float32");
-    check_shape("the result", *out, {x.m, n});
-
-    float* result = static_cast<float*>(out->untyped_data());
-    const Kernels kernels = kernels_up_to(static_cast<Isa>(isa));
-    const Product product{kernels, pool.num_threads(), x, w, static_cast<int>(contract), result};
-    select.empty() ? matmul(product) : matmul(product, stack, pairings);
-    if (select == "sizes") {
-      const Index used = pairings.empty() ? 0 : pairings.back().row + pairings.back().rows;
-      std::fill(result + used * n, result + x.m * n, 0.0f);
-    }
-    trim_scratch();
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(std::string("hijax-qarray-cpu: ") + error.what());
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "hijax-qarray-cpu: out of memory");
-  }
-}
-
-}  // namespace
-}  // namespace hijax
+// The library's entry points: XLA's custom calls, and two queries. The calls are in headers because
+// XLA's own header is slow to compile.
+#include "calls/attention_call.h"
+#include "calls/matmul_call.h"
 
 #pragma GCC visibility push(default)
 
@@ -345,10 +17,11 @@ extern "C" int hijax_is_whole(const char* format) {
 }
 
 extern "C" XLA_FFI_Error* hijax_matmul(XLA_FFI_CallFrame* frame);
+extern "C" XLA_FFI_Error* hijax_attention(XLA_FFI_CallFrame* frame);
 
 #pragma GCC visibility pop
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(hijax_matmul, hijax::handle,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(hijax_matmul, hijax::call_matmul,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .RemainingArgs()
@@ -374,4 +47,18 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(hijax_matmul, hijax::handle,
                                   .Attr<bool>("rounds")
                                   .Attr<hijax::Ints>("stack")
                                   .Attr<hijax::Name>("select")
+                                  .Attr<std::int64_t>("isa"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(hijax_attention, hijax::call_attention,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .Ret<hijax::Buffer>()
+                                  .Attr<hijax::Ints>("key_axes")
+                                  .Attr<std::int64_t>("key_block")
+                                  .Attr<hijax::Ints>("value_axes")
+                                  .Attr<std::int64_t>("value_block")
+                                  .Attr<bool>("has_bias")
+                                  .Attr<bool>("has_mask")
+                                  .Attr<float>("fill")
                                   .Attr<std::int64_t>("isa"));

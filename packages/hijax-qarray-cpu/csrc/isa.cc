@@ -13,14 +13,20 @@
 #include <sys/auxv.h>
 #endif
 
-// floats/kernels.cc and bytes/kernels.cc each define theirs every time that they are compiled.
-#define HIJAX_DECLARE(isa)            \
-  namespace hijax::isa {              \
-  extern const FloatKernels kKernels; \
-  namespace bytes {                   \
-  extern const ByteKernels kKernels;  \
-  }                                   \
+// Each family's kernels.cc defines its own every time that it is compiled.
+#define HIJAX_DECLARE(isa)                \
+  namespace hijax::isa {                  \
+  extern const FloatKernels kKernels;     \
+  namespace attention {                   \
+  extern const AttentionKernels kKernels; \
+  }                                       \
+  namespace bytes {                       \
+  extern const ByteKernels kKernels;      \
+  }                                       \
   }
+
+// The families that multiply floats, which several instruction sets share.
+#define HIJAX_FLOATS(isa) {&isa::kKernels, nullptr, &isa::attention::kKernels}
 
 HIJAX_DECLARE(portable)
 HIJAX_DECLARE(avx2)
@@ -44,38 +50,38 @@ using Table = std::array<Kernels, static_cast<int>(Isa::kCount)>;
 // The kernels of each instruction set that can run here.
 Table detect() {
   Table table{};
-  const auto add = [&](Isa isa, const FloatKernels& floats, const ByteKernels& bytes) {
-    table[static_cast<int>(isa)] = {&floats, &bytes};
+  const auto add = [&](Isa isa, Kernels floats, const ByteKernels& bytes) {
+    table[static_cast<int>(isa)] = {floats.floats, &bytes, floats.attention};
   };
-  add(Isa::kPortable, portable::kKernels, portable::bytes::kKernels);
+  add(Isa::kPortable, HIJAX_FLOATS(portable), portable::bytes::kKernels);
 #if defined(__x86_64__)
   unsigned a = 0, b = 0, c = 0, d = 0;
   const bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c) return table;
-  add(Isa::kAvx2, avx2::kKernels, avx2::bytes::kKernels);
+  add(Isa::kAvx2, HIJAX_FLOATS(avx2), avx2::bytes::kKernels);
 #if defined(HIJAX_AVX_VNNI)
   if (kVnniIsWrittenOut || (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4))) {
-    add(Isa::kAvxVnni, avx2::kKernels, avx_vnni::bytes::kKernels);
+    add(Isa::kAvxVnni, HIJAX_FLOATS(avx2), avx_vnni::bytes::kKernels);
   }
 #endif
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return table;
-  add(Isa::kAvx512, avx512::kKernels, avx512::bytes::kKernels);
+  add(Isa::kAvx512, HIJAX_FLOATS(avx512), avx512::bytes::kKernels);
   if (!kVnniIsWrittenOut && !__builtin_cpu_supports("avx512vnni")) return table;
-  add(Isa::kAvx512Vnni, avx512::kKernels, avx512_vnni::bytes::kKernels);
+  add(Isa::kAvx512Vnni, HIJAX_FLOATS(avx512), avx512_vnni::bytes::kKernels);
 #if defined(HIJAX_HAS_AMX)
   // Linux lets a process use the tiles only once it has asked for them.
   constexpr int kRequestPermission = 0x1023, kTileData = 18, kAmxInt8 = 1 << 25;
   if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kAmxInt8) &&
       syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
-    add(Isa::kAmx, avx512::kKernels, amx::bytes::kKernels);
+    add(Isa::kAmx, HIJAX_FLOATS(avx512), amx::bytes::kKernels);
   }
 #endif
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
-    add(Isa::kNeonDot, portable::kKernels, neon_dot::bytes::kKernels);
+    add(Isa::kNeonDot, HIJAX_FLOATS(portable), neon_dot::bytes::kKernels);
   }
 #elif defined(__aarch64__) && defined(__APPLE__)
-  add(Isa::kNeonDot, portable::kKernels, neon_dot::bytes::kKernels);
+  add(Isa::kNeonDot, HIJAX_FLOATS(portable), neon_dot::bytes::kKernels);
 #endif
   return table;
 }

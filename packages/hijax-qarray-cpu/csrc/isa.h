@@ -1,6 +1,7 @@
 // The choice of instruction set.
 #pragma once
 
+#include "attention/interface.h"
 #include "bytes/interface.h"
 #include "floats/interface.h"
 
@@ -12,6 +13,7 @@ enum class Isa { kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kAmx, kNeonDo
 struct Kernels {
   const FloatKernels* floats;
   const ByteKernels* bytes;
+  const AttentionKernels* attention;
 };
 
 // Whether this CPU and its operating system can run it.

@@ -23,7 +23,7 @@ Kernel = Callable[..., jax.Array]
 # A quantized activation with more entries is left to hijax-qarray, which decodes it in pieces.
 _MOST_DECODED = 2**12
 
-_DTYPES = set(map(jnp.dtype, ("float32", "bfloat16", "float16")))
+DTYPES = set(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,11 +102,11 @@ def for_ragged(ragged: RaggedDot, types: Sequence[Type], result: hijax.ShapedArr
 
 
 def _check(x: Type, q: Type, result: Type, *others: Type) -> None:
-    if any(map(_is_distributed, (x, q, result, *others))):
+    if any(map(is_distributed, (x, q, result, *others))):
         raise Declined("it is sharded, and the kernels are offered only a shard's product")
     if not result.size or not x.size:
         raise Declined("it is empty")
-    if unknown := {x.dtype, q.dtype, result.dtype} - _DTYPES:
+    if unknown := {x.dtype, q.dtype, result.dtype} - DTYPES:
         raise Declined(f"there is no kernel for {unknown.pop()}")
 
 
@@ -117,7 +117,7 @@ def _check_speed(m: int, layout: Layout, rounds: bool) -> None:
         raise Declined(f"XLA is faster: {reason}")
 
 
-def _is_distributed(ty: Type) -> bool:
+def is_distributed(ty: Type) -> bool:
     """hijax-qarray offers such a product again, for one shard."""
     meshes = ty.sharding.mesh, jax.sharding.get_abstract_mesh()
     automatic = any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)

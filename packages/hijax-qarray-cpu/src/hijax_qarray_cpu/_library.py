@@ -6,11 +6,11 @@ import os
 import threading
 
 import jax
+import numpy as np
 
 # In the order of `Isa` in csrc/isa.h, where a later one is the better.
 INSTRUCTION_SETS = "portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "amx", "neon_dot"
 
-_TARGET = "hijax_qarray_cpu_matmul"
 _registration = threading.Lock()
 
 
@@ -30,15 +30,21 @@ def _library() -> ctypes.CDLL:
 
 
 @functools.cache
-def _register() -> None:
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_library().hijax_matmul), platform="cpu")
+def _register(call: str) -> str:
+    name, handler = f"hijax_qarray_cpu_{call}", getattr(_library(), f"hijax_{call}")
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    return name
 
 
-def matmul_target() -> str:
-    """Returns the name of the product's FFI target, which the first call registers."""
+def target(call: str) -> str:
+    """Returns the name of the FFI target for "matmul" or "attention", and registers it at first."""
     with _registration:
-        _register()
-    return _TARGET
+        return _register(call)
+
+
+def isa() -> np.int64:
+    """Returns the instruction set, as a call's attribute."""
+    return np.int64(INSTRUCTION_SETS.index(instruction_set()))
 
 
 def knows(format: str) -> bool:

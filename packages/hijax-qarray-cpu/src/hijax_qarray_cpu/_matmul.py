@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax_qarray_cpu import _library
-from hijax_qarray_cpu._library import INSTRUCTION_SETS, instruction_set, matmul_target
+from hijax_qarray_cpu._library import instruction_set
 
 
 @jax.tree_util.register_dataclass
@@ -86,7 +86,7 @@ def matmul(
     operands = jax.tree.leaves([codes, scale, shift, x, x_scale, indices, sizes])
     varying = frozenset().union(*map(_varying_axes, operands))
     result = jax.ShapeDtypeStruct((x.shape[0], shape[1 - contract]), jnp.float32)
-    call = jax.ffi.ffi_call(matmul_target(), result, vmap_method="sequential")
+    call = jax.ffi.ffi_call(_library.target("matmul"), result, vmap_method="sequential")
     out = call(
         *(_vary(operand, varying) for operand in operands),
         shape=np.asarray(shape, np.int64),
@@ -106,7 +106,7 @@ def matmul(
         rounds=bool(rounds),
         stack=np.asarray(stack, np.int64),
         select="indices" if indices is not None else "" if sizes is None else "sizes",
-        isa=np.int64(INSTRUCTION_SETS.index(instruction_set())),
+        isa=_library.isa(),
     )
     return _vary(out, varying)
 

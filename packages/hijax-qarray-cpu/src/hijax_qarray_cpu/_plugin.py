@@ -5,8 +5,9 @@ from typing import Any
 
 import hijax
 import hijax_qarray
+from hijax.operations import Attention
 from hijax_qarray.kernels import Declined
-from hijax_qarray_cpu import _kernel
+from hijax_qarray_cpu import _attention, _kernel
 
 
 def _find(primitive: Any, platform: str) -> _kernel.Kernel | None:
@@ -20,6 +21,8 @@ def _find(primitive: Any, platform: str) -> _kernel.Kernel | None:
         return _kernel.for_taken(primitive.dot, primitive.side, *types)
     if is_one(primitive, hijax_qarray.ragged_dot_q):
         return _kernel.for_ragged(primitive.ragged, *types)
+    if isinstance(operation := primitive.params.get("operation"), Attention):
+        return _attention.for_attention(operation, primitive.in_avals)
     return None
 
 

@@ -1,6 +1,7 @@
 """The equations that have bodies, each with a way to apply it again around other bodies."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from hijax._jax.values import Tree, Value
 from hijax._jax.version import JAX
 
 Values = Sequence[Value]
+_SOFTMAX = f"_softmax at {inspect.getfile(inspect.unwrap(jax.nn.softmax))}:"
 
 
 class Inline(NamedTuple):
@@ -143,6 +145,16 @@ def read(e: Equation) -> Call | None:
     if (name := type(inner).__name__) in ("CustomJVPTraced", "CustomVJPTraced", "CustomRoot"):
         return CustomDerivative(expansion(e), name == "CustomVJPTraced")
     return None
+
+
+def plain_body(e: Equation) -> Program | None:
+    """The body of a call that has no effect, and whose derivative is that of its body."""
+    call = None if e.raw.effects else read(e)
+    if isinstance(call, CustomDerivative):
+        # JAX's softmax has a rule only to save memory.
+        sources = (body.debug_info.func_src_info or "" for body in e.bodies())
+        return call.body if any(source.startswith(_SOFTMAX) for source in sources) else None
+    return call.body if isinstance(call, Inline) else None
 
 
 def cannot_be_lowered(e: Equation) -> bool:

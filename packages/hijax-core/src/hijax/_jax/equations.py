@@ -268,10 +268,10 @@ def walk_from(equation: Equation) -> Iterator[Equation]:
 
 
 class Search:
-    """A memoized test of whether hi code has a matching equation at any depth."""
+    """A memoized test of whether code, or `only_hi` code, has a matching equation at any depth."""
 
-    def __init__(self, matches: Callable[[Equation], bool]) -> None:
-        self._matches = matches
+    def __init__(self, matches: Callable[[Equation], bool], only_hi: bool = True) -> None:
+        self._matches, self._only_hi = matches, only_hi
         self._known: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def finds_in(self, program: Program) -> bool:
@@ -282,7 +282,7 @@ class Search:
 
     def _search(self, jaxpr: Any) -> bool:
         if jaxpr not in self._known:
-            self._known[jaxpr] = jaxpr.is_high and any(
+            self._known[jaxpr] = (jaxpr.is_high or not self._only_hi) and any(
                 self._matches(e) or self.finds_inside(e) for e in map(Equation, jaxpr.eqns)
             )
         return self._known[jaxpr]

@@ -95,11 +95,21 @@ def is_under_staging() -> bool:
     return trace is not None
 
 
-def may_be_differentiated() -> bool:
-    """False if no derivative can ever be taken of the operations that run now."""
+def _below_vmaps() -> Any:
     trace = core.trace_ctx.trace
     while isinstance(trace, batching.BatchTrace):
         trace = trace.parent_trace
+    return trace
+
+
+def is_only_staged() -> bool:
+    """Whether operations are recorded, with no transformation on the way but `vmap`."""
+    return isinstance(_below_vmaps(), pe.DynamicJaxprTrace)
+
+
+def may_be_differentiated() -> bool:
+    """False if no derivative can ever be taken of the operations that run now."""
+    trace = _below_vmaps()
     return not trace.requires_low and not _evaluates(trace)
 
 

@@ -7,7 +7,7 @@ from hijax._jax import calls, equations, records, tracing, values
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import Program
 from hijax._jax.values import Value
-from hijax._lift import deferred, lazy, report
+from hijax._lift import deferred, fusion, lazy, report
 from hijax._lift.deferred import Deferred
 from hijax._lift.lazy import Lazy, Origin
 from hijax._lift.rules import calls as bodies
@@ -30,9 +30,10 @@ _search = equations.Search(
 is_needed = _search.finds_in
 
 
-def evaluate(program: Program, args: Sequence[Any]) -> list[Any]:
+def evaluate(program: Program, args: Sequence[Any], fuses: bool = True) -> list[Any]:
     """Run a program. Its arguments and results may be `Lazy` where it has arrays."""
-    return list(map(deferred.whole, equations.interpret(program, args, Pass())))
+    step = Pass(fusion.Fuser(evaluate) if fuses and fusion.is_possible() else None)
+    return list(map(deferred.whole, equations.interpret(program, args, step)))
 
 
 def evaluate_dense(program: Program, args: Sequence[Value]) -> list[Value]:
@@ -56,13 +57,18 @@ def fused_tangent(function: Callable[..., Sequence[Value]], args: Sequence[Value
 class Pass:
     """Takes each equation of one program in turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, fuser: fusion.Fuser | None = None) -> None:
+        self._fuser = fuser
         # For each hi value that was transposed: itself, and its array as one of the original, so
         # that a product need not move data.
         self._transposed: dict[int, tuple[Value, Lazy]] = {}
         self._passed: set[int] = set()
 
     def __call__(self, equation: Equation, operands: list[Any]) -> Sequence[Any]:
+        results = self._run(equation, operands)
+        return self._fuser.after(self, equation, operands, results) if self._fuser else results
+
+    def _run(self, equation: Equation, operands: list[Any]) -> Sequence[Any]:
         kinds = set(map(type, operands))
         if equation.rules is not None:
             return self._own(equation, operands, Lazy in kinds)
@@ -124,6 +130,8 @@ class Pass:
             if not isinstance(primitive, Expose):
                 return [first]
             return [first.noting(is_asked=True) if first.type.is_implicit else first.dense()]
+        if has_lazy and isinstance(primitive, fusion.Fused):
+            return [primitive.steps(primitive.operation, operands)]  # An inner `lift` made it.
         site = Site(equation)
         if has_lazy and primitive is not None:
             results: Sequence[Value] | None = own_primitives.on_hi_values(equation.rules, operands)

@@ -3,6 +3,7 @@
 Each record is callable on arrays, and that call defines what it means. Axes are never negative.
 """
 
+from hijax.operations._attention import Attention
 from hijax.operations._base import Function, Operation, Primitive
 from hijax.operations._entrywise import (
     Add,
@@ -39,6 +40,7 @@ __all__ = [
     "Accumulate",
     "Add",
     "AddDiagonal",
+    "Attention",
     "Broadcast",
     "Cast",
     "Compare",

@@ -29,7 +29,7 @@ def select(site: Site, op: ops.Operation, x: Value, *indices: Value, is_rows: bo
     """Apply an operation that only picks or rearranges entries, ahead of a waiting cast or scaling."""
     if not isinstance(x, Lazy) or (x.wider is None and not x.factors):
         return site.attempt(op, x, *indices, is_rows=is_rows)
-    factors = [_selected(op, factor, x.shape, indices) for factor in x.factors]
+    factors = [selected(op, factor, x.shape, indices) for factor in x.factors]
     if any(factor is None for factor in factors):
         return None
     result = site.attempt(op, x.but(wider=None, factors=()), *indices, is_rows=is_rows)
@@ -45,7 +45,7 @@ def select(site: Site, op: ops.Operation, x: Value, *indices: Value, is_rows: bo
     return jax.tree.map(finish, result, is_leaf=lazy.is_lazy)
 
 
-def _selected(
+def selected(
     op: ops.Operation, factor: Value, shape: Sequence[int], indices: Sequence[Value]
 ) -> Value:
     """What becomes of a waiting factor, or None if it would have to grow."""
