@@ -14,7 +14,7 @@ import pytest
 
 import hijax
 from helpers import host_normal, normal
-from hijax_hub import Codebook, Permuted, Scaled
+from hijax_hub import Arranged, Codebook, Permuted, Scaled
 from hijax_masked import masked
 from hijax_qarray import Transformed, from_codes, quantize
 from hijax_rank1 import LowRank, lora, outer
@@ -45,6 +45,7 @@ def examples():
         "transformed": Transformed(q, jnp.arange(32, dtype="int8"), jnp.array(True), "oi", -1, 8),
         "permuted": Permuted(q, jnp.arange(32) * 5 % 32),
         "scaled": Scaled(q, w[0], -1),
+        "arranged": Arranged(q, (4, 2, 8), (0, 2)),
         "codebook": Codebook(*jnp.uint8([codes * 19, codes * 7]), normal(2, 8)),
         "rank1": outer(left[0], w[0]),
         "low rank": LowRank(left, right),

@@ -8,7 +8,7 @@ from jax import lax
 
 import hijax
 from helpers import close, normal
-from hijax_qarray import QArray, quantize, quantize_model
+from hijax_qarray import QArray, quantize, quantize_model, quantize_tree
 
 pytestmark = pytest.mark.promotes
 TOKENS = np.arange(12).reshape(2, 6) * 5 % 37
@@ -261,3 +261,12 @@ def test_bad_arguments_are_named(arguments, error, message):
     usual = {"f": lambda p, x: x @ p["w"], "tree": {"w": normal(64, 64)}, "batch": normal(1, 64)}
     with pytest.raises(error, match=message):
         quantize_model(**usual | arguments)
+
+
+def test_quantize_tree_refuses_an_axis_that_multiplies_the_bits():
+    tree = {"query": normal(64, 4, 16), "tiny": normal(4, 4)}
+    with pytest.raises(ValueError, match=r"'query'.*12.0 bits.*such as axis=0"):
+        quantize_tree(tree, "int4", select="query", axis=-2)
+    with pytest.raises(ValueError, match="20.0 bits.*larger groups"):
+        quantize_tree(tree, "int4", select="query", axis=0, group_size=2)
+    assert quantize_tree(tree, "int4", select="tiny", axis=0)["tiny"].bits == 4

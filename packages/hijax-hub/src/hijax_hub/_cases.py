@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 import hijax
 from hijax import operations
+from hijax_hub._arranged import Arranged
 from hijax_hub._codebook import Codebook
 from hijax_hub._permuted import Permuted, product
 from hijax_hub._scaled import Scaled
@@ -44,9 +45,20 @@ def _scaled(key: jax.Array, axis: int) -> tuple[Scaled, jax.Array]:
     return Scaled(base, gains, axis), jax.random.normal(keys[2], (8, 2))
 
 
+def _arranged(key: jax.Array) -> tuple[Arranged, jax.Array]:
+    keys = jax.random.split(key)
+    base = quantize(jax.random.normal(keys[0], (4, 6)), "int8", axis=1)
+    return Arranged(base, (2, 4, 3), (0, 2)), jax.random.normal(keys[1], (3, 5, 2))
+
+
+def _heads(w: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.einsum("hok,kth->ot", w, x)
+
+
 _matmul = hijax.lift(jnp.matmul, strict=True)
 
 CASES = [
+    Case("arranged", hijax.lift(_heads, strict=True), _arranged, reference=_heads),
     Case("codebook", _matmul, _codebook, reference=jnp.matmul),
     Case("scaled_rows", _matmul, functools.partial(_scaled, axis=-2), reference=jnp.matmul),
     Case("scaled_columns", _matmul, functools.partial(_scaled, axis=-1), reference=jnp.matmul),

@@ -4,7 +4,7 @@ import pathlib
 from typing import Any
 
 import hijax
-from hijax_hub import _codebook, _permuted, _scaled
+from hijax_hub import _arranged, _codebook, _permuted, _scaled
 
 
 @hijax.hookimpl
@@ -24,6 +24,7 @@ def hijax_reader(path: str) -> hijax.Contents | None:
 @hijax.hookimpl
 def hijax_types() -> dict[str, type]:
     return {
+        "hijax-hub/Arranged": _arranged.ArrangedTy,
         "hijax-hub/Codebook": _codebook.CodebookTy,
         "hijax-hub/Permuted": _permuted.PermutedTy,
         "hijax-hub/Scaled": _scaled.ScaledTy,

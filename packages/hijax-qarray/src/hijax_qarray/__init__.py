@@ -9,6 +9,7 @@ from hijax_qarray._calibration.report import Cost, Costs
 from hijax_qarray._conversions import dequantize, quantize_like
 from hijax_qarray._models.model import quantize_model
 from hijax_qarray._models.report import Choice, Choices
+from hijax_qarray._models.tracing import find_input_axes
 from hijax_qarray._models.trees import quantize_tree
 from hijax_qarray._products import rules as _product_rules  # noqa: F401
 from hijax_qarray._products.activations import with_activations
@@ -37,6 +38,7 @@ __all__ = [
     "dequantize",
     "dot_q",
     "dot_q_taken",
+    "find_input_axes",
     "from_codes",
     "matmul_q",
     "quantize",

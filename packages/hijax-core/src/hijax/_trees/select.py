@@ -12,6 +12,7 @@ from hijax._trees.graph import Builder, Graph, KeyPath, is_state, path_name
 
 # A regular expression for paths, or a function of a path and its leaf.
 Select = str | re.Pattern[str] | Callable[[str, Value], bool]
+_Array = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
 def map_selected(
@@ -46,7 +47,7 @@ def map_selected(
     replaced: set[int] = set()
     apart: list[tuple[KeyPath, object]] = []
     for place, routes in graph.places().items():
-        if not isinstance(leaf := graph[place], jax.Array | np.ndarray) and not is_hi(leaf):
+        if not isinstance(leaf := graph[place], _Array) and not is_hi(leaf):
             continue
         seen += map(path_name, routes)
         selected = [keys for keys in routes if is_selected(select, path_name(keys), leaf)]

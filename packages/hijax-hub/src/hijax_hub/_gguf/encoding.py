@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn, cast
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import hijax
 from hijax_hub import _exact
@@ -76,7 +77,7 @@ def _quantized(name: str, q: QArray) -> Encoding:
     factors: Factors = []
     for what, numbers in (("scales", q.scale), ("offsets", q.offset)):
         if numbers is not None:
-            if (half := _exact.converted(numbers, np.float16)) is None:
+            if (half := _halves(numbers)) is None:
                 refuse(f"has float16 {what}, which would round these")
             factors.append((spread(half), None))
     if (q.format_name, q.blocks[-1], q.symmetric) == ("int2", 256, True) and not q.shape[-1] % 256:
@@ -101,6 +102,18 @@ def _quantized(name: str, q: QArray) -> Encoding:
                 kind, q.shape, functools.partial(_integers, TYPES[kind], q, zeros, factors)
             )
     refuse(f"has no type for codes from {low} to {high}" + " with offsets" * (q.offset is not None))
+
+
+def _halves(numbers: ArrayLike) -> np.ndarray | None:
+    """The numbers in float16, if that changes none but those of dead groups, and those by a trifle.
+
+    Trained weights have groups that are all but zero, whose scales lie below float16's normal range.
+    """
+    wide, half = np.asarray(numbers, np.float64), np.finfo(np.float16)
+    if np.abs(wide).max(initial=0) > 2**11 * float(half.smallest_subnormal):
+        is_dead = np.abs(wide) < float(half.smallest_normal)
+        wide = np.where(is_dead, np.where(is_dead, wide, 0).astype(np.float16), wide)
+    return _exact.converted(wide, np.float16)
 
 
 def _two_level(q: QArray) -> Encoding | None:

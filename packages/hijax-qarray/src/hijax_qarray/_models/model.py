@@ -41,7 +41,7 @@ def quantize_model(
     format: str | Mapping[str, Setting] = "int8",
     *,
     select: Select | None = None,
-    min_size: int = 1024,
+    min_size: int = planning.LEAST_SIZE,
     strict: bool = True,
     report: Callable[[Choices], object] | None = None,
     **options: Any,

@@ -13,6 +13,8 @@ from hijax_qarray._array.quantize import quantize
 from hijax_qarray._codec import formats
 from hijax_qarray._models.tracing import Found
 
+# An array with fewer entries has too little to gain.
+LEAST_SIZE = 1024
 # The most that scales may add to each entry, in bits, when the choice of groups is ours.
 _MOST_EXTRA = 1
 # The scales of shorter groups would take more than that.

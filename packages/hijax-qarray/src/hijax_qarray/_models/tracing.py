@@ -135,6 +135,21 @@ def find_weights(f: Callable[[T, Any], object], tree: T, batch: object) -> list[
     return Traced(f, tree).find(split(batch))
 
 
+def find_input_axes(
+    f: Callable[[T, Any], object], tree: T, batch: object
+) -> dict[str, tuple[int, ...]]:
+    """For the path of each weight, the axes that products sum over or that an embedding's rows keep.
+
+    The arguments are those of `quantize_model`. The weights may be hi values, or only their types,
+    as `jax.eval_shape` gives them.
+    """
+    model = Traced(f, tree)
+    types = {key: jax.typeof(x) for key, x in model.leaves.items()}
+    plain = {k: ty.dense for k, ty in types.items() if ty.is_high and hasattr(ty, "dense")}
+    twins = {key: jax.ShapeDtypeStruct(ty.shape, ty.dtype) for key, ty in plain.items()}
+    return {w.path: w.inputs for w in find_weights(f, model.tree_with(twins), batch) if w.inputs}
+
+
 def _is_float(x: Value) -> bool:
     ty = jax.typeof(x)
     return ty.is_high or jnp.issubdtype(ty.dtype, jnp.floating)

@@ -1,7 +1,7 @@
 """`quantize_tree`."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from hijax.typing import Tree, Value
 from hijax_qarray._array.qarray import QArray
 from hijax_qarray._array.quantize import Axis, quantize
 from hijax_qarray._codec import formats
+from hijax_qarray._models import planning
 
 
 def quantize_tree(
@@ -21,7 +22,10 @@ def quantize_tree(
     axis: Axis | Callable[[str, Any], Axis],
     **options: Any,
 ) -> Any:
-    """Quantize the chosen arrays of a pytree, such as a model's parameters.
+    """Quantize the chosen arrays of a pytree. For a model, `quantize_model` finds them for you.
+
+    An array that would take more than about twice the bits of `format` is refused, since its `axis`
+    is almost surely wrong.
 
     Args:
         tree: Any pytree.
@@ -29,7 +33,7 @@ def quantize_tree(
         select: A regular expression that is searched in each array's "a/b/c" path, or a function
             of that path and the array, as for `hijax.map_selected`.
         axis: The input axis of the weights, or a function of the path and array that gives it. It
-            is -2 for Flax's `Dense` and -1 for Equinox's `Linear`.
+            is 0 for Flax's `Dense` and its attention's query, key and value, and -1 for Equinox.
         **options: Passed to `quantize`. A `key` is split among the arrays.
     """
     formats.lookup(format)
@@ -38,6 +42,26 @@ def quantize_tree(
     def convert(path: str, leaf: Value) -> QArray:
         own = None if key is None else jax.random.fold_in(key, next(count))
         shared = axis(path, leaf) if callable(axis) else axis
-        return quantize(leaf, format, axis=shared, key=own, **options)
+        q = quantize(leaf, format, axis=shared, key=own, **options)
+        _check_bits(q, format, {**options, "axis": shared})
+        return q
 
     return hijax.map_selected(convert, tree, select)
+
+
+def _check_bits(q: QArray, format: str, options: Mapping[str, Any]) -> None:
+    ty, most = jax.typeof(q), planning.most_bits(formats.lookup(format).grid.bits)
+    if any(map(jax.export.is_symbolic_dim, ty.shape)) or 8 * hijax.nbytes(ty) <= most * ty.size:
+        return
+    size = options.get("group_size")
+    single = {**options, "group_size": max(size) if isinstance(size, Sequence) else size}
+    fits = lambda axis: planning.true_bits(ty.dense, format, single | {"axis": axis}) <= most
+    axes = sorted(filter(fits, range(ty.ndim)), key=lambda axis: -ty.shape[axis])
+    if not axes and ty.size < planning.LEAST_SIZE:
+        return  # No axis is long enough, and a few more bytes harm nothing.
+    fix = f"its input axis, such as axis={axes[0]}" if axes else "larger groups, or several axes"
+    raise ValueError(
+        f"with axis={options['axis']}, this {format} array of shape {ty.shape} would take "
+        f"{8 * hijax.nbytes(ty) / ty.size:.1f} bits an entry, since few entries share each scale. "
+        f"Pass {fix}, or let quantize_model find the axes."
+    )
