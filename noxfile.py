@@ -31,6 +31,7 @@ PEERS = ["transformers", "accelerate", "compressed-tensors", "bitsandbytes"]
 PEERS += ["peft", "mlx[cpu]" if sys.platform == "linux" else "mlx", "torch==2.13.0"]
 BENCH_JAX = "jax!=0.12.2"  # Flax, which Qwix imports, fails on that one.
 COMPILER = "0.12.1"  # The JAX whose GPU compiler the forms of products were chosen with.
+BONSAI = "git+https://github.com/jax-ml/bonsai@36284254cf738d99c1c5d1e3a292d27656a0a365"
 FIRST_RELEASE = "7828853"
 
 
@@ -263,10 +264,25 @@ def qlora(session: nox.Session) -> None:
 
 @nox.session
 def sampler(session: nox.Session) -> None:
-    """Run Tunix's own sampler on quantized weights, with `hijax.lifting()` and without."""
+    """Run Tunix's own sampler with `hijax.lifting()` and without, and compare its model with Qwix's."""
     session.install("google-tunix", JAX["0.10"][0])
     install(session)  # Afterwards, since Tunix asks for an older safetensors than it needs.
     session.run("python", "docs/examples/sampler.py", *session.posargs)
+    session.run("python", "benchmarks/one_call.py")
+
+
+@nox.session(python=find_python(12))
+def libraries(session: nox.Session) -> None:
+    """Quantize, run, adapt and restore other people's models, in Flax NNX, Keras and Equinox."""
+    # KerasHub 0.32 cannot import on a later Keras.
+    install(
+        session, BENCH_JAX, "flax", "equimo", "keras==3.15.*", "grain", "etils[epath]", "pillow"
+    )
+    session.install("regex", "kagglehub", "sentencepiece")
+    # Bonsai pins an older JAX, and KerasHub asks for TensorFlow. Neither needs it here.
+    session.install("--no-deps", "keras-hub==0.32.*", BONSAI)
+    options = ["-q", "-o", "python_files=library_*.py", "--confcutdir", "tests/libraries"]
+    session.run("pytest", "tests/libraries", *options, *session.posargs)
 
 
 @nox.session

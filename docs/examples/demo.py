@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 import hijax
-from hijax_qarray import matmul_q, quantize, quantize_tree
+from hijax_qarray import matmul_q, quantize, quantize_model
 
 
 def mlp(params, x):
@@ -31,8 +31,8 @@ def main():
 
     print("\nAn MLP that was written for arrays")
     print(f"  {'float32':<10}{hijax.nbytes(params):>10,} bytes")
-    for format, group_size in ("int4", 32), ("int8", None):
-        small = quantize_tree(params, format, select="kernel", axis=-2, group_size=group_size)
+    for format in "int4", "int8":
+        small = quantize_model(mlp, params, x, format)
         error = jnp.linalg.norm(model(small, x) - exact) / jnp.linalg.norm(exact)
         print(f"  {format:<10}{hijax.nbytes(small):>10,} bytes, output error {error:.2%}")
 

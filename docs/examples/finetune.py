@@ -15,7 +15,7 @@ from flax import nnx
 
 import hijax
 import hijax.nnx
-from hijax_qarray import QArray, quantize_tree
+from hijax_qarray import QArray, quantize_model
 
 VOCABULARY, WIDTH, LAYERS, LENGTH = 32, 32, 2, 8
 
@@ -73,9 +73,8 @@ ADAM = optax.adam(1e-2)
 
 def quantized(model):
     """The model in 4 bits, and an optimizer for it."""
-    # Axis 0 of each kernel is the layer, and attention's output has two input axes.
-    axis = lambda path, w: (1, 2) if "/out/" in path else 1
-    model = quantize_tree(model, "nf4", select="kernel|embedding", axis=axis)
+    tokens = jnp.zeros((1, 8), jnp.int32)
+    model = quantize_model(lambda model, tokens: model(tokens), model, tokens, "nf4")
     return model, hijax.nnx.Optimizer(model, ADAM, wrt=nnx.Param)
 
 

@@ -16,7 +16,7 @@ from tunix.models.llama3 import model as llama
 from tunix.models.llama3 import params
 
 import hijax
-from hijax_qarray import quantize_tree
+from hijax_qarray import quantize_model
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,9 +40,14 @@ def load():
     return model, transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def input_axes(path, weight):
-    """Attention's output kernel is [heads, size, out], and the embedding is [tokens, in]."""
-    return (0, 1) if "o_proj" in path else 1 if "embedding" in path else 0
+def inputs(tokens):
+    """The model's arguments: tokens, their positions, no cache and a causal mask."""
+    count = len(tokens)
+    return jnp.array([tokens]), jnp.arange(count)[None], None, jnp.tri(count, dtype=bool)[None]
+
+
+def logits(model, batch):
+    return model(*batch)[0]
 
 
 def main():
@@ -51,7 +56,7 @@ def main():
     tokens = parser.parse_args().tokens
 
     model, tokenizer = load()
-    model = quantize_tree(model, "int8", select="_proj|embedding", axis=input_axes)
+    model = quantize_model(logits, model, inputs([1, 2]), "int8")
     sizes = model.config.num_layers, model.config.num_kv_heads, model.config.head_dim
     sampler = tunix.Sampler(model, tokenizer, tunix.CacheConfig(32 + tokens, *sizes))
 

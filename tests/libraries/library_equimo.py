@@ -31,8 +31,8 @@ def quantized():
 
 def test_the_layers_are_quantized_and_the_positions_are_not(quantized):
     model, report = quantized
-    assert all((choice.format is not None) == choice.name.endswith("weight") for choice in report)
-    assert any("pos_embed" in choice.name and choice.note for choice in report)
+    left = {choice.name for choice in report if choice.format is None}
+    assert left == {"patch_embed/proj/bias", "global_pos_embed/weight", "cls_token", "reg_tokens"}
     assert all(choice.bits <= 5 for choice in report if choice.format)
     dense = hijax.map_selected(lambda _, x: hijax.materialize(x), model, "")
     found = hijax.equinox.filter_jit(hijax.lift(logits, strict=True))(model, IMAGES)
