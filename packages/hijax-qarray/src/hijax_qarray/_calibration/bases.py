@@ -115,12 +115,17 @@ def choices(plain: HostBasis, block: int, w: np.ndarray, moments: np.ndarray) ->
     return [plain, scaled(*_POWERS)] if plain.exponents.size > 1 else [plain]
 
 
+def group_starts(coding: Coding, inputs: tuple[int, ...]) -> np.ndarray:
+    """The rows of a matrix `[inputs, outputs]` at which a group begins."""
+    length, count = coding.shape[inputs[-1]], math.prod(coding.shape[axis] for axis in inputs)
+    size = min(coding.blocks[inputs[-1]] or length, length)
+    return (np.arange(0, count, length)[:, None] + np.arange(0, length, size)).ravel()
+
+
 def predicted_error(
     b: np.ndarray, importance: np.ndarray, coding: Coding, inputs: tuple[int, ...]
 ) -> float:
     """Up to a factor. Rounding adds to each entry a noise in proportion to its group's scale."""
-    length = coding.shape[inputs[-1]]
-    size = min(coding.blocks[inputs[-1]] or length, length) if coding.blocks[inputs[-1]] != 1 else 1
-    starts = (np.arange(0, len(b), length)[:, None] + np.arange(0, length, size)).ravel()
+    starts = group_starts(coding, inputs)
     largest = np.maximum.reduceat(np.abs(b), starts)
     return float(np.square(largest, dtype=float).sum(axis=1) @ np.add.reduceat(importance, starts))

@@ -1,11 +1,10 @@
 """Going through any iterable of batches more than once, with one of them in memory at a time."""
 
 import contextlib
-import dataclasses
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO
+from typing import IO, Protocol
 
 import jax
 import numpy as np
@@ -14,45 +13,47 @@ import hijax
 from hijax_qarray._models.batch import Batch, Form, split
 
 
+class Batches(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int) -> Batch: ...
+
+
 class _Spooled:
-    """Writes each batch to a file as it is first read, and reads it from there afterwards."""
+    """Batches that were read once, into a file."""
 
     def __init__(self, batches: Iterable[object], file: IO[bytes]) -> None:
-        self._unread: Iterable[object] | None = batches
-        self._file, self._count = file, 0
-        self._kinds: dict[tuple[Form, tuple[object, ...]], int] = {}
-
-    def __iter__(self) -> Iterator[Batch]:
-        unread, self._unread = self._unread, None
-        return self._read() if unread is None else self._write(unread)
-
-    def _write(self, batches: Iterable[object]) -> Iterator[Batch]:
+        self._file, self._starts = file, []
+        kinds: dict[tuple[Form, tuple[object, ...]], int] = {}
         for form, arrays in map(split, batches):
             placed = tuple(x.sharding if getattr(x, "committed", False) else None for x in arrays)
-            kind = self._kinds.setdefault((form, placed), len(self._kinds))
-            pickle.dump((kind, arrays), self._file)
-            self._count += 1
-            yield form, arrays
+            self._starts.append(file.tell())
+            pickle.dump((kinds.setdefault((form, placed), len(kinds)), arrays), file)
+        self._kinds = list(kinds)
 
-    def _read(self) -> Iterator[Batch]:
-        self._file.seek(0)
-        kinds = list(self._kinds)
-        for _ in range(self._count):
-            kind, arrays = pickle.load(self._file)
-            form, placed = kinds[kind]
-            yield form, [hijax.device_put(x, at) if at else x for x, at in zip(arrays, placed)]
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, number: int) -> Batch:
+        self._file.seek(self._starts[number])
+        kind, arrays = pickle.load(self._file)
+        form, placed = self._kinds[kind]
+        return form, [hijax.device_put(x, at) if at else x for x, at in zip(arrays, placed)]
 
 
-@dataclasses.dataclass
 class _Listed:
-    batches: Iterable[object]
+    def __init__(self, batches: Sequence[object] | jax.Array | np.ndarray) -> None:
+        self._batches = batches
 
-    def __iter__(self) -> Iterator[Batch]:
-        return map(split, self.batches)
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, number: int) -> Batch:
+        return split(self._batches[number])
 
 
 @contextlib.contextmanager
-def repeatable(batches: Iterable[object]) -> Iterator[Iterable[Batch]]:
+def repeatable(batches: Iterable[object]) -> Iterator[Batches]:
     if isinstance(batches, Mapping | str) or not any(
         hasattr(batches, name) for name in ("__iter__", "__getitem__")
     ):
@@ -60,8 +61,21 @@ def repeatable(batches: Iterable[object]) -> Iterator[Iterable[Batch]]:
             f"`batches` must be an iterable of batches, but is a {type(batches).__name__}. For one "
             "batch, pass [batch]."
         )
-    if isinstance(batches, Sequence | jax.Array | np.ndarray):
-        yield _Listed(batches)
-    else:
-        with tempfile.TemporaryFile() as file:
-            yield _Spooled(batches, file)
+    with contextlib.ExitStack() as stack:
+        found: Batches = (
+            _Listed(batches)
+            if isinstance(batches, Sequence | jax.Array | np.ndarray)
+            else _Spooled(batches, stack.enter_context(tempfile.TemporaryFile()))
+        )
+        if not len(found):
+            raise ValueError(
+                "`batches` is empty, so there is nothing to calibrate on. If it is a generator, it "
+                "may have been used up. To quantize without data, use quantize_model."
+            )
+        yield found
+
+
+def spread(numbers: Sequence[int], count: int) -> list[int]:
+    """`count` of the numbers: evenly spaced if there are enough, and otherwise round and round."""
+    step = max(len(numbers) / max(count, 1), 1)
+    return [numbers[int(n * step) % len(numbers)] for n in range(count)]

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 import hijax
 from hijax_qarray._array.qarray import QArray
-from hijax_qarray._calibration.batches import Batch, Form
 from hijax_qarray._calibration.weights import Weight
+from hijax_qarray._models.batch import Batch, Form
+from hijax_qarray._models.tracing import Select
 
-Select = str | Callable[[str, Any], bool]
 T = TypeVar("T")
 
 
@@ -21,6 +21,7 @@ class Model(Generic[T]):
 
     Attributes:
         weights: The selected arrays. One that is selected at several places is here once.
+        sources: For each of those, the tree's own leaf.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Model(Generic[T]):
     ) -> None:
         self._f, self._compiled = f, hijax.jit(self._run, static_argnums=2)
         found: dict[tuple[int, object], Weight] = {}
+        self.sources: dict[Weight, object] = {}
 
         def register(path: str, leaf: jax.Array) -> QArray:
             plain = plainly(path, leaf)
@@ -41,6 +43,7 @@ class Model(Generic[T]):
                     raise ValueError("this weight holds a NaN or an infinity, so no scale fits it.")
                 first = next(reversed(found.values())).end if found else 0
                 found[key] = Weight(path, values, plain, first)
+                self.sources[found[key]] = leaf
             return found[key].plain
 
         # In this copy each selected array is known by the identity of its plain rounding.
@@ -53,6 +56,28 @@ class Model(Generic[T]):
             return leaf
 
         self._mapped(note)
+        numbers = {id(weight.plain): n for n, weight in enumerate(self.weights)}
+        self._numbers = [numbers.get(id(leaf)) for leaf in self._leaves]
+
+    def places(self, weight: Weight) -> int:
+        """How many times `hijax.nbytes` counts a weight."""
+        return sum(leaf is weight.plain for leaf in self._leaves)
+
+    @property
+    def others(self) -> list[object]:
+        """The tree's leaves, with None for each weight."""
+        return [leaf if n is None else None for leaf, n in zip(self._leaves, self._numbers)]
+
+    def outputs(
+        self,
+        weights: Sequence[jax.Array],
+        others: Sequence[object],
+        arrays: Sequence[object],
+        form: Form,
+    ) -> list[jax.Array]:
+        """What the function returns with these dense weights. It is for use under `jit`."""
+        leaves = [leaf if n is None else weights[n] for leaf, n in zip(others, self._numbers)]
+        return hijax.materialize(self._lifted(leaves, arrays, form))
 
     def _mapped(self, change: Callable[[object], object]) -> T:
         return hijax.map_selected(lambda _, leaf: change(leaf), self._tree, lambda *_: True)
@@ -79,7 +104,12 @@ class Model(Generic[T]):
         return [x for x in results if isinstance(x, jax.core.Tracer)]
 
     def _run(self, leaves: Sequence[object], arrays: Sequence[object], form: Form) -> None:
-        hijax.lift(lambda leaves, arrays: self._call(leaves, arrays, form))(leaves, arrays)
+        self._lifted(leaves, arrays, form)
+
+    def _lifted(
+        self, leaves: Sequence[object], arrays: Sequence[object], form: Form
+    ) -> list[object]:
+        return hijax.lift(lambda leaves, arrays: self._call(leaves, arrays, form))(leaves, arrays)
 
     def run(self, values: Mapping[Weight, object], batch: Batch) -> None:
         """Run the function for its effects, and wait for them."""

@@ -10,6 +10,7 @@ Which scale suits a group depends on where that feedback pushes its entries. So 
 rounded once with each candidate scale, and keeps the one that did best.
 """
 
+import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jax import lax
 
 from hijax_qarray._calibration.watching import Axes
@@ -58,6 +60,11 @@ def tried_size(coding: Coding, inputs: Axes) -> int | None:
     return int(size) if set(others) <= {1} and 1 < size <= _LONGEST_TRIED else None
 
 
+def cholesky(moments: np.ndarray) -> np.ndarray:
+    """The lower factor. LAPACK reads a transpose without copying it, and is then much quicker."""
+    return scipy.linalg.cholesky(moments.T, check_finite=False).T
+
+
 def feedback(moments: np.ndarray, coding: Coding, inputs: Axes) -> Feedback:
     """The largest inputs go first, since the most rows are then left to make up for them."""
     count, importance = len(moments), np.append(moments.diagonal(), 0)
@@ -72,7 +79,7 @@ def feedback(moments: np.ndarray, coding: Coding, inputs: Axes) -> Feedback:
         runs = np.pad(runs, (0, -count % _RUN), constant_values=count).reshape(-1, _RUN)
     is_real = runs.ravel() < count
     backward = runs.ravel()[is_real][::-1]
-    factor = np.linalg.cholesky(moments.take(backward, 0).take(backward, 1))[::-1, ::-1]
+    factor = cholesky(moments.take(backward, 0).take(backward, 1))[::-1, ::-1]
     roots = factor.diagonal()
     upper, diagonal = (factor / roots).astype(np.float32), np.zeros(runs.size, np.float32)
     np.fill_diagonal(upper, 0)
@@ -108,9 +115,15 @@ def _factors(coding: Coding) -> np.ndarray:
 
 
 def _candidates(w: jax.Array, recipe: Recipe) -> encoding.Parts:
-    """The stored scales and shifts for each of `_factors`, along a new first axis."""
+    """The stored scales and shifts to try, along a new first axis."""
     coding, (low, high) = recipe.coding, encoding.ranges(w, recipe)
     aim, middle = encoding.Aim(_is_signed(coding)), low / 2 + high / 2 if coding.additive else 0
+    if isinstance(recipe.scale, Recipe) and recipe.scale.coding.grid.bits <= 4:
+        # A scale has so few levels that each is tried.
+        grid, _ = encoding.fit(low, high, recipe, aim)
+        assert isinstance(grid, Coded)
+        with_code = lambda code: dataclasses.replace(grid, stored=jnp.full_like(grid.stored, code))
+        return jax.vmap(with_code)(jnp.arange(2**grid.coding.grid.bits, dtype=jnp.uint8)), None
     # Scales that are quantized in turn must all be on one grid.
     kept = encoding.fit(low * 1.25, high * 1.25, recipe, aim)
 
@@ -255,13 +268,27 @@ def _with_scales(
     return _in_tiles(_in_runs(w, use, plan), affine, plan, coding.grid)[0]
 
 
+def _unpacked(recipe: Recipe) -> Recipe:
+    """With a byte for the code of each scale, so that each group can choose its own."""
+    if not isinstance(inner := recipe.scale, Recipe):
+        return recipe
+    return recipe._replace(scale=inner._replace(coding=inner.coding._replace(packed_axis=None)))
+
+
+def _packed(parts: encoding.Parts, recipe: Recipe) -> encoding.Parts:
+    (scale, shift), inner = parts, recipe.scale
+    if not isinstance(scale, Coded) or not isinstance(inner, Recipe):
+        return parts
+    return encoding.assembled(scale.stored, scale.parts, inner.coding), shift
+
+
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def rounded(
     w: jax.Array, importance: jax.Array, plan: Feedback | None, recipe: Recipe, use: Use
 ) -> tuple[Coded, jax.Array]:
     """`w` quantized, and the values that this stands for. `importance` is D, or H's diagonal."""
     coding, w = recipe.coding, w.astype(recipe.coding.wide)
-    candidates = _candidates(w, recipe)
+    candidates = _candidates(w, _unpacked(recipe))
     if plan is not None and (size := tried_size(coding, use.inputs)):
         values, parts = _trying_scales(w, candidates, plan, coding, use, size)
     else:
@@ -273,4 +300,5 @@ def rounded(
         values = use.as_stored(lax.collapse(values, 0, 2)[order], w.shape)
     numbers = encoding.numbers_of(parts, coding)
     codes = encoding.codes_for(values, *numbers, coding, None)
+    parts = _packed(parts, recipe)
     return encoding.assembled(codes, parts, coding), values_of(codes, *numbers, coding)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import scipy.linalg
 
-from hijax_qarray._array.qarray import recipe_of
 from hijax_qarray._calibration import bases, rounding
 from hijax_qarray._calibration.bases import HostBasis
 from hijax_qarray._calibration.statistics import Moments
@@ -18,6 +18,24 @@ from hijax_qarray._transformed.matrix import Frame
 
 # How many outputs a basis is judged on.
 _SAMPLE = 256
+
+
+class Problem(NamedTuple):
+    """All that rounding a matrix needs, which is the same for every format.
+
+    Attributes:
+        identity: The basis that changes nothing.
+        basis: The one in which the matrix should round best.
+        importance: What a squared error costs at each input of that basis.
+        plan: How errors are fed to later inputs, if they are.
+    """
+
+    matrix: Matrix
+    moments: Moments
+    identity: HostBasis
+    basis: HostBasis
+    importance: np.ndarray
+    plan: rounding.Feedback | None
 
 
 class Solution(NamedTuple):
@@ -44,7 +62,7 @@ def expected(moments: Moments, is_also_read: bool) -> np.ndarray:
     # Few samples show correlations that are not there, and sizes that are not typical.
     found *= 0.997 * count / (count + size / 8)
     np.fill_diagonal(found, squares)
-    unpredicted = np.exp(np.log(np.linalg.cholesky(found).diagonal() ** 2 / squares).mean())
+    unpredicted = np.exp(np.log(rounding.cholesky(found).diagonal() ** 2 / squares).mean())
     typical = np.median(squares) + 1e-3
     # Whatever reads the entries themselves needs them all alike.
     floor = unpredicted * (squares + typical) + 8 / count * typical + is_also_read
@@ -52,35 +70,51 @@ def expected(moments: Moments, is_also_read: bool) -> np.ndarray:
     return found
 
 
-def solve(
+def posed(
     matrix: Matrix,
-    plain: Coded,
     moments: Moments,
     frame: Frame | None,
     steps: Collection[str],
     is_also_read: bool,
-) -> Solution:
-    """`plain` is the matrix as plain rounding leaves it."""
-    weight, use, coding = matrix.weight, matrix.use, plain.coding
-    as_matrix = lambda x: use.as_matrix(np.asarray(x, coding.wide))
-    w = as_matrix(np.asarray(weight.values)[matrix.slices(range(len(coding.shape)))])
+) -> Problem:
+    w, use, coding = matrix.values(), matrix.use, matrix.coding
     likely, identity = expected(moments, is_also_read), bases.identity(coding.shape, use, frame)
 
-    def planned(basis: HostBasis) -> tuple[float, HostBasis, np.ndarray, rounding.Feedback | None]:
+    def in_basis(basis: HostBasis) -> Problem:
         own = basis.moments(likely)
         plan = rounding.feedback(own, coding, use.inputs) if "gptq" in steps else None
         importance = own.diagonal().copy() if plan is None else plan.importance
-        sample = basis.into(w[:, :: -(-w.shape[1] // _SAMPLE)])
-        return (
-            bases.predicted_error(sample, importance, coding, use.inputs),
-            basis,
-            importance,
-            plan,
-        )
+        return Problem(matrix, moments, identity, basis, importance, plan)
+
+    def predicted_error(problem: Problem) -> float:
+        sample = problem.basis.into(w[:, :: -(-w.shape[1] // _SAMPLE)])
+        return bases.predicted_error(sample, problem.importance, coding, use.inputs)
 
     choices = bases.choices(identity, frame.block if frame else 1, w, likely)
-    _, basis, importance, plan = min(map(planned, choices), key=lambda found: found[0])
-    recipe: Recipe = recipe_of(weight.plain)
+    return min(map(in_basis, choices), key=predicted_error)
+
+
+def typical_error(problem: Problem, random: np.random.Generator) -> np.ndarray:
+    """An error like those that rounding leaves, if each entry is off by its group's largest."""
+    matrix, plan = problem.matrix, problem.plan
+    b = problem.basis.into(matrix.values())
+    starts = bases.group_starts(matrix.coding, matrix.use.inputs)
+    noise = np.maximum.reduceat(np.abs(b), starts).repeat(np.diff(starts, append=len(b)), axis=0)
+    noise *= 2 * random.integers(2, size=b.shape, dtype=np.int8) - 1
+    if plan is not None:
+        order = plan.runs.ravel()
+        noise = np.pad(noise, ((0, 1), (0, 0)))
+        noise[order] = scipy.linalg.solve_triangular(
+            plan.upper, noise[order], trans="T", unit_diagonal=True, check_finite=False
+        )
+    return problem.basis.out_of(noise[: len(b)])
+
+
+def solve(problem: Problem, recipe: Recipe, plain: Coded) -> Solution:
+    """`recipe` is the whole weight's, and `plain` is the matrix as plain rounding leaves it."""
+    matrix, moments, identity, basis, importance, plan = problem
+    w, use, coding = matrix.values(), matrix.use, plain.coding
+    as_matrix = lambda x: use.as_matrix(np.asarray(x, coding.wide))
     for axis in use.stack:
         recipe = recipe.resized(axis, 1)
     importance = (importance / importance.mean()).astype(np.float32)

@@ -42,19 +42,21 @@ class Collector:
         seen: For each matrix that has had an input other than zero, how many.
         met: For each weight that a product took, even with inputs of zero, how the first did.
         read: The weights of which rows were looked up.
+        together: Sets of weights that were joined into one array.
     """
 
     def __init__(self, weights: Sequence[Weight], max_bytes: int) -> None:
         self.seen: collections.Counter[Matrix] = collections.Counter()
         self.met: dict[Weight, Use] = {}
         self.read: set[Weight] = set()
+        self.together: set[frozenset[Weight]] = set()
         self._directory, self._lock = Directory(weights), threading.Lock()
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self.start(None)
 
     def start(self, wanted: Collection[Matrix] | None) -> None:
         """Begin a pass over the batches, for as many as fit of these matrices, or of all."""
-        self._wanted, self._room = wanted, self._max_bytes
+        self._wanted, self._room = wanted, self.max_bytes
         self._moments: dict[Matrix, Moments | None] = {}
         self._waiting: dict[Matrix, list[_Samples]] = {}
         self._known: dict[int, _Samples] = {}
@@ -62,7 +64,7 @@ class Collector:
 
     def close(self) -> None:
         """Let go of the weights. Caches of types keep a listener alive long after its use."""
-        self.seen, self.met, self.read = collections.Counter(), {}, set()
+        self.seen, self.met, self.read, self.together = collections.Counter(), {}, set(), set()
         self._directory = Directory(())
         self.start(None)
 
@@ -71,6 +73,9 @@ class Collector:
 
     def looked_up(self, matrix: int) -> None:
         self.read.add(self._directory.owner(matrix))
+
+    def joined(self, matrices: Sequence[int]) -> None:
+        self.together.add(frozenset(map(self._directory.owner, matrices)))
 
     def multiplied(self, product: Sighting) -> None:
         if np.iscomplexobj(product.inputs):

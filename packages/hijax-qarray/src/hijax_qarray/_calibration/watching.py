@@ -47,6 +47,8 @@ class Listener(Protocol):
 
     def looked_up(self, matrix: int) -> None: ...
 
+    def joined(self, matrices: Sequence[int]) -> None: ...
+
 
 @hijax.hitype("... m n", tangent="self")
 class Whole:
@@ -143,8 +145,10 @@ def _concatenate(op: ops.Concatenate, *pieces: Operand) -> Rearranged | NotImple
     found = [x for x in pieces if isinstance(x, Watched)]
     if len(found) < len(pieces):
         return NotImplemented
+    listener, firsts = found[0].listener, [w.matrix.min() for w in found if w.matrix.size]
+    jax.debug.callback(lambda firsts: listener.joined(list(map(int, firsts))), firsts)
     values, matrix, row, column = (op(*parts) for parts in zip(*map(_in_full, found)))
-    return Rearranged(values, matrix, row, column, found[0].listener)
+    return Rearranged(values, matrix, row, column, listener)
 
 
 def _in_full(w: Watched) -> list[jax.Array]:

@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from hijax_qarray._array.qarray import QArray
+from hijax_qarray._array.qarray import QArray, coding_of
 from hijax_qarray._calibration.watching import Axes, Sighting
+from hijax_qarray._codec.decoding import Coding
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
 
@@ -80,6 +81,24 @@ class Matrix(NamedTuple):
     @property
     def inputs(self) -> int:
         return math.prod(self.weight.shape[axis] for axis in self.use.inputs)
+
+    @property
+    def coding(self) -> Coding:
+        """That of its plain rounding, with each axis of its stack of size 1."""
+        coding = coding_of(self.weight.plain)
+        for axis in self.use.stack:
+            coding = coding.resized(axis, 1)
+        return coding
+
+    @property
+    def region(self) -> tuple[slice, ...]:
+        """Where it is in the weight."""
+        return self.slices(range(len(self.weight.shape)))
+
+    def values(self) -> np.ndarray:
+        """`[inputs, outputs]`, in at least float32."""
+        own = np.asarray(self.weight.values)[self.region]
+        return self.use.as_matrix(np.asarray(own, self.coding.wide))
 
     def slices(self, axes: Sequence[int | None]) -> tuple[slice, ...]:
         """Where it is in an array that has these axes of the weight."""
