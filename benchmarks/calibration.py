@@ -16,7 +16,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +28,7 @@ from timing import table
 
 import hijax
 from hijax_hub import load_model, save_gguf
+from hijax_hub._run.budget import reference_manual
 from hijax_qarray import calibrate, quantize_tree
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "docs" / "examples"))
@@ -41,7 +41,9 @@ SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "
 WINDOW, SAMPLES, MEASURED = 512, 8192, 2048
 GROUPS = {"group_size": 32, "scale_dtype": "float16"}
 OURS = ("int3", "int4", "iq4_nl", "int5")
-THEIRS = ("Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q4_K_M")
+THEIRS = ("Q4_0", "IQ4_NL", "Q5_0")
+BUDGETS = [2.5, 3.5, 4.5, 6]
+MIXES = ("IQ2_S", "IQ3_S", "IQ4_XS", "IQ4_NL", "Q4_K_S", "Q4_K_M", "Q5_K_M")
 GGUF_NAMES = {
     "self_attn.q": "attn_q",
     "self_attn.k": "attn_k",
@@ -51,13 +53,6 @@ GGUF_NAMES = {
     "mlp.up": "ffn_up",
     "mlp.down": "ffn_down",
 }
-
-
-def manual() -> str:
-    """Each paragraph of prose in the language reference, once."""
-    paragraphs = (text for _, topic in sorted(topics.items()) for text in topic.split("\n\n"))
-    prose = (" ".join(text.split()) for text in paragraphs if not text.startswith(" "))
-    return "\n\n".join(dict.fromkeys(text for text in prose if len(text) > 100))
 
 
 def windows(tokenizer: Any, text: str, count: int) -> np.ndarray:
@@ -110,7 +105,7 @@ class Smol:
         model = llama.Llama.from_config(config)
         self.logits = lambda weights, tokens: model(weights, tokens)[0]
         tokenizer = tokenizers.Tokenizer.from_str(vocabulary).compile()
-        self.samples = windows(tokenizer, manual(), SAMPLES)
+        self.samples = windows(tokenizer, reference_manual(), SAMPLES)
         self.text = windows(tokenizer, gpt2.TEXT.read_text("utf-8-sig"), MEASURED)
         self._run = hijax.jit(hijax.lift(self.logits, strict=True))
         self._files = tempfile.TemporaryDirectory()
@@ -136,6 +131,10 @@ class Smol:
     def _calibrated(self, format: str, method: str = "best", **more: Any) -> Weights:
         options = {"select": llama.PROJECTIONS, "axis": -1, "method": method, **GROUPS, **more}
         return calibrate(self.logits, self.dense, self.samples, format, **options)
+
+    def within(self, budgets: list[float], **options: Any) -> list[Weights]:
+        options = {"bits": budgets, "select": llama.PROJECTIONS, **options}
+        return calibrate(self.logits, self.dense, self.samples, **options)
 
     def saved(self, name: str, weights: Weights) -> pathlib.Path:
         save_gguf(
@@ -198,7 +197,27 @@ class Smol:
 smol = functools.cache(Smol)
 
 
-def formats(chart: pathlib.Path | None) -> str:
+def as_table(found: dict[str, dict[str, Point]]) -> str:
+    rows = [
+        [how, name, *point.cells()] for how, own in found.items() for name, point in own.items()
+    ]
+    return table(["SmolLM2-135M", "Format", "Bits", "KL"], rows)
+
+
+def budgets(chart: pathlib.Path | None) -> str:
+    model = smol(SMALL)
+    measured = lambda trees: {f"bits={n}": model.measure(w) for n, w in zip(BUDGETS, trees)}
+    found = {
+        "calibrate, to a budget": measured(model.within(BUDGETS)),
+        "calibrate, one format": {name: model.measure(model.calibrated(name)) for name in OURS},
+        "llama.cpp, importance matrix": {n: model.measure(model.theirs(n)) for n in MIXES},
+    }
+    if chart:
+        draw(found, chart)
+    return as_table(found | {"a budget, untuned": measured(model.within(BUDGETS, tuning_steps=0))})
+
+
+def formats() -> str:
     model = smol(SMALL)
     found = {
         "calibrate": {name: model.measure(model.calibrated(name)) for name in OURS},
@@ -208,12 +227,7 @@ def formats(chart: pathlib.Path | None) -> str:
         "llama.cpp, importance matrix": {n: model.measure(model.theirs(n)) for n in THEIRS},
         "quantize_tree": {name: model.measure(model.rounded(name)) for name in OURS},
     }
-    if chart:
-        draw(found, chart)
-    rows = [
-        [how, name, *point.cells()] for how, own in found.items() for name, point in own.items()
-    ]
-    return table(["SmolLM2-135M", "Format", "Bits", "KL"], rows)
+    return as_table(found)
 
 
 def draw(found: dict[str, dict[str, Point]], path: pathlib.Path) -> None:
@@ -223,12 +237,17 @@ def draw(found: dict[str, dict[str, Point]], path: pathlib.Path) -> None:
     from matplotlib import pyplot
 
     figure, panel = pyplot.subplots(figsize=(8, 5.4), layout="constrained")
-    styles = ("#1f6fb2", "o", -1), ("#2a9d8f", "D", -1), ("#d1661f", "s", 1), ("#80868b", "^", 1)
-    for (how, points), (colour, marker, side) in zip(found.items(), styles):
+    (title, curve), *others = found.items()
+    panel.plot(*zip(*curve.values()), color="#1f6fb2", marker="o", label=title)
+    for (how, points), (colour, marker) in zip(others, [("#2a9d8f", "D"), ("#d1661f", "s")]):
         panel.scatter(*zip(*points.values()), color=colour, marker=marker, label=how)
-        place = {"xytext": (7 * side, 0), "textcoords": "offset points", "va": "center"}
         for name, point in points.items():
-            panel.annotate(name, point, color=colour, ha="left" if side > 0 else "right", **place)
+            # A label goes on the left if another point is just to the right.
+            near = lambda p, at=point: abs(np.log(p.divergence / at.divergence)) < 0.15
+            is_left = any(0 < p.bits - point.bits < 0.4 and near(p) for p in points.values())
+            place = {"xytext": (-7 if is_left else 7, 0), "textcoords": "offset points"}
+            side = {"ha": "right" if is_left else "left", "va": "center"}
+            panel.annotate(name, point, color=colour, **place, **side)
     panel.set(yscale="log", xlabel="Bits a weight", ylabel="KL divergence from float32")
     panel.set_title("SmolLM2-135M. Lower and further left is better")
     panel.yaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
@@ -250,11 +269,13 @@ def in_llama_cpp() -> str:
 
 def larger() -> str:
     model = Smol(LARGER)
-    found = model.rounded("iq4_nl"), model.calibrated("iq4_nl")
-    rows = [
-        [how, *model.measure(w).cells()] for how, w in zip(("quantize_tree", "calibrate"), found)
-    ]
-    return table(["SmolLM2-360M, iq4_nl", "Bits", "KL"], rows)
+    found = {
+        "quantize_tree, iq4_nl": model.rounded("iq4_nl"),
+        "calibrate, iq4_nl": model.calibrated("iq4_nl"),
+        "calibrate, bits=4.5": model.within([4.5], max_bytes=2**32)[0],
+    }
+    rows = [[how, *model.measure(weights).cells()] for how, weights in found.items()]
+    return table(["SmolLM2-360M", "Bits", "KL"], rows)
 
 
 def perplexity() -> str:
@@ -263,7 +284,7 @@ def perplexity() -> str:
     dense = gpt2.stacked(gpt2.read_params(gpt2.fetch(name, "model.safetensors")))
     text = np.array(tokenizer.encode(gpt2.TEXT.read_text()).ids, np.int32)[: MEASURED + 1]
     options = {"select": gpt2.BLOCK_MATRICES, "axis": -2, "group_size": 32}
-    samples = windows(tokenizer, manual(), SAMPLES)
+    samples = windows(tokenizer, reference_manual(), SAMPLES)
     models = {
         "float32": dense,
         "quantize_tree": quantize_tree(dense, "int4", **options),
@@ -334,28 +355,48 @@ def images() -> str:
     return table(["ResNet-18, int4", "Bits", "KL", "Same first class"], rows)
 
 
-def _spent(tokens: int, max_bytes: int) -> list[str]:
+def _spent(tokens: int, max_bytes: int, budget: float | None) -> list[str]:
     peak = lambda: f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f}"
     model = Smol(SMALL)
     model.samples, before = model.samples[: tokens // WINDOW], peak()
-    began = time.perf_counter()
-    model.calibrated("iq4_nl", max_bytes=max_bytes)
-    seconds = time.perf_counter() - began
-    return [f"{tokens:,}", f"{max_bytes >> 20} MiB", f"{seconds:.0f}", before, peak()]
+    clocks = lambda: np.array([time.perf_counter(), time.process_time()])
+    began = clocks()
+    if budget:
+        model.within([budget], max_bytes=max_bytes)
+    else:
+        model.calibrated("iq4_nl", max_bytes=max_bytes)
+    what, seconds = f"bits={budget}" if budget else "iq4_nl", clocks() - began
+    return [
+        what,
+        f"{tokens:,}",
+        f"{max_bytes >> 20} MiB",
+        *map("{:.0f}".format, seconds),
+        before,
+        peak(),
+    ]
 
 
 def cost() -> str:
     """Each run has a process of its own. The memory is right only on Linux."""
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        rows = list(pool.map(_spent, (SAMPLES, 1024, 1024), (2**31, 2**31, 2**27)))
-    return table(["Tokens", "max_bytes", "Seconds", "GiB before", "Peak GiB"], rows)
+        runs = (
+            (SAMPLES, 2**31, 4.5),
+            (SAMPLES, 2**31, None),
+            (1024, 2**31, None),
+            (1024, 2**27, None),
+        )
+        rows = list(pool.map(_spent, *zip(*runs)))
+    return table(
+        ["", "Tokens", "max_bytes", "Seconds", "CPU seconds", "GiB before", "Peak GiB"], rows
+    )
 
 
 def main() -> None:
     parts = {
         "cost": cost,
-        "formats": lambda: formats(options.chart),
+        "budgets": lambda: budgets(options.chart),
+        "formats": formats,
         "gguf": in_llama_cpp,
         "gpt2": perplexity,
         "360m": larger,
@@ -363,7 +404,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
-    parser.add_argument("--chart", type=pathlib.Path, help="where to draw the formats' chart")
+    parser.add_argument("--chart", type=pathlib.Path, help="where to draw the budgets' chart")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no benchmark named {sorted(unknown)}")

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 
 import hijax
 from hijax_hub import save_adapters, save_gguf
-from hijax_hub._run import conversation, download, generation, loading
+from hijax_hub._run import budget, conversation, download, generation, loading
 from hijax_hub._run.cli import main
 from hijax_hub._run.generation import Generator, Sampler
 from hijax_hub._run.template import Template
@@ -119,6 +119,8 @@ def test_it_answers_as_the_dense_model_with_an_adapter_does(run, model, rng):
         (["-p", "a"], {"num_hidden_layers": 2}, "lacks 'model.layers.1"),
         (["-p", "a", "--format", "int44"], {}, "Unknown format 'int44'"),
         (["-p", "a", "--format", "none", "--context", "65"], {}, "context is 64"),
+        (["-p", "a", "--bits", "1.5"], {}, "cannot be met. The least is bits=2"),
+        (["-p", "a", "--samples", "a.txt"], {}, "Give --bits or --size"),
         (["--format", "none"], {}, "no chat template"),
         (["-p", "", "--format", "none"], {}, "prompt is empty"),
     ],
@@ -129,6 +131,25 @@ def test_refusals_take_one_line(run, tmp_path, arguments, config, message):
     status, out, err = run(folder, *arguments)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert re.search(message, err)
+
+
+def test_a_budget_is_calibrated_once_and_kept(run, model, prompts, monkeypatch, tmp_path):
+    calls = []
+
+    def calibrate(f, weights, batches, **options):
+        calls.append(
+            (jax.eval_shape(f, weights, batches[0]).shape[0], options["bits"], options["size"])
+        )
+        return loading.quantized(weights, "int4")
+
+    monkeypatch.setattr(budget, "calibrate", calibrate)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path / "cache")
+    (samples := tmp_path / "samples.txt").write_text("The river rose in the night. " * 20)
+    first, second = (run(model, "--bits", 4.5, "-p", "hi") for _ in range(2))
+    assert first[:2] == second[:2] == (0, "né\n")
+    assert "Calibrated" in first[2] and "Calibrated" not in second[2]
+    assert run(model, "--size", 0.5, "--samples", samples, "-p", "hi")[0] == 0
+    assert calls == [(64, 4.5, None), (64, None, 500_000)]
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "nf4"])

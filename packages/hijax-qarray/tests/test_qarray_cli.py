@@ -168,3 +168,19 @@ def test_a_closed_pipe_ends_it_quietly(run, monkeypatch):
         patch.setattr(sys, "stdout", pipe)
         assert run("in out --select weight --axis 0") == (0, [], [])
     assert isinstance(hijax.load("out")["h.0.weight"], QArray)
+
+
+def test_a_budget_is_met_and_beats_the_format_of_that_size(run):
+    random = np.random.default_rng(0)
+    tensors = {name: random.normal(size=(16, 512)).astype(np.float32) for name in "ab"}
+    safetensors.numpy.save_file(tensors | {"bias": W[0]}, "in")
+    assert run("in out --select ^[ab]$ --axis -1 --bits 4.7")[0] == 0
+    found = hijax.load("out")
+    assert 4.5 < 8 * hijax.nbytes([found["a"], found["b"]]) / (2 * 16 * 512) <= 4.7
+    error = lambda get: sum(np.square(get(n).materialize() - w).sum() for n, w in tensors.items())
+    plain = lambda name: quantize(tensors[name], "int4", group_size=32, calibration="signed")
+    assert error(found.get) < 0.7 * error(plain)
+    assert run(f"in out --select ^[ab]$ --axis -1 --size {hijax.nbytes(found) / 1e6}")[0] == 0
+    assert hijax.nbytes(hijax.load("out")) == hijax.nbytes(found)
+    status, _, [message] = run("in out --select ^[ab]$ --axis -1 --bits 2")
+    assert status == 1 and "The least is bits=2.157" in message

@@ -1,6 +1,8 @@
 """The `hijax-qarray` command, which quantizes the tensors of a checkpoint."""
 
 import argparse
+import contextlib
+import functools
 import math
 import os
 import re
@@ -15,8 +17,11 @@ from tqdm import tqdm
 
 import hijax
 import hijax_qarray
+from hijax_qarray._calibration import blind
+from hijax_qarray._calibration.budget import budgets
 from hijax_qarray._codec.encoding import CALIBRATIONS
 from hijax_qarray._codec.formats import FORMATS
+from hijax_qarray._codec.recipes import Recipe
 
 # Tensors that describe another's codes. Some names say so themselves, and the others do beside codes.
 _OF_A_WEIGHT = re.compile(r"(weight|kernel|input|proj)_(\w+_)?(scales?|zero_points?)(_inv|_\d+)?$")
@@ -68,14 +73,26 @@ def _parser() -> argparse.ArgumentParser:
         help="where values share a scale, which should be the weights' input axis: an integer, "
         "integers with commas between them, or 'none' for one scale per tensor",
     )
-    add(
+    either = parser.add_mutually_exclusive_group().add_argument
+    either(
         "--format",
-        default="int8",
         choices=list(FORMATS),
         metavar="NAME",
         help=f"{', '.join(FORMATS)} (default: int8)",
     )
-    add("--group-size", type=int, metavar="N", help="values per scale (default: the whole axis)")
+    either(
+        "--bits",
+        type=_positive,
+        help="a budget: the most bits that the chosen tensors may average, scales included. With no "
+        "model to run, each gets a format by its own error",
+    )
+    either("--size", type=_positive, metavar="MB", help="a budget of megabytes for all the tensors")
+    add(
+        "--group-size",
+        type=int,
+        metavar="N",
+        help="values per scale (default: the whole axis, or with a budget 32)",
+    )
     add("--asymmetric", action="store_true", help="give each scale a zero point")
     add(
         "--calibration",
@@ -110,6 +127,13 @@ def _axis(text: str) -> int | tuple[int, ...] | None:
         ) from None
 
 
+def _positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (number := float(text)) < math.inf:
+            return number
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
 def _convert(options: argparse.Namespace) -> str:
     _check_paths(options.input, options.output)
     contents = hijax.read_contents(options.input)
@@ -117,11 +141,12 @@ def _convert(options: argparse.Namespace) -> str:
     if "hijax" in contents.metadata:
         notes.append("The output is a flat dict of the input's tensors, without its other leaves.")
     chosen = _choose(entries, options, notes)
+    recipes = _within_budget(entries, chosen, options) if options.bits or options.size else {}
     tree, rows = {}, []
     for name, entry in tqdm(entries.items(), unit="tensor", leave=False, disable=None):
         value = entry.read()
         if name in chosen:
-            tree[name], loss = _quantize(name, value, options)
+            tree[name], loss = _quantize(name, value, options, recipes.get(name))
             rows.append((name, tree[name], loss, entry.nbytes))
         elif (
             isinstance(value, np.ndarray)
@@ -142,6 +167,20 @@ def _convert(options: argparse.Namespace) -> str:
         if not math.isfinite(loss)
     ]
     return "\n".join(map(_printable, [*_table(rows), "", *notes, summary]))
+
+
+def _within_budget(
+    entries: Mapping[str, hijax.Entry], chosen: set[str], options: argparse.Namespace
+) -> dict[str, Recipe]:
+    if options.asymmetric or options.calibration != "absmax":
+        raise ValueError("A budget chooses the scales. Leave out --asymmetric and --calibration.")
+    (budget,) = budgets(options.bits, options.size and round(options.size * 1e6))
+    read = lambda name: jnp.asarray(entries[name].read())
+    arrays = {name: functools.partial(read, name) for name in sorted(chosen)}
+    rest = sum(entry.nbytes for name, entry in entries.items() if name not in chosen)
+    group_size = options.group_size or (None if options.axis is None else 32)
+    layout = {"axis": options.axis, "group_size": group_size, "scale_dtype": options.scale_dtype}
+    return blind.plan(arrays, budget, rest, layout)
 
 
 def _check_paths(source: str, target: str) -> None:
@@ -245,7 +284,7 @@ def _apply(name: str, x: jax.Array, options: argparse.Namespace) -> Any:
     try:
         return hijax_qarray.quantize(
             x,
-            options.format,
+            options.format or "int8",
             axis=options.axis,
             group_size=options.group_size,
             symmetric=not options.asymmetric,
@@ -256,9 +295,11 @@ def _apply(name: str, x: jax.Array, options: argparse.Namespace) -> Any:
         raise ValueError(f"Cannot quantize {name}, of shape {list(x.shape)}: {error}") from None
 
 
-def _quantize(name: str, array: np.ndarray, options: argparse.Namespace) -> tuple[Any, float]:
+def _quantize(
+    name: str, array: np.ndarray, options: argparse.Namespace, recipe: Recipe | None
+) -> tuple[Any, float]:
     x = jnp.asarray(array)
-    q = _apply(name, x, options)
+    q = _apply(name, x, options) if recipe is None else blind.rounded(x, recipe)
     return q, float(_relative_error(x, q))
 
 

@@ -48,9 +48,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--top-k", type=_between(int, 0), metavar="K", help="the tokens to keep; 0 keeps all")
     add("--seed", type=_between(int, 0, 2**32 - 1), metavar="N", help="makes a run repeatable")
 
-    add = run.add_argument_group("weights").add_argument
+    weights = run.add_argument_group("weights")
+    add, either = weights.add_argument, weights.add_mutually_exclusive_group().add_argument
     add("--adapter", "--adapters", help="a PEFT adapter's folder, or its name on the Hub")
-    add("--format", help="what to quantize float weights to, such as int4, or none (default: int8)")
+    either(
+        "--format", help="what to quantize float weights to, such as int4, or none (default: int8)"
+    )
+    either(
+        "--bits",
+        type=_between(float, 1),
+        help="calibrate float weights to at most this many bits each, such as 4.5. The first run "
+        "takes minutes",
+    )
+    either("--size", type=_between(float, 1e-6), metavar="MB", help="or to this many megabytes")
+    add("--samples", metavar="FILE", help="text to calibrate on (default: Python's own manual)")
     add(
         "--activations",
         choices=["int8", "float"],

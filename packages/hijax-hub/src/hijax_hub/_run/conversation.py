@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import itertools
+import pathlib
 import secrets
 import statistics
 import sys
@@ -15,6 +16,7 @@ import platformdirs
 
 import hijax
 from hijax_hub._run import loading
+from hijax_hub._run.budget import Budget, reference_manual
 from hijax_hub._run.generation import Generator, Sampler
 from hijax_hub._run.template import Message, Template
 
@@ -30,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
     prompt = sys.stdin.read() if options.prompt == "-" else options.prompt
     if options.raw and prompt is None:
         raise ValueError("--raw needs a --prompt to continue.")
-    loaded = loading.load(options.model, options.adapter, options.format, options.activations)
+    loaded = loading.load(options.model, options.adapter, _format_of(options), options.activations)
     conversation = Conversation(loaded, options)
     if prompt is None:
         _chat(conversation)
@@ -38,6 +40,16 @@ def run(options: argparse.Namespace) -> int:
         conversation.answer(prompt)
         _say(conversation.summary())
     return 0
+
+
+def _format_of(options: argparse.Namespace) -> str | Budget | None:
+    if not (options.bits or options.size):
+        if options.samples is not None:
+            raise ValueError("--samples is the text for a budget. Give --bits or --size too.")
+        return options.format
+    file = options.samples and pathlib.Path(options.samples)
+    samples = file.read_text("utf-8-sig", "replace") if file else reference_manual()
+    return Budget(options.bits, options.size and round(options.size * 1e6), samples)
 
 
 def _keep_compiled_code() -> None:

@@ -15,6 +15,7 @@ from hijax_hub._gguf import reading, vocabulary
 from hijax_hub._models import load_model
 from hijax_hub._peft.loading import load_adapters
 from hijax_hub._run import download
+from hijax_hub._run.budget import Budget, calibrated
 from hijax_hub._run.text import Text
 from hijax_hub._usage import Usage
 from hijax_hub.llama import Llama
@@ -35,8 +36,8 @@ class Loaded(NamedTuple):
         return self.weights[EMBEDDING].shape[0]
 
 
-def load(name: str, adapter: str | None, format: str | None, activations: str) -> Loaded:
-    if format not in (None, "none"):
+def load(name: str, adapter: str | None, format: str | Budget | None, activations: str) -> Loaded:
+    if isinstance(format, str) and format != "none":
         # A mistyped format should not wait for the download.
         jax.eval_shape(lambda w: quantize(w, format), jax.ShapeDtypeStruct((32, 32), "float32"))
     path = download.model(name, _config_of)
@@ -60,10 +61,11 @@ def load(name: str, adapter: str | None, format: str | None, activations: str) -
             usage = _usage.of_folder(path, text.number_of)
         if adapted is not None:
             usage = _updated(usage, _usage.of_folder(adapted, text.number_of))
-        weights = _prepared(weights, format, activations)
+        model = Llama.from_config(config)
+        weights = _prepared(model, weights, text, format, activations)
     if adapted is not None:
         weights = load_adapters(adapted, weights)
-    return Loaded(Llama.from_config(config), weights, text, usage)
+    return Loaded(model, weights, text, usage)
 
 
 def _config_of(file: pathlib.Path) -> Config:
@@ -82,14 +84,20 @@ def _updated(base: Usage, adapter: Usage) -> Usage:
     )
 
 
-def _prepared(weights: Weights, format: str | None, activations: str) -> Weights:
+def _prepared(
+    model: Llama, weights: Weights, text: Text, format: str | Budget | None, activations: str
+) -> Weights:
     is_plain = not any(isinstance(jax.typeof(w), hijax.HiType) for w in weights.values())
     if is_plain and format == "none":
         return weights
     if is_plain:
-        weights = quantized(weights, format or "int8")
+        weights = (
+            calibrated(model, weights, text, format)
+            if isinstance(format, Budget)
+            else quantized(weights, format or "int8")
+        )
     elif format not in (None, "none"):
-        raise ValueError("it is quantized already. Leave out --format.")
+        raise ValueError("it is quantized already. Leave out --format, --bits and --size.")
     return with_activations(weights, "int8") if activations == "int8" else weights
 
 

@@ -31,6 +31,25 @@ class Budget(NamedTuple):
     unit: str
     limit: float
 
+    def room(self, entries: int, rest: int) -> int:
+        """The bytes for weights with this many entries, if all other arrays take `rest`."""
+        if self.unit == "size":
+            return int(self.limit) - rest
+        numerator, denominator = self.limit.as_integer_ratio()
+        return numerator * entries // (8 * denominator)
+
+    def check(self, least: int, entries: int, rest: int) -> None:
+        """Raise unless there is room for `least` bytes."""
+        if self.room(entries, rest) >= least:
+            return
+        if self.unit == "size":
+            raise ValueError(
+                f"size={int(self.limit):,} cannot be met. The least is size={least + rest:,} bytes, "
+                f"of which {rest:,} are in arrays that are not quantized."
+            )
+        bits = (8000 * least // entries + 1) / 1000
+        raise ValueError(f"bits={self.limit:g} cannot be met. The least is bits={bits:g}.")
+
 
 def budgets(bits: object, size: object) -> list[Budget]:
     if bits is not None and size is not None:
@@ -66,13 +85,6 @@ class Planner:
         self._entries = sum(weight.values.size for weight in model.weights)
         self._check(self._least([[weight] for weight in model.weights]))
 
-    def _room(self, budget: Budget) -> int:
-        """The bytes that the weights may take."""
-        if budget.unit == "size":
-            return int(budget.limit) - self._rest
-        numerator, denominator = budget.limit.as_integer_ratio()
-        return numerator * self._entries // (8 * denominator)
-
     def _options(self, unit: Sequence[Weight]) -> list[tuple[int, ...]]:
         """For each way of storing that suits all of these weights, where it is on their ladders."""
         kind = lambda recipe: (recipe.coding.format, isinstance(recipe.scale, Recipe))
@@ -88,20 +100,14 @@ class Planner:
         return sum(int(self._sizes(unit).min()) for unit in units)
 
     def _check(self, least: int) -> None:
-        for unit, limit in (budget for budget in self._budgets if self._room(budget) < least):
-            if unit == "size":
-                raise ValueError(
-                    f"size={int(limit):,} cannot be met. The least is size={least + self._rest:,} "
-                    f"bytes, of which {self._rest:,} are in arrays that are not quantized."
-                )
-            bits = (8000 * least // self._entries + 1) / 1000
-            raise ValueError(f"bits={limit:g} cannot be met. The least is bits={bits:g}.")
+        for budget in self._budgets:
+            budget.check(least, self._entries, self._rest)
 
     def plans(self, seen: Observation, divergence: Divergence) -> list[dict[Weight, Recipe]]:
         """For each budget, each weight's recipe. If transforms do not fit, `seen` loses them."""
         units = _units(self._model.weights, seen.joined)
         self._check(least := self._least(units))
-        rooms = list(map(self._room, self._budgets))
+        rooms = [budget.room(self._entries, self._rest) for budget in self._budgets]
         extra = sum(self._counts[w] * transform_bytes(w, own) for w, own in seen.frames.items())
         if least + extra > min(rooms):
             seen.frames, extra = {}, 0
@@ -144,12 +150,17 @@ def _effects(
     shares = {w: np.tile(ladder.guessed_errors(own), (*stack(w), 1)) for w, own in ladders.items()}
     trials = {w: np.zeros(w.shape, jnp.bfloat16) for w in ladders}
     reached, random = set(), np.random.default_rng(0)
-    for problem in seen.problems("trying formats", keep=True):
+
+    def survey(problem: solving.Problem) -> None:
         weight, use, place = matrix = problem.matrix
         error = solving.typical_error(problem, random)
         trials[weight][matrix.region] = use.as_stored(error, matrix.coding.shape)
-        shares[weight][place] = ladder.errors(problem, ladders[weight])
+        shares[weight][place] = ladder.errors(
+            matrix, problem.basis, problem.importance, ladders[weight]
+        )
         reached.add(weight)
+
+    seen.visit("trying formats", survey, keep=True)
     for weight in (weight for weight in ladders if weight not in reached):
         # The largest entry of a group is about 2.3 standard deviations.
         trials[weight][...] = 2.3 * random.permuted(np.asarray(weight.values, np.float32))

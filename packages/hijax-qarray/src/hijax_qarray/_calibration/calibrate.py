@@ -22,6 +22,7 @@ from hijax_qarray._calibration.model import Model
 from hijax_qarray._calibration.observation import Observation
 from hijax_qarray._calibration.progress import Progress
 from hijax_qarray._calibration.report import Costs
+from hijax_qarray._calibration.solving import Problem
 from hijax_qarray._calibration.statistics import Collector
 from hijax_qarray._calibration.weights import Weight
 from hijax_qarray._codec import formats
@@ -198,9 +199,12 @@ def _rounded(
         return Assembly(w, ladder.rounded_plainly(w, recipe), seen.uses.get(w), seen.frames.get(w))
 
     found = {w: {r: assembly(w, r) for r in {plan[w] for plan in plans}} for w in plans[0]}
-    for problem in seen.problems("rounding"):
+
+    def solve(problem: Problem) -> None:
         for own in found[problem.matrix.weight].values():
             own.solve(problem)
+
+    seen.visit("rounding", solve)
     return [{weight: found[weight][recipe] for weight, recipe in plan.items()} for plan in plans]
 
 

@@ -141,8 +141,8 @@ class Divergence:
             arrays: Arrays,
             form: Form,
         ) -> jax.Array:
-            pairs = zip(weights, logarithms)
-            scaled = [(w.astype(x.dtype) * jnp.exp(x)).astype(w.dtype) for w, x in pairs]
+            pairs = zip(weights, logarithms, floats)
+            scaled = [(w * jnp.exp(x).astype(w.dtype)).astype(like.dtype) for w, x, like in pairs]
             reference, outputs = (self._outputs(w, others, arrays, form) for w in (floats, scaled))
             return jnp.mean(jnp.stack(list(map(self._between, reference, outputs))))
 

@@ -15,8 +15,7 @@ import numpy as np
 from hijax_qarray._array.qarray import QArray, recipe_of
 from hijax_qarray._array.quantize import quantize_p
 from hijax_qarray._calibration import bases
-from hijax_qarray._calibration.solving import Problem
-from hijax_qarray._calibration.weights import Weight
+from hijax_qarray._calibration.weights import Matrix, Weight
 from hijax_qarray._codec import formats, packing
 from hijax_qarray._codec.axes import replaced
 from hijax_qarray._codec.decoding import Coding
@@ -95,15 +94,17 @@ def rounded_plainly(weight: Weight, recipe: Recipe) -> QArray:
     return quantize_p(weight.values, None, None, recipe=recipe, calibration="signed")
 
 
-def errors(problem: Problem, choices: Sequence[Recipe]) -> np.ndarray:
+def errors(
+    matrix: Matrix, basis: bases.HostBasis, importance: np.ndarray, choices: Sequence[Recipe]
+) -> np.ndarray:
     """The squared error that each recipe should leave, as a share of `typical_error`'s."""
-    matrix, w = problem.matrix, problem.matrix.values()
-    b = problem.basis.into(w[:, :: -(-w.shape[1] // _SAMPLE)])
+    w = matrix.values()
+    b = basis.into(w[:, :: -(-w.shape[1] // _SAMPLE)])
     if not b.any():
         return guessed_errors(choices)
     starts = bases.group_starts(matrix.coding, matrix.use.inputs)
     b, lengths = b / np.abs(b).max(), np.diff(starts, append=len(b))
-    largest, importance = np.maximum.reduceat(np.abs(b), starts) + 1e-12, problem.importance
+    largest = np.maximum.reduceat(np.abs(b), starts) + 1e-12
 
     def error(recipe: Recipe) -> float:
         grid = recipe.coding.grid

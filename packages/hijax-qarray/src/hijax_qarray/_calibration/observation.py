@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import jax
 import numpy as np
@@ -57,43 +57,45 @@ class Observation:
             self._model.run(self._watched, self._batches[number])
             self._collector.end_batch(number)
 
-    def problems(self, title: str, *, keep: bool = False) -> Iterator[Problem]:
-        """One for each matrix that was reached. `keep` spares the next call its work, if they fit."""
-        kept, self._kept = self._kept, []
-        if kept:
-            yield from self._progress(
-                (kept.pop() for _ in range(len(kept))), title, "matrix", len(kept)
-            )
+    def visit(self, title: str, take: Callable[[Problem], object], *, keep: bool = False) -> None:
+        """Pass on a problem for each matrix that was reached, and hold it no longer than is needed.
+
+        With `keep`, the next visit needs no new pass over the batches, if the problems fit.
+        """
+        if self._kept:
+            for _ in self._progress(range(len(self._kept)), title, "matrix"):
+                take(self._kept.pop())
             return
         # A problem holds a factor of its moments as well.
         keep = keep and 2 * sum(map(bytes_for, self._seen)) <= self._collector.max_bytes
-        for problem in self._posed(title):
-            self._kept += [problem] * keep
-            yield problem
 
-    def _posed(self, title: str) -> Iterator[Problem]:
-        waiting, collector = set(self._seen), self._collector
+        def pass_on(problem: Problem) -> None:
+            self._kept += [problem] * keep
+            take(problem)
+
+        waiting = set(self._seen)
         while waiting:
-            if not len(collector):
-                collector.start(waiting)
+            if not len(self._collector):
+                self._collector.start(waiting)
                 self._watch()
-            if not len(collector):
+            if not len(self._collector):
                 break
-            for matrix, moments in self._progress(
-                collector.results(), title, "matrix", len(collector)
-            ):
-                if matrix in waiting:
-                    waiting.remove(matrix)
-                    frame, is_read = (
-                        self.frames.get(matrix.weight),
-                        matrix.weight in self._also_read,
-                    )
-                    yield posed(matrix, moments, frame, self._steps, is_read)
+            self._visit_share(title, pass_on, waiting)
         for weight in self._tables:
             # Whoever reads a row needs all of its entries alike.
             matrix = Matrix(weight, self.uses[weight], ())
             rows = math.prod(weight.shape) // matrix.inputs
-            yield posed(matrix, Moments(np.eye(matrix.inputs, dtype="f"), rows), None, (), True)
+            pass_on(posed(matrix, Moments(np.eye(matrix.inputs, dtype="f"), rows), None, (), True))
+
+    def _visit_share(
+        self, title: str, take: Callable[[Problem], None], waiting: set[Matrix]
+    ) -> None:
+        share = self._collector
+        for matrix, moments in self._progress(share.results(), title, "matrix", len(share)):
+            if matrix in waiting:
+                waiting.remove(matrix)
+                frame, is_read = self.frames.get(matrix.weight), matrix.weight in self._also_read
+                take(posed(matrix, moments, frame, self._steps, is_read))
 
 
 def _uses(

@@ -5,18 +5,19 @@ steps, so no learning rate could be found by trial. Each step instead has Polyak
 would remove a set share of the batch's divergence, if that were linear.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 
-import hijax
-from hijax_qarray._array.qarray import QArray
+from hijax_qarray._array.qarray import QArray, opened
 from hijax_qarray._calibration.assembly import Assembly
 from hijax_qarray._calibration.batches import spread
 from hijax_qarray._calibration.divergence import Divergence
 from hijax_qarray._calibration.weights import Weight
-from hijax_qarray._transformed.matrix import Transformed
+from hijax_qarray._codec.decoding import Coded
+from hijax_qarray._transformed.matrix import Basis, Frame, Transformed
 
 Values = dict[Weight, QArray | Transformed]
 
@@ -51,7 +52,18 @@ def tuned(results: Mapping[Weight, Assembly], divergence: Divergence, steps: int
 
 
 def _dense(values: Values) -> list[jax.Array]:
-    return [hijax.materialize(value) for value in values.values()]
+    """In at least float32, since a small factor would not move an entry that has 16 bits."""
+    return [
+        _wide(opened(w.base), w.exponents, w.rotated, jax.typeof(w)._frame)
+        if isinstance(w, Transformed)
+        else _wide(opened(w), None, None, None)
+        for w in values.values()
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _wide(base: Coded, exponents: jax.Array, rotated: jax.Array, frame: Frame | None) -> jax.Array:
+    return base.wide() if frame is None else Basis(exponents, rotated, frame).out_of(base.wide())
 
 
 def _descended(
