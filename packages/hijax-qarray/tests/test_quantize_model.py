@@ -270,3 +270,15 @@ def test_quantize_tree_refuses_an_axis_that_multiplies_the_bits():
     with pytest.raises(ValueError, match="20.0 bits.*larger groups"):
         quantize_tree(tree, "int4", select="query", axis=0, group_size=2)
     assert quantize_tree(tree, "int4", select="tiny", axis=0)["tiny"].bits == 4
+
+
+def test_a_weight_knows_every_input_axis_for_as_long_as_it_has_them(tmp_path):
+    f = lambda w, x: jnp.einsum("thk,lhkd->ltd", x, w)
+    q = quantize_model(f, normal(3, 2, 32, 48), normal(4, 2, 32), "int4")
+    hijax.save(tmp_path / "q.safetensors", q)
+    stepped = hijax.apply_tangent(q, normal(*q.shape), 0.1)
+    assert (
+        jax.typeof(hijax.load(tmp_path / "q.safetensors")) == jax.typeof(stepped) == jax.typeof(q)
+    )
+    moved = q, q[0], q.transpose(3, 1, 2, 0)[..., 0], q[None], q.reshape(3, 64, 48)
+    assert [jax.typeof(x).input_axes for x in moved] == [(1, 2), (0, 1), (1, 2), (2, 3), (1,)]

@@ -14,7 +14,7 @@ from hijax_qarray_cpu import _library
 from hijax_qarray_cpu._matmul import Part, Quantized
 
 # Any other field that is set, such as `gradients`, may change what a product means.
-_KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table", "activations"}
+_KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table", "activations", "inputs"}
 _KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes", "saturates"}
 
 # The least magnitude that rounds to infinity.

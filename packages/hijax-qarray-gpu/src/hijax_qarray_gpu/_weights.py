@@ -16,7 +16,7 @@ from hijax_qarray.kernels import Declined, Matrices
 TABLE = 256
 
 # Any other field that is set, such as `gradients`, may change what a product means.
-_KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table", "activations"}
+_KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table", "activations", "inputs"}
 _KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes", "saturates"}
 _STATIC = {"static": True}
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)

@@ -22,6 +22,7 @@ from hijax_qarray._codec.recipes import Recipe, Storage, check_piece, is_allowed
 
 # The static fields that version 0.1.0 lacks. A file names them only if it needs them.
 _OPTIONAL = {
+    "inputs": None,
     "additive": False,
     "table": None,
     "round_writes": False,
@@ -43,6 +44,7 @@ def static_fields(coding: Coding) -> dict[str, Any]:
         "trailing_blocks": tuple(itertools.dropwhile(lambda block: block == 1, coding.blocks)),
         "packed_axis": None if packed is None else packed - len(coding.shape),
         "padded": bool(unused) if unused < 2 else unused,
+        "inputs": coding.inputs,
         "additive": coding.additive,
         "table": coding.table,
         "round_writes": coding.round_writes,
@@ -106,6 +108,8 @@ class QArrayTy(QuantizedTy):
 
     @property
     def input_axes(self) -> tuple[int, ...] | None:
+        if self.inputs:
+            return tuple(self.ndim + axis for axis in self.inputs)
         shared = tuple(axis for axis, block in enumerate(self.blocks) if block != 1)
         # Blocks that span the last two axes, as one scale for a matrix does, suit either side.
         return None if len(shared) > 1 and shared[-1] == self.ndim - 1 else shared or None
@@ -119,7 +123,7 @@ class QArrayTy(QuantizedTy):
             packed += len(shape)
         fields = self.symmetric, self.static["dtype"], self.additive, self.table, self.round_writes
         coding = Coding(self.format_name, tuple(shape), blocks, packed, *fields, self.activations)
-        return coding._replace(saturates=self.saturates)
+        return coding._replace(inputs=self.inputs, saturates=self.saturates)
 
     @functools.cached_property
     def _recipe(self) -> Recipe:
@@ -181,6 +185,8 @@ class QArrayTy(QuantizedTy):
                 f"padded={padded}. `from_codes` packs codes for you."
             )
         checked_activations(self.activations)
+        if not all(type(axis) is int and -codes.ndim <= axis < 0 for axis in self.inputs or ()):
+            raise ValueError(f"The inputs {self.inputs} do not fit codes of shape {codes.shape}.")
         if self.additive and self.symmetric:
             raise ValueError("A symmetric QArray has no offsets.")
         definition = self._coding.definition
@@ -223,7 +229,9 @@ class QArrayTy(QuantizedTy):
             blocks=tuple(1 if axis is None else old.blocks[axis] for axis in sources),
             packed_axis=None if old.packed_axis is None else sources.index(old.packed_axis),
         )
-        return static_fields(new)
+        inputs = [len(old.shape) + axis for axis in old.inputs or ()]
+        kept = tuple(n - len(sources) for n, axis in enumerate(sources) if axis in inputs)
+        return static_fields(new._replace(inputs=kept or None))
 
     def check_piece(self, axis: int, size: int) -> None:
         check_piece(self._recipe, axis, size)
@@ -231,7 +239,8 @@ class QArrayTy(QuantizedTy):
     def _holds(self, block: "QArrayTy") -> bool:
         """Whether an array of type `block` can stand where one of this type is, bit for bit."""
         coding, *storage = block._recipe
-        return (coding._replace(round_writes=self.round_writes), *storage) == self._recipe
+        own = {"round_writes": self.round_writes, "inputs": self.inputs}
+        return (coding._replace(**own), *storage) == self._recipe
 
     def written(self, update: Value) -> "QArray":
         if self.round_writes and not (is_quantized(update) and self._holds(jax.typeof(update))):
@@ -262,6 +271,8 @@ class QArrayTy(QuantizedTy):
         shared = [n for n, block in enumerate(self.blocks) if block != 1]
         if coding.packed_axis not in (None, max(shared, default=self.ndim - 1)):
             notes.append(f"packed_axis={coding.packed_axis}")
+        if self.inputs:
+            notes.append(f"inputs={list(self.input_axes or ())}".replace(" ", ""))
         if self.table is not None:
             notes.append(f"table={zlib.crc32(repr(self.table).encode()):08x}")
         affine = self.components[1]
@@ -313,6 +324,7 @@ class QArray(hijax.HiArray):
         trailing_blocks: `blocks`, without its leading ones.
         packed_axis: Under 8 bits, the axis along which codes are packed, counted from the end.
         padded: How many unused codes end that axis, so that it has whole bytes.
+        inputs: The axes that products sum over, counted from the end, if the blocks do not tell.
         additive: Whether there are offsets.
         table: The levels of the format "table".
         round_writes: Whether dense values that are written into it are quantized.
@@ -328,6 +340,7 @@ class QArray(hijax.HiArray):
     trailing_blocks: tuple[int | None, ...]
     packed_axis: int | None
     padded: int
+    inputs: tuple[int, ...] | None = None
     additive: bool = False
     table: tuple[float, ...] | None = None
     round_writes: bool = False

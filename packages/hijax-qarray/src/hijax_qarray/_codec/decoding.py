@@ -32,6 +32,7 @@ class Coding(NamedTuple):
     table: tuple[float, ...] | None = None
     round_writes: bool = False
     activations: str | None = None
+    inputs: tuple[int, ...] | None = None
     saturates: bool = False
 
     @property

@@ -117,7 +117,9 @@ def concatenated(pieces: Sequence[Coded], axis: int) -> Coded:
 
 def _joined(pieces: Sequence[Coded], axis: int) -> Coded:
     first, sizes = pieces[0], [q.coding.shape[axis] for q in pieces]
-    kind = lambda q: q.coding.resized(axis, 0)._replace(packed_axis=None, round_writes=False)
+    kind = lambda q: q.coding.resized(axis, 0)._replace(
+        packed_axis=None, round_writes=False, inputs=None
+    )
     if len({(kind(q), len(_parts(q))) for q in pieces}) > 1:
         raise Unfit
     own = first.coding.scale_axes.index(axis)
@@ -168,6 +170,9 @@ def reshaped(q: Coded, shape: tuple[int, ...]) -> Coded:
     if not shape or 0 in shape:
         raise Unfit
     old, source, runs = q.coding, q, _runs(q.coding.shape, shape)
+    first = min(old.inputs or (0,))
+    if first and old.shape[first:] != shape[first:]:
+        q = dataclasses.replace(q, coding=old._replace(inputs=None))
     q, merged = q.with_plain_scales() if q.is_flat else q, []
     for axes, _ in runs:
         q, block = _as_one_axis(q, axes)

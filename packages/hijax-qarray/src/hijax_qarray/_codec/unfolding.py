@@ -38,7 +38,7 @@ def unfolded(q: Coded) -> Coded:
     codes, blocks = unfolded_array(q.codes(), q.coding), q.coding.blocks
     for axis, _ in reversed(_grouped_axes(q.coding)):
         blocks = replaced(blocks, axis, 1, None)
-    coding = q.coding._replace(shape=codes.shape, blocks=blocks, packed_axis=None)
+    coding = q.coding._replace(shape=codes.shape, blocks=blocks, packed_axis=None, inputs=None)
     return Coded(codes, q.affine, coding)
 
 

@@ -11,7 +11,7 @@ import jax
 
 import hijax
 from hijax.typing import Value
-from hijax_qarray._array.qarray import QArray
+from hijax_qarray._array.qarray import QArray, closed, opened
 from hijax_qarray._array.quantize import quantize
 from hijax_qarray._codec import formats
 from hijax_qarray._models import planning
@@ -151,7 +151,7 @@ def _find_dense_uses(
     """Leaving one weight can expose another that it is joined to, so this goes on until none is."""
     while True:
         changes = {
-            key: functools.partial(quantize, **plan.options)
+            key: functools.partial(_quantized, plan.weight, plan.options)
             for key, plan in plans.items()
             if plan.options is not None
         }
@@ -164,11 +164,25 @@ def _find_dense_uses(
             return
 
 
+@hijax.primitive(like=lambda q, *, inputs: q, name="name_inputs")
+def _with_inputs(q: QArray, *, inputs: tuple[int, ...]) -> QArray:
+    coded = opened(q)
+    return closed(dataclasses.replace(coded, coding=coded.coding._replace(inputs=inputs)))
+
+
+def _quantized(weight: Found, options: Mapping[str, Any], x: jax.Array) -> QArray:
+    """The result knows all its input axes, which adapters need, though its groups span only some."""
+    q = quantize(x, **options)
+    if len(weight.inputs) < 2 or weight.inputs == jax.typeof(q).input_axes:
+        return q
+    return _with_inputs(q, inputs=tuple(axis - x.ndim for axis in weight.inputs))
+
+
 def _converted(plan: _Plan, number: int) -> QArray:
     leaf, options = plan.weight.leaf, dict(plan.options or {})
     if options.get("key") is not None:
         options["key"] = jax.random.fold_in(options["key"], number)
-    q = quantize(leaf, **options)
+    q = _quantized(plan.weight, options, leaf)
     if isinstance(q, jax.core.Tracer):
         return q
     if isinstance(sharding := getattr(leaf, "sharding", None), jax.NamedSharding):
