@@ -1,11 +1,13 @@
 """The function that JAX compiles for `hijax.jit`, and how hi values cross its boundary.
 
-It has one argument, a group, for each leaf of the call, and results of the same kind.
+Each leaf of the call becomes a group, and so does each result. The arrays of a group are separate
+arguments, since JAX would take time over a tuple at every call.
 """
 
 import dataclasses
 import enum
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -41,6 +43,21 @@ def parts_of(leaf: Value) -> tuple[Builder, tuple[jax.Array, ...]]:
     if parts[0] is not ty:
         leaf.__dict__["_parts"] = parts
     return parts
+
+
+def taken_apart(leaves: Iterable[Value]) -> tuple[list[Builder], list[Value]]:
+    """What makes each of these concrete leaves, and all their arrays in order."""
+    builders: list[Builder] = []
+    arrays: list[Value] = []
+    for leaf in leaves:
+        if type(leaf) in lowering.value_classes:
+            builder, own = getattr(leaf, "_parts", None) or parts_of(leaf)
+            arrays += own
+            builders.append(builder)
+        else:
+            arrays.append(leaf)
+            builders.append(None)
+    return builders, arrays
 
 
 def _builder(ty: Type) -> Builder:
@@ -92,6 +109,7 @@ class Body:
     """The user's function as a function of groups, for one form of call.
 
     Args:
+        sizes: How many arguments each group is.
         always_flat: Return `Results` even if no result is a hi value.
     """
 
@@ -101,13 +119,23 @@ class Body:
         arguments: Arguments,
         crossing: Crossing,
         builders: Sequence[Builder],
+        sizes: Sequence[int],
         always_flat: bool,
     ) -> None:
         self._fun, self._plain, self._arguments = fun, arguments.plain_jit(fun), arguments
         self._crossing, self._builders, self._always_flat = crossing, builders, always_flat
         self.__name__ = self.__qualname__ = getattr(fun, "__name__", type(fun).__name__)
+        self.places = [range(end - n, end) for n, end in zip(sizes, itertools.accumulate(sizes))]
 
-    def __call__(self, *groups: Tree) -> Tree:
+    def grouped(self, args: Sequence[Tree]) -> list[Tree]:
+        pairs = zip(self._builders, self.places)
+        return [args[at.start] if b is None else tuple(args[at.start : at.stop]) for b, at in pairs]
+
+    def ungrouped(self, groups: Iterable[Tree]) -> tuple[Tree, ...]:
+        return tuple(x for b, g in zip(self._builders, groups) for x in ([g] if b is None else g))
+
+    def __call__(self, *given: Tree) -> Tree:
+        groups = self.grouped(given)
         if tracing.is_jit_disabled():
             args, kwargs = self._arguments.filled(map(_build, self._builders, close_tree(groups)))
             return self._fun(*args, **kwargs)

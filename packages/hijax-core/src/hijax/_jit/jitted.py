@@ -16,7 +16,7 @@ from hijax._jax import argnums, interception, tracing, values
 from hijax._jax.lowering import value_classes
 from hijax._jax.values import Tree
 from hijax._jit.arguments import Arguments, Choices, Static
-from hijax._jit.boundary import Body, Builder, Crossing, Results, parts_of, spread
+from hijax._jit.boundary import Body, Crossing, Results, parts_of, spread, taken_apart
 from hijax._jit.stages import Stage, signature_of
 from hijax._transforms.through import has_explicit_axes
 from hijax._trees.arrays import abstract_value
@@ -106,15 +106,23 @@ class Jitted(Generic[P, R]):
         if kwargs or self._has_options or not _is_untouched():
             return self._call(args, kwargs)
         # The usual call is written out here, since a Python call is a twentieth of its time.
-        groups, tree = _flatten(args)
+        leaves, tree = _flatten(args)
+        arrays: list[object] = []
         form: list[object] = [tree]
-        for index, leaf in enumerate(groups):
+        for leaf in leaves:
             if type(leaf) in value_classes:
-                builder, groups[index] = getattr(leaf, "_parts", None) or parts_of(leaf)
-                form += index, builder
+                try:
+                    builder, own = leaf._parts
+                except AttributeError:
+                    builder, own = parts_of(leaf)
+                arrays += own
+                form.append(builder)
+            else:
+                arrays.append(leaf)
+                form.append(None)
         if (function := self._compiled.get(key := tuple(form))) is None:
             function = self._remember(key, self._prepare(Crossing.ARRAYS, args, kwargs)[0])
-        result = function(*groups)
+        result = function(*arrays)
         return result.build() if type(result) is Results else result
 
     def _call(self, args: Sequence[Tree], kwargs: Mapping[str, Tree]) -> Tree:
@@ -130,8 +138,8 @@ class Jitted(Generic[P, R]):
             crossing = Crossing.OPENED
         else:
             crossing = Crossing.WHOLE
-        function, groups = self._prepare(crossing, args, kwargs)
-        result = function(*groups)
+        function, given = self._prepare(crossing, args, kwargs)
+        result = function(*given)
         return result.build() if type(result) is Results else result
 
     @overload
@@ -152,26 +160,26 @@ class Jitted(Generic[P, R]):
     def _prepare(
         self, crossing: Crossing, args: Sequence[Tree], kwargs: Mapping[str, Tree]
     ) -> tuple[jax.stages.Wrapped, list[Any]]:
-        """The `jax.jit` function for this form of call, and its arguments, one for each leaf."""
+        """The `jax.jit` function for this form of call, and its arguments."""
         static: Static = ()
         if self._choices.has_static:
             static, args, kwargs = self._choices.take_static(args, kwargs)
-        groups, tree = _flatten((args, kwargs))
+        leaves, tree = _flatten((args, kwargs))
         # Shardings are spread over types, and those of the results depend on JAX's settings too.
-        typed = (_settings(), *map(values.typeof, groups)) if self._has_shardings else ()
-        builders: list[Builder] = [None] * len(groups)
+        typed = (_settings(), *map(values.typeof, leaves)) if self._has_shardings else ()
         if crossing is Crossing.ARRAYS:
-            for index, leaf in enumerate(groups):
-                if type(leaf) in value_classes:
-                    builders[index], groups[index] = getattr(leaf, "_parts", None) or parts_of(leaf)
-        elif crossing is Crossing.OPENED:
-            groups = open_tree(groups, carry=True)
+            builders, given = taken_apart(leaves)
+        else:
+            builders = [None] * len(leaves)
+            given = open_tree(leaves, carry=True) if crossing is Crossing.OPENED else leaves
         key = crossing, tree, static, typed, *builders
         if (function := self._compiled.get(key)) is None:
             arguments = Arguments(tree, static)
-            body = Body(self._fun, arguments, crossing, builders, self._out is not _UNSPECIFIED)
-            function = self._remember(key, self._compile(body, arguments, groups, typed[1:]))
-        return function, groups
+            sizes = [1 if b is None else len(parts_of(x)[1]) for b, x in zip(builders, leaves)]
+            is_flat = self._out is not _UNSPECIFIED
+            body = Body(self._fun, arguments, crossing, builders, sizes, is_flat)
+            function = self._remember(key, self._compile(body, arguments, given, typed[1:]))
+        return function, given
 
     def _remember(self, key: object, function: jax.stages.Wrapped) -> jax.stages.Wrapped:
         if len(self._compiled) >= 4096:
@@ -180,16 +188,17 @@ class Jitted(Generic[P, R]):
         return function
 
     def _compile(
-        self, body: Body, arguments: Arguments, groups: Sequence[object], avals: Sequence[object]
+        self, body: Body, arguments: Arguments, given: Sequence[object], avals: Sequence[object]
     ) -> jax.stages.Wrapped:
-        options: dict[str, Any] = dict(
-            self._options, donate_argnums=self._choices.donated(arguments)
-        )
+        donated = [n for leaf in self._choices.donated(arguments) for n in body.places[leaf]]
+        options: dict[str, Any] = dict(self._options, donate_argnums=donated)
         if self._in is not _UNSPECIFIED:
             targets = arguments.shardings(self._in)
-            options["in_shardings"] = tuple(map(spread, groups, avals, targets))
+            options["in_shardings"] = body.ungrouped(
+                map(spread, body.grouped(given), avals, targets)
+            )
         if self._out is not _UNSPECIFIED:
-            results = jax.jit(body, **options).trace(*groups).out_info
+            results = jax.jit(body, **options).trace(*given).out_info
             options["out_shardings"] = results.shardings(self._out)
         return jax.jit(body, **options)
 
@@ -207,8 +216,8 @@ class Jitted(Generic[P, R]):
         call = arguments.filled(leaves)
 
         def traced(crossing: Crossing) -> jax.stages.Traced:
-            function, groups = self._prepare(crossing, tuple(call[0]), call[1])
-            return function.trace(*groups)
+            function, given = self._prepare(crossing, tuple(call[0]), call[1])
+            return function.trace(*given)
 
         dynamic, named = arguments.tree.unflatten(leaves)
         signature, _ = signature_of(arguments.without_static(dynamic), named)
@@ -223,8 +232,8 @@ class Jitted(Generic[P, R]):
         """The shapes of the results, with its type in place of each hi value."""
         arguments, leaves = self._abstract(args, kwargs)
         positional, named = arguments.filled(leaves)
-        function, groups = self._prepare(Crossing.ARRAYS, tuple(positional), named)
-        shapes = function.trace(*groups).out_info
+        function, given = self._prepare(Crossing.ARRAYS, tuple(positional), named)
+        shapes = function.trace(*given).out_info
         if type(shapes) is not Results:
             return shapes
         pairs = zip(shapes.types, shapes.groups)

@@ -5,16 +5,15 @@ from typing import Any
 
 import jax
 
-from hijax._jax.lowering import value_classes
 from hijax._jax.values import Tree
-from hijax._jit.boundary import Results, parts_of
+from hijax._jit.boundary import Results, taken_apart
 
 
 def signature_of(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, list[Any]]:
-    """What a compiled stage needs of every call, and the groups of this one."""
+    """What a compiled stage needs of every call, and the arrays of this one."""
     leaves, tree = jax.tree.flatten((args, kwargs))
-    parts = [parts_of(leaf) if type(leaf) in value_classes else (None, leaf) for leaf in leaves]
-    return (tree, [builder for builder, _ in parts]), [group for _, group in parts]
+    builders, arrays = taken_apart(leaves)
+    return (tree, builders), arrays
 
 
 class Stage:
@@ -36,11 +35,11 @@ class Stage:
 
     def __call__(self, /, *args: Tree, **kwargs: Tree) -> Tree:
         """Run a compiled stage. As in JAX, static arguments are left out."""
-        signature, groups = signature_of(args, kwargs)
+        signature, arrays = signature_of(args, kwargs)
         if signature != self._signature:
             raise TypeError(
                 "This function was compiled for arguments of another structure, or for hi values "
                 "of other types. Lower and compile it again for these."
             )
-        result = self._stage(*groups)
+        result = self._stage(*arrays)
         return result.build() if type(result) is Results else result
