@@ -179,6 +179,19 @@ def test_a_scanned_stack_and_an_idle_expert():
     assert squared(f, found, tree, rows(3)) < 0.01
 
 
+def test_a_convolution_in_bfloat16():
+    def f(p, x):
+        numbers = "NHWC", "HWIO", "NHWC"
+        return lax.conv_general_dilated(
+            x, p["w"].astype(x.dtype), (1, 1), "SAME", None, None, numbers
+        )
+
+    tree = {"w": jnp.asarray(normal(3, 1, 64, 64), jnp.bfloat16)}
+    found = calibrate(f, tree, [normal(4, 8, 8, 64)], "int3", bits=3.3, tuning_steps=2)
+    assert bits_of(found) <= 3.3 and found["w"].dtype == jnp.bfloat16
+    assert squared(f, found, tree, normal(4, 8, 8, 64, seed=1)) < 0.04
+
+
 def test_shardings_are_kept():
     with jax.set_mesh(jax.make_mesh((2,), ("i",))):
         f = lambda p, x: jnp.dot(x, p["w"], out_sharding=jax.P())

@@ -174,11 +174,13 @@ def _within_budget(
 ) -> dict[str, Recipe]:
     if options.asymmetric or options.calibration != "absmax":
         raise ValueError("A budget chooses the scales. Leave out --asymmetric and --calibration.")
+    if options.axis is None:
+        raise ValueError("A budget needs groups along the weights' input axis. Give it as --axis.")
     (budget,) = budgets(options.bits, options.size and round(options.size * 1e6))
     read = lambda name: jnp.asarray(entries[name].read())
     arrays = {name: functools.partial(read, name) for name in sorted(chosen)}
     rest = sum(entry.nbytes for name, entry in entries.items() if name not in chosen)
-    group_size = options.group_size or (None if options.axis is None else 32)
+    group_size = options.group_size or 32
     layout = {"axis": options.axis, "group_size": group_size, "scale_dtype": options.scale_dtype}
     return blind.plan(arrays, budget, rest, layout)
 

@@ -71,7 +71,7 @@ class Planner:
     """Making one refuses a budget that cannot be met, before the model is run."""
 
     def __init__(self, model: Model, ladders: Ladders, budgets: Sequence[Budget]) -> None:
-        self._model, self._ladders, self._budgets = model, ladders, budgets
+        self._model, self._ladders, self._budgets = model, dict(ladders), budgets
         for weight in (weight for weight, own in ladders.items() if not own):
             raise ValueError(
                 f"The shards of {weight.path!r} would cut through the bytes of every format. Make "
@@ -105,6 +105,9 @@ class Planner:
 
     def plans(self, seen: Observation, divergence: Divergence) -> list[dict[Weight, Recipe]]:
         """For each budget, each weight's recipe. If transforms do not fit, `seen` loses them."""
+        for weight, use in seen.uses.items():
+            own = self._ladders[weight]
+            self._ladders[weight] = [r for r in own if ladder.keeps_apart(r, use.stack)]
         units = _units(self._model.weights, seen.joined)
         self._check(least := self._least(units))
         rooms = [budget.room(self._entries, self._rest) for budget in self._budgets]

@@ -56,7 +56,8 @@ def recipes(
     plain, grouped = recipe_of(weight.plain).coding, weight.grouped
     storages: list[np.dtype | Recipe] = [dtype]
     if inputs is not None and len(grouped) == 1 and plain.blocks[grouped[0]]:
-        blocks = tuple(None if n in (*inputs, *grouped) else 1 for n in range(len(plain.shape)))
+        shared = {*grouped, *(axis for axis in inputs if plain.shape[axis] > 1)}
+        blocks = tuple(None if axis in shared else 1 for axis in range(len(plain.shape)))
         inner = Coding("table", plain.scale_shape, blocks, grouped[0], True, plain.wide)
         storages.append(Recipe(inner._replace(table=_LEVELS), dtype, None))
     piece = weight.values.sharding.shard_shape(weight.shape)
@@ -76,6 +77,12 @@ def _fits(recipe: Recipe, piece: Sequence[int]) -> bool:
     except ValueError:
         return False
     return True
+
+
+def keeps_apart(recipe: Recipe, stack: Collection[int]) -> bool:
+    """Whether the matrices along these axes share no number, and so can be rounded one by one."""
+    inner = recipe.scale
+    return not isinstance(inner, Recipe) or all(inner.coding.blocks[axis] == 1 for axis in stack)
 
 
 def nbytes(recipe: Recipe) -> int:
