@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hijax
+from helpers import wide
 from hijax_qarray import (
     dequantize,
     from_codes,
@@ -46,8 +47,8 @@ def close(found, wanted):
 )
 def test_blocks_of_32_whatever_the_groups(kernels, format, options):
     q = quantize(W, format, axis=0, activations="int8", **options)
-    wanted = rounded(X) @ np.float64(q)
-    assert abs(wanted - X @ np.float64(q)).max() > 0.1
+    wanted = rounded(X) @ wide(q)
+    assert abs(wanted - X @ wide(q)).max() > 0.1
     close(matmul_q(X, q), wanted)
     close(matmul_q(q.T, X.T).T, wanted)
 
@@ -55,7 +56,7 @@ def test_blocks_of_32_whatever_the_groups(kernels, format, options):
 def test_blocks_run_through_several_axes_in_the_order_of_the_weight(kernels):
     q = quantize(W.reshape(4, 20, 24), axis=(0, 1), activations="int8")
     found = hijax.lift(jnp.einsum)("dbh,hdo->bo", X.reshape(3, 4, 20).transpose(2, 0, 1), q)
-    close(found, rounded(X) @ np.float64(q).reshape(80, 24))
+    close(found, rounded(X) @ wide(q).reshape(80, 24))
 
 
 def test_zeros_extremes_and_nan(kernels):
@@ -65,15 +66,15 @@ def test_zeros_extremes_and_nan(kernels):
     found = np.asarray(matmul_q(x, q))
     assert not found[0].any() and np.isnan(found[3:]).all()
     for row in 1, 2:
-        close(found[row], rounded(x[row]) @ np.float64(q))
+        close(found[row], rounded(x[row]) @ wide(q))
 
 
 def test_derivatives_pass_straight_through(kernels):
     q, cotangent = quantize(W, axis=0, activations="int8"), np.float32(X[:, :24])
     x_ct, w_ct = jax.vjp(matmul_q, X, q)[1](cotangent)
-    close(x_ct, cotangent @ np.float64(q).T)
+    close(x_ct, cotangent @ wide(q).T)
     close(w_ct, rounded(X).T @ cotangent)
-    close(jax.jvp(lambda x: matmul_q(x, q), (X,), (X[::-1],))[1], X[::-1] @ np.float64(q))
+    close(jax.jvp(lambda x: matmul_q(x, q), (X,), (X[::-1],))[1], X[::-1] @ wide(q))
     mixed = jax.grad(lambda x: jax.grad(lambda q: matmul_q(x, q).sum())(q).sum())(X)
     close(mixed, np.full_like(X, 24))
 
@@ -82,7 +83,7 @@ def test_ragged_dot(kernels):
     q = quantize(np.stack([W, -W]), "int4", axis=1, group_size=32, activations="int8")
     f = hijax.lift(lambda x, w: jax.lax.ragged_dot(x, w, jnp.array([2, 1])), strict=True)
     found, backward = jax.vjp(f, X, q)
-    experts, ones = np.float64(q)[[0, 0, 1]], np.ones((3, 24), np.float32)
+    experts, ones = wide(q)[[0, 0, 1]], np.ones((3, 24), np.float32)
     close(found, np.einsum("mk,mkn->mn", rounded(X), experts))
     close(backward(ones)[0], experts.sum(axis=2))
     close(backward(ones)[1][1], rounded(X)[2:].T @ ones[2:])
@@ -90,7 +91,7 @@ def test_ragged_dot(kernels):
 
 def test_a_quantized_operand_is_not_rounded_again(kernels):
     x, q = quantize(X, "nf4"), quantize(W, axis=0, activations="int8")
-    close(matmul_q(x, q), np.float64(x) @ np.float64(q))
+    close(matmul_q(x, q), wide(x) @ wide(q))
 
 
 def test_each_shard_has_its_own_blocks(hijax_mesh):
@@ -99,7 +100,7 @@ def test_each_shard_has_its_own_blocks(hijax_mesh):
     q = quantize(jax.device_put(w, jax.P("i")), axis=0, group_size=8, activations="int8")
     f = lambda q: matmul_q(jax.device_put(x, jax.P(None, "i")), q, out_sharding=jax.P())
     seen = np.tile(rounded(X[:, :40]), count)
-    close(f(q), seen @ np.float64(q))
+    close(f(q), seen @ wide(q))
     close(jax.grad(lambda q: f(q).sum())(q), seen.T @ np.ones((3, 24)))
 
 
@@ -132,9 +133,9 @@ def test_setting_it_afterwards():
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match='must be "int8" or None'):
+    with pytest.raises(ValueError, match='must be "int8", "fp8_e4m3", "mxfp8" or None'):
         quantize(W, activations="int4")
-    with pytest.raises(ValueError, match='must be "int8" or None'):
+    with pytest.raises(ValueError, match='must be "int8", "fp8_e4m3", "mxfp8" or None'):
         with_activations(quantize(W), True)
     with pytest.raises(ValueError, match="found no QArray"):
         with_activations({"w": W}, "int8")

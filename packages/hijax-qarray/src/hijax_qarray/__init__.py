@@ -11,6 +11,7 @@ from hijax_qarray._models.model import quantize_model
 from hijax_qarray._models.report import Choice, Choices
 from hijax_qarray._models.tracing import find_input_axes
 from hijax_qarray._models.trees import quantize_tree
+from hijax_qarray._optimizer_state import quantized_state
 from hijax_qarray._products import rules as _product_rules  # noqa: F401
 from hijax_qarray._products.activations import with_activations
 from hijax_qarray._products.dot import dot_q, matmul_q
@@ -45,6 +46,7 @@ __all__ = [
     "quantize_like",
     "quantize_model",
     "quantize_tree",
+    "quantized_state",
     "ragged_dot_q",
     "to_codes",
     "with_activations",

@@ -87,7 +87,7 @@ class Optimizer:
         master = [dense if _needs_master(x, self.key) else None for x, dense in pairs]
         is_needless = self.key is not None and all(x is None for x in master)
         state = OptimizerState(self.inner.init(seen), None if is_needless else master, self.key)
-        return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, state)
+        return jax.tree.map(lambda x: jnp.copy(x) if isinstance(x, jax.Array) else x, state)
 
     def step(
         self, grads: Tree, state: OptimizerState, params: T, **extra: object

@@ -16,8 +16,8 @@ from hijax.typing import Value
 from hijax_qarray._array.pair import Pair, PairTy
 from hijax_qarray._array.qarray import (
     QArray,
+    check_roundings,
     checked,
-    checked_activations,
     coding_of,
     is_quantized,
     static_fields,
@@ -41,6 +41,7 @@ class Codes(NamedTuple):
     packed_axis: int | None
     round_writes: bool = False
     activations: str | None = None
+    gradients: str | None = None
 
 
 def from_codes(
@@ -56,6 +57,7 @@ def from_codes(
     packed_axis: int | None = None,
     round_writes: bool = False,
     activations: str | None = None,
+    gradients: str | None = None,
 ) -> QArray:
     """The array `(level - zero_point) * scale`, or `level * scale + offset`, from its codes.
 
@@ -78,6 +80,7 @@ def from_codes(
             one whose block is not 1.
         round_writes: As for `quantize`.
         activations: As for `quantize`.
+        gradients: As for `quantize`.
     """
     table = None if levels is None else tuple(np.asarray(levels, np.float64).ravel().tolist())
     grid = formats.lookup(format, table).grid
@@ -87,6 +90,7 @@ def from_codes(
     sizes = _blocks(blocks, codes.shape)
     packed = _packed_axis(packed_axis, sizes) if grid.bits < 8 else None
     shift = offset if zero_point is None else zero_point
+    check_roundings(activations=activations, gradients=gradients)
     coding = Coding(
         format,
         codes.shape,
@@ -97,7 +101,8 @@ def from_codes(
         offset is not None,
         table,
         bool(round_writes),
-        checked_activations(activations),
+        activations,
+        gradients=gradients,
     )
     e8m0 = (jnp.dtype(jnp.uint8),) if coding.definition.scales == "e8m0" else None
     affine = _part("scale", scale, coding, e8m0 or HALVES)
@@ -197,7 +202,9 @@ def to_codes(q: QArray) -> Codes:
     zero_point, offset = (None, shift) if coding.additive else (shift, None)
     codes = _unpacked(codes, coding)
     rest = coding.dtype, coding.table, coding.packed_axis, coding.round_writes, coding.activations
-    return Codes(codes, scale, coding.format, coding.blocks, zero_point, offset, *rest)
+    return Codes(
+        codes, scale, coding.format, coding.blocks, zero_point, offset, *rest, coding.gradients
+    )
 
 
 @functools.partial(jax.jit, static_argnums=1)

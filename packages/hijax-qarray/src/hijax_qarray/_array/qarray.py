@@ -28,9 +28,14 @@ _OPTIONAL = {
     "round_writes": False,
     "activations": None,
     "saturates": False,
+    "gradients": None,
 }
 
-ACTIVATIONS = None, "int8"
+# The formats to which a weight's products can round their input and their cotangent.
+_ROUNDINGS = {
+    "activations": ("int8", "fp8_e4m3", "mxfp8"),
+    "gradients": ("int8", "fp8_e5m2", "fp8_e4m3", "mxfp8"),
+}
 
 
 def static_fields(coding: Coding) -> dict[str, Any]:
@@ -50,6 +55,7 @@ def static_fields(coding: Coding) -> dict[str, Any]:
         "round_writes": coding.round_writes,
         "activations": coding.activations,
         "saturates": coding.saturates,
+        "gradients": coding.gradients,
     }
 
 
@@ -123,7 +129,9 @@ class QArrayTy(QuantizedTy):
             packed += len(shape)
         fields = self.symmetric, self.static["dtype"], self.additive, self.table, self.round_writes
         coding = Coding(self.format_name, tuple(shape), blocks, packed, *fields, self.activations)
-        return coding._replace(inputs=self.inputs, saturates=self.saturates)
+        return coding._replace(
+            inputs=self.inputs, saturates=self.saturates, gradients=self.gradients
+        )
 
     @functools.cached_property
     def _recipe(self) -> Recipe:
@@ -184,7 +192,7 @@ class QArrayTy(QuantizedTy):
                 f"{self.format_name} codes of shape {codes.shape} cannot have packed_axis={packed} and "
                 f"padded={padded}. `from_codes` packs codes for you."
             )
-        checked_activations(self.activations)
+        check_roundings(activations=self.activations, gradients=self.gradients)
         if not all(type(axis) is int and -codes.ndim <= axis < 0 for axis in self.inputs or ()):
             raise ValueError(f"The inputs {self.inputs} do not fit codes of shape {codes.shape}.")
         if self.additive and self.symmetric:
@@ -289,16 +297,17 @@ class QArrayTy(QuantizedTy):
             notes.append("round_writes")
         if self.saturates:
             notes.append("saturates")
-        if self.activations:
-            notes.append(f"activations={self.activations}")
+        notes += [f"{name}={self.static[name]}" for name in _ROUNDINGS if self.static[name]]
         suffix = "{" + ",".join(notes) + "}" if notes else ""
         return super().str_short(short_dtypes, mesh_axis_types) + suffix
 
 
-def checked_activations(activations: str | None) -> str | None:
-    if not isinstance(activations, str | None) or activations not in ACTIVATIONS:
-        raise ValueError(f'activations must be "int8" or None, not {activations!r}.')
-    return activations
+def check_roundings(**given: str | None) -> None:
+    """Raise unless products can round their `activations` or `gradients` to these formats."""
+    for name, format in given.items():
+        if format is not None and not (isinstance(format, str) and format in _ROUNDINGS[name]):
+            choices = ", ".join(f'"{choice}"' for choice in _ROUNDINGS[name])
+            raise ValueError(f"{name} must be {choices} or None, not {format!r}.")
 
 
 def _name(stored: QArrayTy | hijax.ShapedArray) -> str:
@@ -330,6 +339,7 @@ class QArray(hijax.HiArray):
         round_writes: Whether dense values that are written into it are quantized.
         activations: The format to which a product with it rounds a dense operand, if any.
         saturates: Whether it comes from an old file, and has codes that are clipped to the dtype.
+        gradients: The format to which the backward products round the cotangent, if any.
     """
 
     qvalue: jax.Array = hijax.component()
@@ -346,6 +356,7 @@ class QArray(hijax.HiArray):
     round_writes: bool = False
     activations: str | None = None
     saturates: bool = False
+    gradients: str | None = None
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from hijax.typing import AxisData, Spec, Tree, Value
 from hijax_qarray._array.qarray import (
     QArray,
     QuantizedTy,
-    checked_activations,
+    check_roundings,
     closed,
     opened,
     recipe_of,
@@ -80,6 +80,7 @@ def quantize(
     key: jax.Array | None = None,
     scale_dtype: DTypeLike | None = None,
     activations: str | None = None,
+    gradients: str | None = None,
     round_writes: bool = False,
 ) -> QArray:
     """Quantize a floating-point array. Derivatives pass straight through.
@@ -99,8 +100,12 @@ def quantize(
             with the least squared error, which may clip the largest values.
         key: A PRNG key, to round stochastically and without bias.
         scale_dtype: "float16" or "bfloat16", to store scales, zero points and offsets in 16 bits.
-        activations: "int8" lets a product with the result round its dense operand to int8, in
-            blocks of 32, which the CPU kernels multiply faster. Derivatives pass straight through.
+        activations: "int8", "fp8_e4m3" or "mxfp8". A product with the result rounds its dense
+            operand to this format, and can then multiply in 8 bits. Derivatives pass straight
+            through.
+        gradients: "int8", "fp8_e5m2", "fp8_e4m3" or "mxfp8". Both backward products round the
+            cotangent to this format, at random and without bias, and multiply in 8 bits. The
+            input that they need is saved in 8 bits too.
         round_writes: Quantize the dense values that are later written into the result or appended
             to it, as for a KV cache. Otherwise such a write is refused.
     """
@@ -120,7 +125,8 @@ def quantize(
     coding = Coding(
         format, x.shape, blocks, packed, symmetric, x.dtype, additive, None, bool(round_writes)
     )
-    coding = coding._replace(activations=checked_activations(activations))
+    check_roundings(activations=activations, gradients=gradients)
+    coding = coding._replace(activations=activations, gradients=gradients)
     storage = _scale_storage(coding, scale_dtype)
     recipe = Recipe(coding, storage, None if symmetric else storage)
     return _quantize(x, None, recipe, calibration, key)

@@ -1,6 +1,7 @@
 """Splitting an axis into groups and joining them again, keeping its sharding."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,17 @@ def flattened(x: jax.Array, kept: int) -> jax.Array:
     if any(sharding.spec.partitions[kept:]):
         x = jax.reshard(x, sharding.update(spec=jax.P(*sharding.spec.partitions[:kept])))
     return lax.collapse(x, kept)
+
+
+def on_automatic_axes(f: Callable[..., T], *args: Any, out: Any) -> T:
+    """`f(*args)`, with the shardings inside it left to the compiler. `out` has those of its result."""
+    shardings = [*jax.tree.leaves(out), *(jax.typeof(x).sharding for x in jax.tree.leaves(args))]
+    meshes = [jax.sharding.get_abstract_mesh(), *(sharding.mesh for sharding in shardings)]
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+        return f(*args)
+    specs = jax.tree.map(lambda sharding: sharding.spec, out)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)(*args)
 
 
 def at_most(size: int, limit: int) -> bool:

@@ -34,6 +34,7 @@ class Coding(NamedTuple):
     activations: str | None = None
     inputs: tuple[int, ...] | None = None
     saturates: bool = False
+    gradients: str | None = None
 
     @property
     def definition(self) -> formats.Format:

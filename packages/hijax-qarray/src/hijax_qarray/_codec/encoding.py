@@ -19,6 +19,8 @@ from hijax_qarray._codec.decoding import Coded, Coding, Part, any_in_group, per_
 from hijax_qarray._codec.recipes import Recipe, Storage
 
 CALIBRATIONS = ("absmax", "mse", "signed")
+# The calibration of `_operand`, which users do not choose.
+OPERAND = "operand"
 
 # The factors on a group's range that "mse" tries. They lie closest near 1, where 8 bits do best.
 _SHRINKS = tuple(1 - 0.55 * (n / 24) ** 1.5 for n in range(1, 25)) + (1.01, 1.02, 1.04, 1.07)
@@ -65,9 +67,31 @@ def noise_for(key: jax.Array | None, x: jax.Array, coding: Coding) -> jax.Array 
 def encode(x: jax.Array, noise: jax.Array | None, recipe: Recipe, calibration: str) -> Coded:
     """Quantize `x`: to the nearest codes, or to those that uniform `noise` draws."""
     x = x.astype(recipe.coding.wide)
+    if calibration == OPERAND:
+        return _operand(x, noise, recipe)
     finite = jnp.isfinite(x)
     codes, parts = fitted(jnp.where(finite, x, 0), noise, recipe, calibration)
     return spoiled(assembled(codes, parts, recipe.coding), ~finite)
+
+
+def _operand(x: jax.Array, noise: jax.Array | None, recipe: Recipe) -> Coded:
+    """A product's input or cotangent in a symmetric format of 8 bits, of which nothing is clipped.
+
+    This runs for each product of each step, so it finds range and faults in one reduction.
+    """
+    coding = recipe.coding
+    largest = per_group(jnp.max, jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)), coding)
+    scale, _ = fit(-largest, largest, recipe, Aim(exact=True))
+    assert not isinstance(scale, Coded)
+    scale = jnp.where(jnp.isinf(largest), _not_a_number(scale), scale)
+    codes = codes_for(
+        jnp.where(jnp.isfinite(x), x, 0), *numbers_of((scale, None), coding), coding, noise
+    )
+    return Coded(codes, scale, coding)
+
+
+def _not_a_number(scale: jax.Array) -> float:
+    return 255 if scale.dtype == jnp.uint8 else jnp.nan
 
 
 def fitted(
@@ -102,7 +126,7 @@ def spoiled(q: Coded, bad: jax.Array) -> Coded:
                 return spoiled(part, own)
             return Coded(jnp.where(own, nan, part.stored), part.affine, part.coding)
         own = groups if part.ndim == groups.ndim else groups[..., None]
-        return jnp.where(own, 255 if part.dtype == jnp.uint8 else jnp.nan, part)
+        return jnp.where(own, _not_a_number(part), part)
 
     if isinstance(q.affine, tuple):
         return Coded(q.stored, (spoil(q.affine[0]), q.affine[1]), q.coding)
@@ -182,7 +206,8 @@ def fit(
         return _store(scale, recipe.scale, None if nearest else scale > 0, onto[0])
 
     if coding.definition.scales == "e8m0":
-        exponents = _exponents(jnp.maximum(-low, high), grid, aim.exact)
+        # The specification clips a group's largest values by up to an eighth, which biases training.
+        exponents = _exponents(jnp.maximum(-low, high), grid, aim.exact or bool(coding.gradients))
         return _store(exponents, recipe.scale, None, onto[0]), None
     if recipe.shift is None:
         return store_scale(_symmetric_scale(low, high, coding, aim)), None
@@ -209,8 +234,11 @@ def fit(
 
 def _exponents(largest: jax.Array, grid: formats.Grid, exact: bool) -> jax.Array:
     """E8M0 scales, which put each largest magnitude in the grid's last binade."""
-    (fraction, exponent), (top_fraction, top) = jnp.frexp(largest), math.frexp(grid.high)
-    exponent += (exact & (fraction > top_fraction)).astype(exponent.dtype)
+    exponent, (top_fraction, top) = formats.exponent_of(largest) + 1, math.frexp(grid.high)
+    if exact:
+        info, whole = jnp.finfo(largest.dtype), jnp.dtype(f"int{8 * largest.dtype.itemsize}")
+        mantissa = lax.bitcast_convert_type(largest, whole) & (2**info.nmant - 1)
+        exponent += (mantissa > int((2 * top_fraction - 1) * 2**info.nmant)).astype(jnp.int32)
     # Code 0 is a subnormal number, which XLA reads as zero.
     return jnp.where(largest > 0, jnp.clip(exponent - top + 127, 1, 254), 0)
 

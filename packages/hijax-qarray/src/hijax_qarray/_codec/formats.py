@@ -91,7 +91,7 @@ class Floats(Grid):
         return 2.0 ** (math.frexp(self.high)[1] - 1 - self.mantissa_bits)
 
     def encode(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
-        exponent = jnp.frexp(jnp.maximum(jnp.abs(x), 2.0**self.least_exponent))[1] - 1
+        exponent = jnp.maximum(exponent_of(x), self.least_exponent)
         steps = _round(x * _power_of_two(self.mantissa_bits - exponent, x.dtype), noise)
         # A count of steps that reaches the next power of two carries into the exponent's field.
         size = jnp.abs(steps).astype(jnp.int32)
@@ -174,6 +174,13 @@ def _round(x: jax.Array, noise: jax.Array | None) -> jax.Array:
         return jnp.round(x)
     below = jnp.floor(x)
     return jnp.where(x - below > noise, below + 1, below)
+
+
+def exponent_of(x: jax.Array) -> jax.Array:
+    """`floor(log2(abs(x)))` for a normal number, from its bits. `frexp` is ten times the work."""
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(jnp.abs(x), jnp.dtype(f"int{info.bits}"))
+    return (bits >> info.nmant).astype(jnp.int32) + (info.minexp - 1)
 
 
 def _power_of_two(exponent: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -15,7 +15,7 @@ from hijax.typing import Value
 from hijax_qarray._array.qarray import (
     QArray,
     QArrayTy,
-    checked_activations,
+    check_roundings,
     closed,
     is_quantized,
     opened,
@@ -41,13 +41,13 @@ def with_activations(
         activations: As for `quantize`.
         select: Which leaves to change, as for `quantize_tree`. The default is all.
     """
-    checked_activations(activations)
+    check_roundings(activations=activations)
     found = []
 
     def changed(value: Value) -> Value:
         if is_quantized(value):
             found.append(value)
-            return relabel(value, activations=activations)
+            return relabel(value, activations=activations, gradients=jax.typeof(value).gradients)
         if not isinstance(ty := jax.typeof(value), hijax.DerivedType) or not _holds_quantized(ty):
             return value
         if isinstance(value, jax.core.Tracer):
@@ -68,15 +68,17 @@ def _holds_quantized(ty: object) -> bool:
     return isinstance(ty, QArrayTy) or any(map(_holds_quantized, parts))
 
 
-@hijax.primitive(like=lambda q, *, activations: q, name="with_activations", aliases=True)
-def relabel(q: QArray, *, activations: str | None) -> QArray:
+@hijax.primitive(like=lambda q, **_: q, name="with_activations", aliases=True)
+def relabel(q: QArray, *, activations: str | None, gradients: str | None = None) -> QArray:
     own = opened(q)
-    return closed(dataclasses.replace(own, coding=own.coding._replace(activations=activations)))
+    coding = own.coding._replace(activations=activations, gradients=gradients)
+    return closed(dataclasses.replace(own, coding=coding))
 
 
 def exact(q: QArray) -> QArray:
     """The same weight, for a product that must round nothing."""
-    return relabel(q, activations=None) if jax.typeof(q).activations else q
+    ty = jax.typeof(q)
+    return relabel(q, activations=None, gradients=None) if ty.activations or ty.gradients else q
 
 
 def axes_of(dot: Dot, side: int) -> tuple[int, ...]:

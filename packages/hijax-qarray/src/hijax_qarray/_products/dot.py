@@ -16,7 +16,7 @@ from hijax_qarray._array.qarray import QArray, QArrayTy, closed, coding_of, is_q
 from hijax_qarray._array.rescaling import with_plain_scales
 from hijax_qarray._codec.axes import at_most
 from hijax_qarray._codec.decoding import Coded, common_dtype
-from hijax_qarray._products import activations, blocked
+from hijax_qarray._products import activations, blocked, gradients, narrow
 from hijax_qarray._products.activations import exact
 from hijax_qarray._products.chips import ACCELERATORS, find_chip
 
@@ -30,6 +30,8 @@ def dot_q(left: Value, right: Value, *, dot: Dot) -> jax.Array:
     """
     operands = left, right
     result = dot.result_type(*map(jax.typeof, operands))
+    if any(is_quantized(x) and gradients.is_narrow(coding_of(x)) for x in operands):
+        return _narrow(operands, dot, result)
     if any(any(_spec(x)) for x in operands) or any(result.sharding.spec.partitions):
         left, right = (
             with_plain_scales(x) if is_quantized(x) and opened(x).is_flat else x for x in operands
@@ -47,6 +49,20 @@ def dot_q(left: Value, right: Value, *, dot: Dot) -> jax.Array:
     side = int(is_quantized(right))
     x = hijax.materialize(operands[1 - side])
     return blocked.with_floats(x, opened(operands[side]), dot, side, chips)
+
+
+def _narrow(operands: Sequence[Value], dot: Dot, result: Type) -> jax.Array:
+    is_trained = gradients.format_of(list(map(jax.typeof, operands)), dot.contracting)
+    left, right = gradients.as_multiplied(operands, dot.contracting)
+    is_pair = is_quantized(left) and is_quantized(right)
+    if (
+        is_trained
+        and is_pair
+        and narrow.are_direct(coding_of(left), coding_of(right), dot.contracting)
+    ):
+        return narrow.multiply(opened(left), opened(right), dot, result)
+    left, right = (exact(x) if is_quantized(x) else x for x in (left, right))
+    return dot_q(left, right, dot=dataclasses.replace(dot, dtype=result.dtype))
 
 
 def local(dot: Dot, result: Type) -> Dot:
@@ -104,14 +120,17 @@ def _per_shard(left: Value, right: Value, dot: Dot, result: Any) -> jax.Array:
 
 def term(side: int, tangent: jax.Array, result: jax.Array, *operands: Value, dot: Dot) -> jax.Array:
     """What the tangent of one operand adds to the result's. A tangent is never rounded."""
-    dot, own, other = (
-        dataclasses.replace(dot, dtype=result.dtype),
-        operands[side],
-        operands[1 - side],
-    )
+    dot = dataclasses.replace(dot, dtype=result.dtype)
+    if format := gradients.format_of(list(map(jax.typeof, operands)), dot.contracting):
+        saved, seed = gradients.saved_for(side, operands, dot.contracting, format)
+        tangent = gradients.varying_like(tangent, result)
+        return gradients.term(tangent, saved, seed, dot=dot, side=side, format=format)
+    own, other = operands[side], operands[1 - side]
+    if not is_quantized(other):
+        other = gradients.as_multiplied(operands, dot.contracting)[1 - side]
     if is_quantized(other):
         other = exact(other)
-    elif coding_of(own).activations:
+    elif coding_of(own).activations and not gradients.is_narrow(coding_of(own)):
         other = activations.straight_through(other, activations.axes_of(dot, side))
     left, right = (other, tangent) if side else (tangent, other)
     if is_quantized(other):
@@ -123,28 +142,13 @@ def term(side: int, tangent: jax.Array, result: jax.Array, *operands: Value, dot
 def transpose(cotangent: jax.Array, left: Any, right: Any, *, dot: Dot) -> None:
     own = int(isinstance(right, hijax.GradAccum))
     total, q = (right, left) if own else (left, right)
-    x_free, q_free = dot.free(own, total.aval.ndim), dot.free(1 - own, q.ndim)
-    batch = len(dot.batch[0])
-    first = batch + (0 if own else len(x_free))
-    # The product's axes are the batch axes, x's free axes, then the contracted ones in q's order.
-    contracted = [axis for _, axis in sorted(zip(dot.contracting[1 - own], dot.contracting[own]))]
-    axes = [*dot.batch[own], *x_free, *contracted]
-    sharding = total.aval.sharding
-    spec = jax.P(*(sharding.spec.partitions[axis] for axis in axes))
-    meshes = [m for m in (sharding.mesh, jax.typeof(cotangent).sharding.mesh) if m.explicit_axes]
-    backward = Dot(
-        (tuple(range(first, first + len(q_free))), q_free),
-        (tuple(range(batch)), dot.batch[1 - own]),
-        precision=dot.precision[0] if isinstance(dot.precision, tuple) else dot.precision,
-        out_sharding=jax.NamedSharding(meshes[0], spec) if meshes else None,
-        dtype=common_dtype(cotangent.dtype, q.dtype),
+    backward, order = gradients.transposed(
+        dot, own, jax.typeof(cotangent), total.aval, jax.typeof(q)
     )
     own_ct = dot_q(cotangent, exact(q), dot=backward)
     if not jnp.issubdtype(total.aval.dtype, jnp.complexfloating):
         own_ct = own_ct.real
-    total.accum(
-        lax.transpose(own_ct, [axes.index(n) for n in sorted(axes)]).astype(total.aval.dtype)
-    )
+    total.accum(lax.transpose(own_ct, order).astype(total.aval.dtype))
 
 
 def _dot_batch(

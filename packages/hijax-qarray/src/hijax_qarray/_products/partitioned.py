@@ -25,7 +25,7 @@ from hijax.typing import Type
 from hijax_qarray._array.qarray import QArrayTy, closed, opened
 from hijax_qarray._codec import pieces
 from hijax_qarray._codec.decoding import Coded, Part
-from hijax_qarray._products import activations, blocked
+from hijax_qarray._products import activations, blocked, gradients
 from hijax_qarray._products.accelerated import Axes
 from hijax_qarray._products.dot import dot_q, local, names
 from hijax_qarray._products.forms import Product
@@ -41,6 +41,8 @@ def find(types: Sequence[Type], dot: Dot, result: Type, platform: str) -> Callab
     is_automatic = meshes and all(mesh.are_all_axes_auto and mesh.size > 1 for mesh in meshes)
     quantized = [isinstance(ty, QArrayTy) for ty in types]
     if not is_automatic or all(quantized) or not result.size or not all(ty.size for ty in types):
+        return None
+    if gradients.is_narrow(types[quantized.index(True)]._coding):
         return None
     if not jax.config.jax_use_shardy_partitioner:  # type: ignore[attr-defined]
         return None

@@ -11,7 +11,16 @@ from hijax.typing import Type
 from hijax_qarray._array.qarray import QArrayTy
 from hijax_qarray._codec.axes import at_most, replaced
 from hijax_qarray._codec.decoding import Coding
-from hijax_qarray._products import convolution, dot, forms, ragged, taken
+from hijax_qarray._products import (
+    convolution,
+    dot,
+    forms,
+    gradients,
+    narrow,
+    narrow_ragged,
+    ragged,
+    taken,
+)
 from hijax_qarray._products.chips import Chip
 from hijax_qarray._products.forms import Form, Method, Product
 
@@ -29,7 +38,30 @@ def plain_form(primitive: Any, chip: Chip) -> Form | None:
     return None
 
 
-def _of_dot(types: Sequence[Type], op: Dot, result: Type, chip: Chip) -> Form:
+def _codings(types: Sequence[Type], op: Dot | RaggedDot) -> list[Coding | None]:
+    """How the operands are coded, once a weight that `is_narrow` has rounded its input."""
+    recipe = gradients.input_recipe(types, op.contracting)
+    return [ty._coding if isinstance(ty, QArrayTy) else recipe and recipe.coding for ty in types]
+
+
+def _of_narrow(types: Sequence[Type], op: Dot, chip: Chip) -> Form | None:
+    """None where the product is handed on to another, which has a form of its own."""
+    left, right = _codings(types, op)
+    if not (left and right and gradients.format_of(types, op.contracting)):
+        return None
+    if not narrow.are_direct(left, right, op.contracting):
+        return None
+    if left.format != narrow.MICROSCALED:
+        return Form(Method.NARROW, is_direct=True)
+    if chip.platform == "tpu":
+        return Form(Method.DECODED, why_dense="a TPU cannot multiply microscaled codes")
+    return Form(Method.SCALED, is_direct=True)
+
+
+def _of_dot(types: Sequence[Type], op: Dot, result: Type, chip: Chip) -> Form | None:
+    if any(isinstance(ty, QArrayTy) and gradients.is_narrow(ty._coding) for ty in types):
+        return _of_narrow(types, op, chip)
+
     def on_one_device(ty: Type, spec: list[Any]) -> Coding | jax.ShapeDtypeStruct:
         sizes = [math.prod(result.sharding.mesh.shape[n] for n in dot.names(e)) for e in spec]
         shape = tuple(n // parts for n, parts in zip(ty.shape, sizes))
@@ -52,7 +84,10 @@ def _of_dot(types: Sequence[Type], op: Dot, result: Type, chip: Chip) -> Form:
 
 
 def _of_ragged(x: Type, q: QArrayTy, op: RaggedDot, chip: Chip) -> Form:
-    rows, group = x.shape[op.ragged], op.group or 0
+    rows, group, coded = x.shape[op.ragged], op.group or 0, _codings((x, q), op)[0]
+    is_trained = gradients.format_of((x, q), op.contracting)
+    if is_trained and coded and narrow_ragged.are_direct(coded, q._coding, op):
+        return Form(Method.NARROW, is_direct=True)
     if not at_most(rows, ragged.FEW_ROWS):
         why = f"with {rows} rows, the stack is decoded for one ragged dot"
         return Form(Method.DECODED, why_dense=why if q.size > forms.SMALLEST else None)
@@ -63,6 +98,8 @@ def _of_ragged(x: Type, q: QArrayTy, op: RaggedDot, chip: Chip) -> Form:
         blocks=replaced(blocks, group),
         packed_axis=None if packed in (None, group) else packed - (packed > group),
     )
+    if gradients.is_narrow(expert):
+        return Form(Method.DECODED)  # The product for each expert says whether it is.
     product = Product(jax.ShapeDtypeStruct(tile, x.dtype), expert, ragged.of_one_expert(op), 1)
     form = forms.choose(product, chip)
     # The loop over experts copies the codes of each.

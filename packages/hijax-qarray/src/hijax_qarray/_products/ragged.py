@@ -11,11 +11,12 @@ from jax import lax
 
 import hijax
 from hijax.operations import Dot, RaggedDot
-from hijax_qarray._array.qarray import QArray, closed, opened
+from hijax.typing import Type, Value
+from hijax_qarray._array.qarray import QArray, closed, coding_of, is_quantized, opened
 from hijax_qarray._codec import pieces, rearranging
 from hijax_qarray._codec.axes import replaced
 from hijax_qarray._codec.decoding import Coded
-from hijax_qarray._products import activations
+from hijax_qarray._products import activations, gradients, narrow_ragged
 from hijax_qarray._products import dot as _dot
 from hijax_qarray._products.activations import exact
 
@@ -30,6 +31,11 @@ def ragged_dot(x: jax.Array, q: QArray, sizes: jax.Array, *, ragged: RaggedDot) 
 
     This is the primitive behind `jax.lax.ragged_dot` under `lift`, for a `hijax_kernel` to recognise.
     """
+    if gradients.format_of((jax.typeof(x), jax.typeof(q)), ragged.contracting):
+        rows = gradients.as_multiplied((x, q), ragged.contracting)[0]
+        if is_quantized(rows) and narrow_ragged.are_direct(coding_of(rows), coding_of(q), ragged):
+            result = ragged.result_type(*map(jax.typeof, (x, q, sizes)))
+            return narrow_ragged.multiply(opened(rows), opened(q), sizes, ragged, result)
     return _multiply(x, opened(q), sizes, ragged)
 
 
@@ -40,7 +46,9 @@ def _multiply(x: jax.Array, q: Coded, sizes: jax.Array, ragged: RaggedDot) -> ja
     @jax.custom_batching.custom_vmap
     def whole(x: jax.Array, q: Coded, sizes: jax.Array) -> jax.Array:
         result = jax.eval_shape(ragged, x, q.dense(), sizes)
-        if q.coding.activations:
+        if gradients.is_narrow(q.coding):
+            x = _as_multiplied(x, closed(q), ragged)
+        elif q.coding.activations:
             x = activations.rounded(x, activations.axes_of(Dot(ragged.contracting), 1))
         return ragged(x, q.dense(), sizes).astype(result.dtype)
 
@@ -118,18 +126,94 @@ def _masked(x: jax.Array, experts: jax.Array, sizes: jax.Array, ragged: RaggedDo
 
 
 def _as_multiplied(x: jax.Array, q: QArray, ragged: RaggedDot) -> jax.Array:
-    if not jax.typeof(q).activations:
-        return x
+    if gradients.is_narrow(coding_of(q)) or not jax.typeof(q).activations:
+        return hijax.materialize(gradients.as_multiplied((x, q), ragged.contracting)[0])
     return activations.straight_through(x, activations.axes_of(Dot(ragged.contracting), 1))
 
 
-ragged_dot.defjvps(
-    lambda x_dot, _, x, q, sizes, *, ragged: ragged_dot(x_dot, exact(q), sizes, ragged=ragged),
-    lambda q_dot, _, x, q, sizes, *, ragged: _masked(
-        _as_multiplied(x, q, ragged), q_dot, sizes, ragged
+def _in_floats(
+    tangent: jax.Array, saved: jax.Array, sizes: jax.Array, ragged: RaggedDot, side: int
+) -> jax.Array:
+    return _masked(*((saved, tangent) if side else (tangent, saved)), sizes, ragged)
+
+
+@hijax.primitive(
+    like=lambda tangent, saved, sizes, _, *, ragged, side, format: _in_floats(
+        tangent, saved, sizes, ragged, side
     ),
-    None,
+    name="ragged_dot_q_tangent",
 )
+def _narrow_term(
+    tangent: jax.Array,
+    saved: QArray,
+    sizes: jax.Array,
+    seed: jax.Array,
+    *,
+    ragged: RaggedDot,
+    side: int,
+    format: str,
+) -> jax.Array:
+    """As `gradients.term`."""
+    return _in_floats(tangent, saved.materialize(), sizes, ragged, side)
+
+
+def _backward_in_floats(
+    cotangent: jax.Array,
+    saved: jax.Array,
+    sizes: jax.Array,
+    seed: jax.Array,
+    *,
+    ragged: RaggedDot,
+    side: int,
+    format: str,
+    result: Type,
+) -> jax.Array:
+    term = lambda tangent: _in_floats(tangent, saved, sizes, ragged, side)
+    return jax.linear_transpose(term, result)(cotangent)[0]
+
+
+@hijax.primitive(like=_backward_in_floats, name="ragged_dot_q_backward")
+def _narrow_backward(
+    cotangent: jax.Array,
+    saved: QArray,
+    sizes: jax.Array,
+    seed: jax.Array,
+    *,
+    ragged: RaggedDot,
+    side: int,
+    format: str,
+    result: Type,
+) -> jax.Array:
+    operands = cotangent, opened(saved), sizes, seed
+    return narrow_ragged.backward(*operands, ragged, side, format, result)
+
+
+@_narrow_term.deftranspose
+def _narrow_transpose(cotangent: jax.Array, total: Any, *saved: Value, **params: Any) -> None:
+    total.accum(_narrow_backward(cotangent, *saved, **params, result=total.aval))
+
+
+def _term(
+    side: int,
+    tangent: jax.Array,
+    result: jax.Array,
+    x: jax.Array,
+    q: QArray,
+    sizes: jax.Array,
+    *,
+    ragged: RaggedDot,
+) -> jax.Array:
+    if format := gradients.format_of((jax.typeof(x), jax.typeof(q)), ragged.contracting):
+        saved, seed = gradients.saved_for(side, (x, q), ragged.contracting, format)
+        tangent = gradients.varying_like(tangent, result)
+        ragged = dataclasses.replace(ragged, dtype=result.dtype)
+        return _narrow_term(tangent, saved, sizes, seed, ragged=ragged, side=side, format=format)
+    if side:
+        return _masked(_as_multiplied(x, q, ragged), tangent, sizes, ragged)
+    return ragged_dot(tangent, exact(q), sizes, ragged=ragged)
+
+
+ragged_dot.defjvps(functools.partial(_term, 0), functools.partial(_term, 1), None)
 
 
 @ragged_dot.deftranspose
