@@ -9,6 +9,7 @@ from jax import lax
 import hijax
 from helpers import close, normal
 from hijax_qarray import QArray, quantize, quantize_model, quantize_tree
+from hijax_qarray._models import converting
 
 pytestmark = pytest.mark.promotes
 TOKENS = np.arange(12).reshape(2, 6) * 5 % 37
@@ -210,7 +211,8 @@ def test_what_is_too_small_to_gain_is_left():
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_groups_fit_the_shards_and_the_sharding_is_kept(kind):
+def test_groups_fit_the_shards_and_the_sharding_is_kept(kind, monkeypatch):
+    monkeypatch.setattr(converting, "LARGEST_WHOLE", 0)
     mesh = jax.make_mesh((2,), ("x",), (kind,))
     sharding = jax.NamedSharding(mesh, jax.P("x"))
     out = jax.P() if mesh.explicit_axes else None
@@ -282,3 +284,15 @@ def test_a_weight_knows_every_input_axis_for_as_long_as_it_has_them(tmp_path):
     )
     moved = q, q[0], q.transpose(3, 1, 2, 0)[..., 0], q[None], q.reshape(3, 64, 48)
     assert [jax.typeof(x).input_axes for x in moved] == [(1, 2), (0, 1), (1, 2), (2, 3), (1,)]
+
+
+@pytest.mark.parametrize("format", ["int4", "int8", "nvfp4"])
+def test_a_large_weight_goes_in_pieces_and_comes_out_the_same(format, monkeypatch):
+    f, w, x = USES["output"][0], np.asarray(normal(2, 32, 19)), normal(4, 64)
+    whole, sizes = quantize_model(f, w, x, format), []
+    monkeypatch.setattr(converting, "LARGEST_WHOLE", 0)
+    noting = lambda x, **options: sizes.append(x.size) or quantize(x, **options)
+    monkeypatch.setattr(converting, "quantize", noting)
+    pieces = quantize_model(f, w, x, format)
+    assert jax.typeof(pieces) == jax.typeof(whole) and sizes[-1] <= w.size / 2
+    np.testing.assert_array_equal(pieces.materialize(), whole.materialize())

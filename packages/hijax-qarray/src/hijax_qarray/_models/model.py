@@ -11,11 +11,11 @@ import jax
 
 import hijax
 from hijax.typing import Value
-from hijax_qarray._array.qarray import QArray, closed, opened
 from hijax_qarray._array.quantize import quantize
 from hijax_qarray._codec import formats
 from hijax_qarray._models import planning
 from hijax_qarray._models.batch import Batch, split
+from hijax_qarray._models.converting import converted, quantized, with_own_key
 from hijax_qarray._models.report import Choice, Choices
 from hijax_qarray._models.tracing import Found, Select, Traced
 
@@ -88,7 +88,7 @@ def quantize_model(
     values = {}
     for number, (key, plan) in enumerate(plans.items()):
         if plan.options is not None:
-            values[key] = _converted(plan, number)
+            values[key] = converted(plan.weight, with_own_key(plan.options, number))
     choices = _choices(model, plans, values)
     if not values and not any(jax.typeof(x).is_high for x in model.leaves.values()):
         raise ValueError(
@@ -151,7 +151,7 @@ def _find_dense_uses(
     """Leaving one weight can expose another that it is joined to, so this goes on until none is."""
     while True:
         changes = {
-            key: functools.partial(_quantized, plan.weight, plan.options)
+            key: functools.partial(quantized, plan.weight, plan.options)
             for key, plan in plans.items()
             if plan.options is not None
         }
@@ -162,33 +162,6 @@ def _find_dense_uses(
             plan.note = f"{place} {'will' if plan.options else 'would'} make it dense"
         if all(plans[key].options for key in dense):
             return
-
-
-@hijax.primitive(like=lambda q, *, inputs: q, name="name_inputs")
-def _with_inputs(q: QArray, *, inputs: tuple[int, ...]) -> QArray:
-    coded = opened(q)
-    return closed(dataclasses.replace(coded, coding=coded.coding._replace(inputs=inputs)))
-
-
-def _quantized(weight: Found, options: Mapping[str, Any], x: jax.Array) -> QArray:
-    """The result knows all its input axes, which adapters need, though its groups span only some."""
-    q = quantize(x, **options)
-    if len(weight.inputs) < 2 or weight.inputs == jax.typeof(q).input_axes:
-        return q
-    return _with_inputs(q, inputs=tuple(axis - x.ndim for axis in weight.inputs))
-
-
-def _converted(plan: _Plan, number: int) -> QArray:
-    leaf, options = plan.weight.leaf, dict(plan.options or {})
-    if options.get("key") is not None:
-        options["key"] = jax.random.fold_in(options["key"], number)
-    q = _quantized(plan.weight, options, leaf)
-    if isinstance(q, jax.core.Tracer):
-        return q
-    if isinstance(sharding := getattr(leaf, "sharding", None), jax.NamedSharding):
-        q = hijax.device_put(q, sharding)
-    # Work that queued up would hold several dense weights on the device at once.
-    return jax.block_until_ready(q)
 
 
 def _choices(
