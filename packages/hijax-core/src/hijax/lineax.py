@@ -44,6 +44,9 @@ def operator(a: jax.Array, tags: object | Iterable[object] = ()) -> lx.AbstractL
     Iterative solvers, such as `lineax.CG`, never build the dense matrix. Direct ones do. For a
     derivative with respect to `a`, make the operator inside the function that is differentiated.
 
+    Lineax's own operators also use the type's rules under `lift`. Outside `lift`, a
+    `FunctionLinearOperator` may close over a hi matrix only if the matrix is not traced.
+
     Args:
         a: A hi value that stands for a matrix, or an array.
         tags: What Lineax may assume, such as `lineax.positive_semidefinite_tag`. It checks none.

@@ -1,4 +1,10 @@
-"""Training Flax NNX models that hold hi values. Only this module imports Flax and Optax."""
+"""Training Flax NNX models that hold hi values. Only this module imports Flax and Optax.
+
+A variable that several layers share stays shared through `quantize_model`, adapters, steps,
+`hijax.materialize`, `hijax.to_arrays`, `hijax.device_put`, `hijax.device_get` and checkpoints.
+`nnx.grad` gives it the sum of the gradients of its uses. `jax.grad` gives one for each use, and
+`hijax.apply_tangent` and `hijax.Optimizer` add those up.
+"""
 
 from typing import Any
 

@@ -1,4 +1,13 @@
-"""Orbax checkpoints that know their hi types. Only this module imports Orbax."""
+"""Orbax checkpoints that know their hi types. Only this module imports Orbax.
+
+A template must have the saved hi types, and any other type is a `ValueError` that names both. Its
+leaves may be values or types. Without a template, the result is made of dicts and lists. `Save` and
+`Restore` may be items of an `ocp.args.Composite`.
+
+A checkpoint that Orbax's own checkpointer made of `hijax.to_arrays(tree)` holds no types, so
+nothing can tell nf4 codes from int4 codes in it. It is restored too, with a warning that the
+template's types are taken on trust.
+"""
 
 import copy
 import dataclasses

@@ -73,6 +73,8 @@ class Arranged(hijax.HiArray):
 
     `into_model` makes one of a value that cannot be transposed or reshaped itself. Under `hijax.lift`,
     a product reshapes its other operand and its result instead.
+
+    It cannot be sharded.
     """
 
     base: jax.Array = hijax.component()

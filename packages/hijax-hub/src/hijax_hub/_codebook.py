@@ -61,6 +61,8 @@ class CodebookTy(hijax.DerivedType):
 class Codebook(hijax.HiArray):
     """A weight in GGUF's IQ2_XXS, at 2.2 bits an entry.
 
+    A product first expands it to 3-bit codes.
+
     Attributes:
         words: For each eight entries of a row, the number of their magnitudes in the code book.
         signs: For the same eight, a bit for each one that is negative, the first lowest.

@@ -38,6 +38,9 @@ class Permuted(hijax.HiArray):
 
     GPTQ may put any columns in one group. They load as a `QArray` with each group's columns side
     by side, inside one of these. Under `hijax.lift`, a product reorders its other operand instead.
+
+    It can be sharded by rows only, and no writer takes one. A stack of them multiplies with no
+    dense weight under `scan` or `vmap`, but not in one `einsum`.
     """
 
     base: Any = hijax.component("... m k")

@@ -40,6 +40,10 @@ def save_compressed_tensors(
 
     Nothing is rounded. A failure leaves any earlier folder as it was.
 
+    Its readers compute in the dtype of the scales, so those are widened to float32 unless they have
+    the weight's dtype. Transformers cannot load a quantized embedding, so writing one gives a
+    warning.
+
     Args:
         path: The folder. It gets a model.safetensors and a config.json, and keeps its other files.
         tree: The tensors, under the model's names. Each `QArray` is a `NAME.weight` of `[out, in]`.

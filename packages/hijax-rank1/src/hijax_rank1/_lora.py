@@ -71,7 +71,17 @@ class LoRATy(hijax.DerivedType):
 
 @hijax.hitype("... m n", tangent="self", type=LoRATy)
 class LoRA(hijax.HiArray):
-    """The matrix `base + scale * left @ right`. `lora` makes one."""
+    """The matrix `base + scale * left @ right`. `lora` makes one.
+
+    Under `jit`, training its factors builds no dense weight and no dense gradient. That holds
+    through products, convolutions, `ragged_dot`, lookups, slices, splits, transpositions, scalings,
+    and reshapes that keep inputs apart from outputs, wherever the base has a rule for the
+    operation.
+
+    The gradient with respect to a `LoRA` is a `LoRA` that holds the derivatives for `base`, `left`
+    and `right` in those fields. It is not a matrix, so `w - 0.1 * g` is an error. Step with
+    `hijax.apply_tangent`.
+    """
 
     base: jax.Array = hijax.component("... m n")
     left: jax.Array = hijax.component("... m r")

@@ -138,7 +138,10 @@ def approximate(x: Factored | ArrayLike, rank: int) -> LowRank:
 
 
 def recompress(a: Factored, rank: int) -> LowRank:
-    """The best approximation of a factored matrix at a rank no higher than its own."""
+    """The best approximation of a factored matrix at a rank no higher than its own.
+
+    It can be differentiated twice.
+    """
     a = require_factored("recompress", a)
     limit = min(*a.shape[-2:], a.rank)
     return truncate_p(a, rank=_checked_rank(rank, limit, a))

@@ -29,6 +29,8 @@ def sparse(
 ) -> SparseMatrix:
     """The nonzero entries of a dense array, or the stored entries of a sparse one.
 
+    A zero that a sparse format stores is kept, and can be trained.
+
     Args:
         matrix: An array, a SciPy array or matrix in any format, a `BCOO`, a `BCSR`, or a
             `SparseMatrix`, which is sorted and loses the room that it does not need. Axes before

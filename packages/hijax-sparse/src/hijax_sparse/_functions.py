@@ -119,6 +119,11 @@ def kron(a: Matrix, b: Matrix) -> SparseMatrix:
 def matmul(a: Matrix, b: Matrix, *, capacity: int | None = None) -> SparseMatrix:
     """`a @ b`, for two sparse matrices, with a capacity of your choice.
 
+    Under `lift` or `jit` the patterns are unknown. The default capacity is then enough for any
+    patterns, if 65,536 entries are. Otherwise it is twice what the product would need if the
+    entries were spread evenly over the rows, and at least 65,536. That is too little if a few rows
+    hold many of the entries, as in a graph with hubs, and the error says so.
+
     Args:
         a: A matrix or a stack.
         b: Likewise. The batch axes of the two broadcast.
@@ -135,5 +140,12 @@ def matmul(a: Matrix, b: Matrix, *, capacity: int | None = None) -> SparseMatrix
 
 
 def spsolve(a: Matrix, b: ArrayLike) -> Array:
-    """The solution of `a @ x = b`, as from `jnp.linalg.solve`. A singular matrix is an error."""
+    """The solution of `a @ x = b`, as from `jnp.linalg.solve`. A singular matrix is an error.
+
+    SciPy's SuperLU factorizes the matrix on the host, in 64 bits. There are derivatives of every
+    order, and each factorizes again. A matrix that is singular to the precision of float64 raises
+    `numpy.linalg.LinAlgError`, or in compiled code JAX's own error with the same message. A float32
+    matrix whose condition number exceeds about 10 million gets a warning, because rounding could
+    have hidden that it is singular.
+    """
     return hijax.lift(jnp.linalg.solve)(_as_sparse(a), jnp.asarray(hijax.materialize(b)))

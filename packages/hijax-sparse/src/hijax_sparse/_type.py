@@ -89,6 +89,11 @@ class SparseMatrix(hijax.HiArray):
 
     `sparse` and `from_coo` make one. No place occurs twice, and the entries may be in any order.
     Room that is not used is padding, which has the row `m` and the column `n`.
+
+    Values may be floats, complex numbers, integers or booleans. If a function does not use the
+    matrix, the gradient is zero and stores nothing. A tangent for `jax.jvp`, or a cotangent for
+    `jax.vjp`, must lie within the pattern and have the same capacity: make it with `with_values`.
+    One that lies outside is an error, or under `jit` gives NaN.
     """
 
     values: Array = hijax.component("... k")

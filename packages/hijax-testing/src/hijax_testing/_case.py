@@ -12,6 +12,17 @@ class Case:
     The operation is checked under every transformation, and so is the type of each hi value among
     its inputs and results.
 
+    The least precise float dtype among the reference's arguments and results selects the default
+    `rtol`: 200 times its `eps`, or 4 times for 16 bits or fewer. A hi value counts as the array
+    that it stands for, so a float16 component of a float32 value does not loosen it.
+
+    A GPU or a TPU rounds the operands of a float32 product by default, so there a check whose
+    program has such a product allows at least 1% or 5%. Any other keeps the CPU's tolerance. So
+    does an overload whose terms cancel, which is compared again at the highest precision.
+
+    With an `oracle` or an `invariant`, the plain result is held to it, each transformation is held
+    to the plain result, and derivatives are held to finite differences of the operation in float64.
+
     Attributes:
         name: Names the case in test ids.
         operation: The function under test.

@@ -15,6 +15,13 @@ def parametrize_with_checks(
 ) -> pytest.MarkDecorator:
     """Parametrize `def test(case, check): check(case)` with every case and check.
 
+    Tests have ids such as `tuple-make_tup-vmap`. It asks JAX for 8 CPU devices, unless the backend
+    has already started. Meshes shrink to the devices present, and a check that needs more is
+    skipped and says so. No cases, an unknown check, or a primitive with no case fails the run.
+
+    A plugin's cases need a value of each type that the plugin lists. Rules of a type that another
+    installed plugin lists are left to that plugin's own cases.
+
     Args:
         *sources: Cases, and the names of installed plugins, whose `hijax_cases` are used. A plugin
             also gets one test that each primitive it lists has a case. A check of rules

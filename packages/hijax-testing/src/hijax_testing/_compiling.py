@@ -88,6 +88,9 @@ def compile_for_gpu(f: Callable[..., Tree], *args: Tree, chip: str = "H100") -> 
     """Compile `f(*args)` for an "A100", "H100" or "B200". It needs JAX's CUDA plugin, but no GPU.
 
     Only the types of the arguments matter, so they may come from `jax.eval_shape`.
+
+    Set `JAX_PLATFORMS=cpu`. Mosaic keeps to the first chip that a process compiles for, so use a
+    process for each. A real device also tunes its dots, and may choose otherwise.
     """
     with described_gpu(chip):
         there = jax.sharding.make_single_device_sharding(_device(chip))

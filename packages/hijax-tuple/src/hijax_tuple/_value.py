@@ -255,6 +255,10 @@ class HiTup:
     """A tuple of JAX values that is itself one JAX value. In traced code, use `make_tup`.
 
     It has `len`, indexing, slicing and unpacking, and so do its tracers.
+
+    `jax.vmap` counts a negative axis from the end of the axes that the elements share, and
+    `hijax.vmap` from the end of each element. `hijax.materialize` and `hijax.lift` leave a tuple as
+    it is, with its elements.
     """
 
     elts: tuple[Any, ...]

@@ -53,6 +53,11 @@ def hitype(
     two meet in a select, a join, a branch or a loop's carry. `like` is a value of the class, of which
     only the type is meaningful. It is written like a rule, and may return `NotImplemented`.
 
+    With `tangent="self"`, any integers that you put in a tangent are replaced by the value's own.
+    The gradient of a value that the function never uses is zero throughout, integers included. Two
+    operands of a rule hold the same object in an integer field if both got it from one value, so a
+    test such as `a.rows is b.rows` works while the rule is traced.
+
     Args:
         axes: Names for the value's axes, such as "... m n". The "..." stands for batch axes, which
             `vmap` and `scan` need. A name in no component takes its size from a static field.

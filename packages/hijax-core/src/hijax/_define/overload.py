@@ -31,6 +31,19 @@ def overload(
     are instances of their classes, inside a transformation and outside it. It may read their fields
     and call the constructor. A later rule is asked before an earlier one.
 
+    A function as the target may be a single operation, a `jax.jit` function as those of
+    `jnp.linalg` are, or a named function of one array, such as `jax.nn.softmax`. It is recognised
+    as a method and inside other `jit` functions too. A call under a `vmap` or `grad` that is inside
+    `lift` has already been transformed, and may not be recognised. For a type with `implicit=False`
+    that is an error, since the steps of `jnp.mean`, say, would not make a masked mean. If hijax can
+    tell that a rule will never run, registering it gives a warning.
+
+    A function such as `jax.nn.relu` has a custom derivative that was written for arrays. Unless the
+    type has a rule for the whole function, `lift` runs its body by the type's rules and keeps that
+    derivative. The result keeps its type if the type's tangent is an array, or if it has one field
+    of floats with the value's own shape. For any other type the result is dense or, with
+    `implicit=False`, keeps its type and cannot be differentiated.
+
     Args:
         cls: A `@hitype` class, or a `HiType` subclass.
         target: A record class of `hijax.operations`, for a rule that takes the record and then the

@@ -51,6 +51,22 @@ def primitive(
     which every rule receives too. In the body, hi arguments are instances of their value classes,
     and the body may construct one.
 
+    Rules are derived as follows. Where that is not possible, the transformation raises an error.
+
+    - Reverse mode and `linearize` come from the forward rule. Each primitive that the rule applies
+      to a tangent needs `linear=` or `deftranspose`.
+    - Forward mode comes from transposing the backward rule, which must be linear in the cotangent.
+    - With neither rule, forward mode comes from `like`, or else from the body. The body must not
+      read components that neither the tangent nor `apply_tangent` accounts for, build a value whose
+      tangent is of another type, or round its input into integer components.
+    - Transposition comes from the body, which must be linear in the arguments that `linear` names.
+      A `while_loop` on them must be inside a primitive that has `deftranspose`, and then they and
+      the results must be arrays.
+    - Batching maps the body and each rule. That hides the primitive from kernels, so a product that
+      has a kernel should use `defbatch`.
+
+    Error messages call the body `expand`, after the `HiPrim` method that it becomes.
+
     Args:
         body: The implementation.
         like: A function of arrays, with the same arguments, whose derivative this one shares. It

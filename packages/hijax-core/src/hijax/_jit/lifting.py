@@ -18,6 +18,11 @@ def lifting() -> Iterator[None]:
     such call runs as `hijax.jit(hijax.lift(...))` would, with its own donation, shardings and static
     arguments, and is compiled once. The Python between the calls runs as usual. It holds for the
     current thread only.
+
+    The library's function is traced on hi values, as under `hijax.jit`. So it may use operators and
+    `jax.numpy`, but cannot pass a hi value straight to `jax.lax`. A `grad` or `vmap` outside the
+    library's `jit` can still need the dense array. JAX refuses `jax.set_mesh` inside this context,
+    so enter that first.
     """
     with interception.intercepting(_compile):
         yield

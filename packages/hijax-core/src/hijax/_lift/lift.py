@@ -29,6 +29,21 @@ def lift(f: Callable[P, T], *, strict: bool = False) -> Callable[P, T]:
     `f` may itself be a pytree that holds hi values, such as an Equinox or Flax NNX model. Leaves
     that are not arrays are passed as they are.
 
+    Some details:
+
+    - Looking up rows or columns by an index array gives a plain array, since they usually go on to
+      be used as activations. `strict` allows that however many are looked up, even for
+      `w[permutation]`. Looking up whole matrices of a stack, such as experts, keeps them in their
+      type.
+    - If a type has no rule for a transposition, a cast to a wider dtype, or a scaling of rows or
+      columns, the operation is put off and folded into the next product. A scaling in float16 is
+      not.
+    - An index that is out of bounds is clamped, and the clamped row gets the gradient. For a plain
+      array, JAX drops that gradient.
+    - `dots_saveable` and the other checkpoint policies for products also save a type's products.
+    - For a Flax NNX model, it keeps the changes that `nnx.jit` keeps: statistics, random streams,
+      caches, `eval()`, and attributes that are added or removed.
+
     Args:
         f: The function or model.
         strict: Raise `MaterializationError` where a dense array would be built. It changes no result.

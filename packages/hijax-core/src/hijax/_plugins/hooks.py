@@ -57,6 +57,9 @@ def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[.
 
     `operation` is a record from `hijax.operations`. The function returns an array, or a hi value
     that stands for one.
+
+    This is for a plugin that decides from types alone, or that adds rules to other packages' types.
+    Hooks are asked before any `@overload` rule, and are not asked about whole functions.
     """
 
 
@@ -64,8 +67,9 @@ def hijax_overload(operation: Any, operand_types: tuple[Any, ...]) -> Callable[.
 def hijax_reader(path: str) -> Any:
     """Return a `hijax.Contents` if this file or folder has a format that the plugin reads, or None.
 
-    It is asked about every path but a safetensors file, and the first answer wins. Read only
-    headers here. Raise `ValueError` for a fault of the file; core adds the path to its message.
+    It is asked about a safetensors file only if another tool wrote it and a model's config lies
+    beside it, and about every other path. The first answer wins. Read only headers here. Raise
+    `ValueError` for a fault of the file; core adds the path to its message.
     """
 
 

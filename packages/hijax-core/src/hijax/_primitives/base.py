@@ -19,6 +19,11 @@ class HiPrim:
     A subclass sets three attributes and then calls `super().__init__()`. It must define `expand`;
     each other method is needed only by the transformation that it names.
 
+    Tangents and parts of a cotangent may be a symbolic `Zero`. Arguments, and the results of
+    `expand` and of each rule, are checked against the declared shapes, dtypes and shardings.
+    `batch` is called even if no argument is batched, and `move_batch_axis`, `bdims_at_front`,
+    `unmap_avals` and `vmap_rule` help to write it.
+
     Attributes:
         in_avals: A tuple with the type, or pytree of types, of each argument.
         out_aval: The type, or pytree of types, of the result.

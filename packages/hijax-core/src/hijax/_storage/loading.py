@@ -25,6 +25,18 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     folder or index. Hi types come from the installed plugins. Nothing that the file names is
     imported or run.
 
+    Each leaf of `like` says where the loaded leaf goes. A JAX array, a hi value or a
+    `jax.ShapeDtypeStruct` sends it to the same sharding. A type from `jax.typeof` sends it to its
+    partition spec on the mesh of the enclosing `jax.set_mesh`. A NumPy array keeps a plain array on
+    the host. Paths, shapes and shardings are checked before any data is read.
+
+    A Flax NNX variable that several layers share loads shared if `like` shares it. If the file and
+    `like` disagree about that, every saved value is loaded, untied, with a warning.
+
+    Tensors are read one at a time, into buffers that JAX on a CPU adopts without a copy. There,
+    loading a file from `save` raises the process's peak memory by at most 1.15 times the file's
+    size.
+
     Args:
         path: The file or folder.
         like: A tree with the saved tree's paths and shapes, which gives the result its classes, its

@@ -26,6 +26,23 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
     of a model that are code, such as its activation functions, are left for `load`'s `like`. A
     Flax NNX variable that several layers share is stored once.
 
+    The data first goes into a folder named `.hijax-partial-*` beside the file, and is synced to
+    disk. A kill leaves that folder behind, and you can delete it. A GGUF file is never replaced,
+    because its tokenizer and config would be lost.
+
+    These come back from `load` as they were:
+
+    - A hi value whose type a plugin names.
+    - A JAX or NumPy array or scalar of one of JAX's dtypes, typed PRNG keys included. While
+      `jax_enable_x64` is off, a 64-bit array loads as a NumPy array.
+    - None, a bool, int, float, complex, str or bytes. In a plain container, an enum member that is
+      also a number or a string comes back as that number or string.
+    - A dict, list or tuple, in order. A key may be anything in the item above, or a tuple of those.
+
+    Arrays on a CPU are written in place, so the process's peak memory grows by at most 0.15 times
+    the file's size. Arrays that are sharded or on an accelerator are first copied to the host, all
+    at once.
+
     Raises:
         TypeError: `path` is not a path, or a leaf or key cannot be stored. Nothing has been written.
         ValueError: The tree is too deep, or its description too large, or `path` is a GGUF file.

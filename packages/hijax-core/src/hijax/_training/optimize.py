@@ -55,6 +55,20 @@ class Optimizer:
     with a dense gradient, such as a quantized one, as a float32 master copy, in which small updates
     add up. Weights that are restored or edited between steps replace their part of the master.
 
+    Optax sees a plain array as it is, and never sees integers. The state is a pytree of arrays,
+    which `hijax.save` and Orbax can store.
+
+    A type of your own needs only what `hijax.apply_tangent` asks for. If the type rounds, two
+    additions help:
+
+    - The keyword `key` on its `apply_tangent` method. The method then gets a PRNG key to round at
+      random, and any further keywords of `hijax.apply_tangent`. A type that wraps another takes
+      `**rounding` and passes that on.
+    - A method `reconciled(self, master)`, which returns two arrays. The first is `master`, with the
+      value's own entries wherever the value is not a rounding of it. The second is the first minus
+      the value. Without the method, the optimizer rounds the master again and replaces the entries
+      that come out differently.
+
     Args:
         inner: An Optax optimizer, or anything else with its `init` and `update`.
         key: A PRNG key. Values that can round at random then do, and have no master.

@@ -49,7 +49,11 @@ def jacrev(
 def hessian(
     fun: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
 ) -> Callable[..., Tree]:
-    """`jax.hessian`: `hijax.jacfwd` of `hijax.jacrev`."""
+    """`jax.hessian`: `hijax.jacfwd` of `hijax.jacrev`.
+
+    It is the Jacobian of a gradient. So if the gradient is a hi value, the result is a tuple, as
+    `jacfwd` describes.
+    """
     return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
 
 

@@ -50,7 +50,11 @@ def shard_map(
     axis_names: Set[Any] = frozenset(),
     check_vma: bool = True,
 ) -> Callable[..., Any]:
-    """`jax.shard_map`, where the spec of a hi value is an `HiPspec` or a `jax.P` over its axes."""
+    """`jax.shard_map`, where the spec of a hi value is an `HiPspec` or a `jax.P` over its axes.
+
+    A result's spec may need a component to be the same on every shard, as a shared scale must be.
+    If that cannot be shown, it is an error even with `check_vma=False`.
+    """
     options: dict[str, Any] = {"out_specs": out_specs, "in_specs": in_specs, "mesh": mesh}
     if f is None:
         return functools.partial(shard_map, **options, axis_names=axis_names, check_vma=check_vma)

@@ -26,6 +26,16 @@ class HiType(lowering.OwnType):
     A subclass must be hashable and comparable, as a frozen dataclass is, and define `lo_ty`,
     `lower_val` and `raise_val`. Each other method is needed only by the feature that it names.
 
+    Only integer axes survive JAX's own control flow under `vmap`. If batch rules return a
+    `MappingSpec` of your own, use hijax's control flow.
+
+    Build a type from its components' own array types. It then keeps their sharding, and their
+    varying axes: inside a `shard_map`, the mesh axes along which a value may differ from device to
+    device. A type that holds only a shape and a sharding loses the varying axes. With
+    `check_vma=True`, an array computed from its value then counts as varying along every axis. A
+    derivative through the value would be wrong and is refused, unless the value is an argument of
+    `hijax.shard_map` and the derivative is taken outside.
+
     Attributes:
         is_implicit: Whether `lift` may use the materialized array where the type has no rule.
     """

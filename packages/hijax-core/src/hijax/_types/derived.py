@@ -73,6 +73,17 @@ def _structure(cls: type, names: Any, static: Any, nested: Any, kinds: Any) -> S
 class DerivedType(HiType):
     """The type of a `@hitype` class. Subclass it, and pass `type=`, to override any part.
 
+    Besides `describe`, these are the usual methods to override. If static fields name axes,
+    `rearranged` updates them when axes move. `check_piece` refuses a sharding that would cut
+    through something. `written` converts what is written into a ref. JAX consults it only under an
+    index, so write `ref[:] = update` and not `ref[...] = update`.
+
+    A type that leaves zeros unstored can add the method `from_diagonal(self, entries, shape)`. It
+    returns the matrix whose diagonal starts with `entries` and which is zero elsewhere. Rules for
+    joins, writes and whole functions are then offered `jnp.eye`, `jnp.diag` and `jnp.zeros` in that
+    form before the dense one. `lift` also stops relying on the type to spread a NaN over a whole
+    matrix, as `jnp.take` must for an index out of range.
+
     Attributes:
         components: The types of the component fields, in order.
         static: The values of the other fields, by name. They are attributes of the type too.

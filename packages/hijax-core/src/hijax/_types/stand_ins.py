@@ -46,6 +46,10 @@ def unlift(x: Value, cls: type | None = None) -> Value:
     `hijax.unpack`, `hijax.to_arrays` and primitives do this themselves. Call it in a function that
     asks for its argument's type or methods.
 
+    The argument of a loop's body, or of an inner `jit`, is a new array, and `lift` cannot tell what
+    it stands for. There, close over the value, or give hijax's own loop the hi value, as in
+    `hijax.scan(body, init, hijax.unlift(layers))`. A ref also takes `hijax.unlift(x)`, and not `x`.
+
     Args:
         x: Any value.
         cls: A value class or type class. With it, only a value of that class is given back.

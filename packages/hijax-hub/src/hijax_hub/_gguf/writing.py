@@ -31,8 +31,25 @@ def save_gguf(
 ) -> None:
     """Write a flat dict of arrays and `QArray` values as one GGUF file, for llama.cpp.
 
-    Nothing is rounded: each `QArray` goes into the smallest GGML type that holds its codes and
-    scales. The file is replaced in one step.
+    Each `QArray` goes into the smallest GGML type that holds its codes and scales exactly: Q4_0 for
+    int3, Q8_0 for int6, Q5_0 for int4 with zero points, and TQ2_0 for what was read as TQ1_0. Only a
+    scale under 0.00006, whose group is all but zero, is rounded to float16. The file is replaced in
+    one step.
+
+    nvfp4 is written only without a factor for the whole tensor. An IQ1, IQ2 or IQ3 weight that has
+    been trained may have left its code book, and is then refused. From `source`, these are carried
+    over:
+
+    - Linear, YaRN and Llama 3's rope scaling. Other kinds are refused.
+    - The stop tokens that config.json, generation_config.json and tokenizer_config.json name. GGUF
+      holds three, beside those that llama.cpp knows by name.
+    - Versions 1.0 and 2.0 of tokenizer.json, the tokens added before and after a text, an NFC
+      normalizer, and the chat templates. llama.cpp records NFC but does not apply it, so it cuts
+      text that is not in that form differently. Where SentencePiece adds a space before a text,
+      llama.cpp also adds one after each special token.
+
+    llama.cpp ignores a sliding window for these models, so one that is shorter than the context is
+    refused. `metadata={"llama.context_length": window}` ends the context there.
 
     Args:
         path: The file.

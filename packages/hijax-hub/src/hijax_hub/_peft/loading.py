@@ -40,6 +40,19 @@ def load_adapters(path: PathLike, tree: Mapping[str, Any]) -> dict[str, Any]:
     that layer's own scale. Tensors that the adapter holds whole, such as its `modules_to_save` and
     biases, replace the model's, and `save_adapters` writes them again.
 
+    - `use_rslora`, `rank_pattern`, `alpha_pattern` and `lora_bias` give each layer its own scale
+      and bias.
+    - With `use_dora`, a weight is a `LoRA` on a `Scaled` base, which stays quantized. The gains are
+      computed once, so further training is that of a plain LoRA.
+    - A whole tensor that fits none of the model's is refused, unless it is a new head. A change to
+      only one of a tied embedding and head gives a separate `lm_head.weight`.
+    - The names that Transformers uses in memory, such as `model.language_model.`, are matched to
+      the checkpoint's, such as `language_model.model.`.
+    - Whether a layer is `[in, out]`, as in GPT-2, is found from the shapes, since PEFT saves
+      `fan_in_fan_out` only for the last layer.
+    - An adapter whose start changed the base model, such as PiSSA, is refused, and so are other
+      variants of LoRA. Merge those with PEFT.
+
     Args:
         path: The folder with adapter_config.json and adapter_model.safetensors.
         tree: A flat dict under the names that Transformers uses, as `hijax.load` gives for a folder

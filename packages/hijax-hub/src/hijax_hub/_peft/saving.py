@@ -53,6 +53,9 @@ def save_adapters(
     biases and other whole tensors. A failure leaves any earlier adapter as it was, and other files in
     the folder stay.
 
+    An adapter on an embedding that is also the head is written for both, because PEFT treats them
+    as two layers.
+
     Args:
         path: The folder.
         tree: A flat dict with `LoRA` values, from `load_adapters` or `hijax_rank1.attach_adapters`.

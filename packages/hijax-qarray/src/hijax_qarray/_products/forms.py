@@ -51,6 +51,27 @@ class Method(enum.Enum):
 class Form:
     """How a product is computed on an accelerator when no kernel takes it.
 
+    A row is one vector that meets the weight, such as one token. A product takes the first of these
+    that fits. Only the last writes the dense weight to memory.
+
+    - `lax.scaled_dot`: on CUDA, mxfp4 or mxfp8 times another such array, or times bfloat16 if the
+      weight is `[out, in]`.
+    - A dot of 8-bit numbers: two quantized operands, or rounded activations, in integers of 4 or 8
+      bits or in fp8. With scales in groups it writes a partial result for each group. It is chosen
+      only while those are smaller than the dense weight, or than a quarter of it for
+      `activations="int8"`.
+    - The codes are cast inside the dot: integers of 4 or 8 bits, or fp8, with a scale for each
+      output or for each input.
+    - One loop decodes, multiplies and sums: any format with one row. On a GPU, up to 8 rows if the
+      weight is `[out, in]` and does not have 5 or 7 bits.
+    - A dot for each group: integers of 4 or 8 bits, or fp8, while the partial results are under a
+      quarter of the dense weight.
+    - The weight is decoded and then multiplied: everything else, convolutions included.
+
+    An A100 has no fp8 arithmetic, so there fp8 counts as any other format. On an H100, an 8-bit
+    float dot copies the codes of an `[in, out]` weight to transpose them. So does `scaled_dot` on
+    any chip.
+
     Attributes:
         method: The kind of computation.
         group: If the sum is cut into groups that each give a partial result, their size.
