@@ -1,16 +1,16 @@
-"""Write support.md, the table of types by checks, from pytest's JUnit report of a conformance run."""
+"""Write support.md, the table of each plugin's results, from pytest's JUnit report of a conformance run."""
 
 import collections
-import inspect
 import pathlib
 import re
 import sys
+from collections.abc import Mapping
 from xml.etree import ElementTree
 
 import hijax
-from hijax_testing._checks import CHECKS
+from hijax_testing import check_names
 
-COLUMNS = {
+TYPES = {
     "qarray": "`QArray`, `Transformed`",
     "rank1": "`Rank1`, `LowRank`, `LoRA`",
     "sparse": "`SparseMatrix`",
@@ -19,9 +19,8 @@ COLUMNS = {
 }
 INTRODUCTION = """# What works where
 
-`./nox -s support` generates this table by running the [conformance suite](conformance.md) on CPU.
-Each cell counts the cases of a plugin that pass a check. A dash means that the check has nothing to
-test there. [Known limits](limits.md) lists what JAX's own functions cannot do.
+`./nox -s support` writes this table from a run of the [conformance suite](conformance.md) on a CPU. A test is
+one [check](api.md#the-checks) on one case. [Known limits](limits.md) lists what JAX's own functions cannot do.
 """
 
 
@@ -37,15 +36,25 @@ def outcomes(report: str) -> dict[tuple[str, str], list[bool]]:
     return found
 
 
+def page(found: Mapping[tuple[str, str], list[bool]]) -> str:
+    rows = [
+        ["Types", "Tests passed", "Checks that a case does not pass", "Checks that were not run"]
+    ]
+    for plugin, types in TYPES.items():
+        results = {f"`{name}`": found.get((plugin, name), []) for name in check_names()}
+        tests = [passed for cases in results.values() for passed in cases]
+        failed = [name for name, cases in results.items() if not all(cases)]
+        skipped = [name for name, cases in results.items() if not cases]
+        rows.append([types, f"{sum(tests):,} of {len(tests):,}", *map(listed, (failed, skipped))])
+    return "\n".join([INTRODUCTION, *hijax.format_table(rows, markdown=True), ""])
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names) or "None"
+
+
 def main(report: str) -> None:
-    found = outcomes(report)
-    rows = [["Check", "What it checks", *COLUMNS.values()]]
-    for name, check in CHECKS.items():
-        summary = " ".join(inspect.getdoc(check.function).split("\n\n")[0].split())
-        cells = [found[plugin, name] for plugin in COLUMNS]
-        rows.append([f"`{name}`", summary, *(f"{sum(c)} of {len(c)}" if c else "-" for c in cells)])
-    table = "\n".join(hijax.format_table(rows, markdown=True))
-    pathlib.Path(__file__).with_name("support.md").write_text(f"{INTRODUCTION}\n{table}\n")
+    pathlib.Path(__file__).with_name("support.md").write_text(page(outcomes(report)))
 
 
 if __name__ == "__main__":

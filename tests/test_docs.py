@@ -60,9 +60,8 @@ def test_ci_runs_the_readmes_nox_commands():
     assert shown and shown <= sessions((ROOT / ".ci/run").read_text())
 
 
-def test_the_support_table_has_every_check():
+def test_the_support_table_names_only_checks_that_exist():
     from hijax_testing import check_names
 
-    assert (
-        re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/support.md").read_text(), re.M) == check_names()
-    )
+    named = set(re.findall(r"`([a-z_]+)`", (ROOT / "docs/support.md").read_text()))
+    assert named and named <= set(check_names())

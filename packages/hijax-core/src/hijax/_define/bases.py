@@ -48,6 +48,8 @@ class HiArray(HiValue, _Array):
 
     A type checker takes it for a kind of `jax.Array`, so its values have an array's operators, and
     can be passed to a lifted function whose parameters are arrays. At run time it is not one.
+
+    A field that is named like one of an array's methods needs `# type: ignore`.
     """
 
     if TYPE_CHECKING:

@@ -58,6 +58,9 @@ def hitype(
     operands of a rule hold the same object in an integer field if both got it from one value, so a
     test such as `a.rows is b.rows` works while the rule is traced.
 
+    If the type has a tangent of another type and the class has no `apply_tangent` method, a tangent
+    that stands for an array of the value's shape is taken for the tangent of the value's array.
+
     Args:
         axes: Names for the value's axes, such as "... m n". The "..." stands for batch axes, which
             `vmap` and `scan` need. A name in no component takes its size from a static field.

@@ -52,6 +52,10 @@ def apply_tangent(
     A Flax NNX variable that several layers share stays shared. `jax.grad` gives it a gradient for
     each use, and it moves by their sum.
 
+    The gradient of a `tangent="self"` value holds a derivative for each field. Unless `materialize`
+    is linear in the fields, using it as an array is an error. `hijax.to_arrays` and the constructor
+    forget that it is a gradient.
+
     Args:
         tree: Arrays and hi values.
         tangents: A tree of the same structure, such as a gradient or an optimizer's updates. None,

@@ -21,6 +21,9 @@ def pack(cls: Any, /, *components: Value, **static: Any) -> Value:
     """Build a value of a `@hitype` class from components that may be traced.
 
     This is the constructor as a primitive, with derivative and batching rules.
+
+    It copies nothing, so the value shares its buffers with the arguments, and donating one deletes
+    the other.
     """
     if not hasattr(getattr(cls, "Type", None), "_declaration"):
         raise TypeError(f"hijax.pack builds values of a @hitype class, and {cls!r} is not one.")
