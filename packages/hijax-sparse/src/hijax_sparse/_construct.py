@@ -66,7 +66,8 @@ def from_coo(
 ) -> SparseMatrix:
     """The matrix with `values[e]` at `rows[e], cols[e]`, in any order. Duplicates are summed.
 
-    Any of the three may be traced. A traced index that is out of range is an error at run time.
+    Any of the three may be traced. An index that is negative or too large raises an `IndexError`.
+    For a traced index, the error comes at run time.
 
     Args:
         rows: Integers, of shape `[..., entries]`.

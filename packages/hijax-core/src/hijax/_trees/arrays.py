@@ -42,7 +42,7 @@ def nbytes(tree: Tree) -> int:
 def to_arrays(tree: Tree) -> Tree:
     """Replace each hi leaf by a pytree node of plain arrays, for code that knows only arrays.
 
-    A hi type, as `jax.eval_shape` gives for a hi value, becomes a node of `jax.ShapeDtypeStruct`s.
+    A hi type, as `jax.eval_shape` gives for a hi value, becomes a node of `jax.ShapeDtypeStruct`.
     """
 
     def visit(leaf: object) -> object:
