@@ -220,3 +220,11 @@ def test_lifting_runs_a_flax_model_that_changes():
     with hijax.lifting(), jax.numpy_rank_promotion("allow"):
         first, second = (theirs(model, jnp.ones((1, 256))) for _ in range(2))
     assert (first != second).any() and isinstance(model.layers[0].kernel.get_value(), QArray)
+
+
+def test_an_auxiliary_result_of_a_gradient_keeps_its_type():
+    def step(w, q):
+        return jax.grad(lambda w: ((w * q).sum(), jnp.asarray(q)), has_aux=True)(w)
+
+    gradient, kept = hijax.jit(step)(normal(4, 8), quantize(normal(4, 8)))
+    assert isinstance(gradient, jax.Array) and isinstance(kept, QArray)

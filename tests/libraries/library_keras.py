@@ -23,7 +23,7 @@ def build():
 
 
 def with_dense(weights):
-    set_weights(twin := build(), jax.tree.map(hijax.materialize, weights))
+    set_weights(twin := build(), jax.tree.map(lambda x: np.array(hijax.materialize(x)), weights))
     return twin
 
 
@@ -65,6 +65,12 @@ def test_fit_trains_what_is_left_in_floats(model):
     assert losses[-1] < losses[0]
     for path, old in codes.items():
         np.testing.assert_array_equal(get_weights(model)[path].qvalue, old)
+
+
+def test_without_lifting_it_is_refused_and_nothing_is_lost(model):
+    with pytest.raises(hijax.MaterializationError, match=r"with hijax.lifting\(\)"):
+        model.predict(BATCH, verbose=0)
+    assert all(isinstance(x, QArray) == (x.ndim > 1) for x in get_weights(model).values())
 
 
 def test_a_convolutional_network():

@@ -151,7 +151,7 @@ def test_a_backward_pass_and_a_derivative_are_told_from_other_code():
     assert equations.has_backward_pass(program(jax.grad(f), X))
     assert not equations.has_backward_pass(program(jax.named_call(f, name="transpose(x)"), X))
     both = program(lambda x: (jax.grad(f)(x), jax.vmap(jnp.cos)(x)), X)
-    assert equations.differentiated_results(both) == [True, False]
+    assert [maker is not None for maker in equations.differentiated_results(both)] == [True, False]
 
 
 def test_a_checkpoint_is_noticed():

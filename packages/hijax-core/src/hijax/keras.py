@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping
 import jax
 import keras
 
+from hijax._errors import MaterializationError
+from hijax._jax import interception, tracing
 from hijax._jax.lowering import is_hi
 from hijax._jax.values import Tree, Value
+from hijax._jit.lifting import lifting
 
 __all__ = ["functional", "get_weights", "set_weights"]
 
@@ -37,7 +40,8 @@ def _paired(model: keras.Layer, weights: Mapping[str, Value]) -> list[tuple[kera
 
 def get_weights(model: keras.Layer) -> dict[str, Value]:
     """The model's weights by their paths, as a tree to quantize, adapt or save."""
-    return {path: variable.value for path, variable in _variables(model).items()}
+    with lifting():
+        return {path: variable.value for path, variable in _variables(model).items()}
 
 
 def functional(model: keras.Layer) -> Callable[..., Tree]:
@@ -65,11 +69,26 @@ def set_weights(model: keras.Layer, weights: Mapping[str, Value]) -> None:
 
 
 def _let_hold_hi_values(variable: keras.Variable) -> None:
-    """Keras converts whatever is assigned to an array, and it assigns every weight after `predict`."""
-    convert = type(variable)._convert_to_tensor
+    """Keras has no hook for this, so two private methods are overridden on the one variable."""
+    cls = type(variable)
 
-    def converted(value: Value, dtype: str | None = None) -> Value:
-        is_kept = is_hi(value) and not isinstance(value, jax.core.Tracer)
-        return value if is_kept else convert(variable, value, dtype)
+    # Keras converts whatever is assigned to an array, and it assigns every weight after `predict`.
+    def written(value: Value, dtype: str | None = None) -> Value:
+        return value if _is_held(value) else cls._convert_to_tensor(variable, value, dtype)
 
-    variable._convert_to_tensor, variable.trainable = converted, False
+    # A plain `jax.jit` would return the dense weight, which Keras would then keep.
+    def read(value: Value) -> Value:
+        if _is_held(value) and not interception.is_on() and not tracing.is_under_staging():
+            raise MaterializationError(
+                f"The weight {variable.path!r} is a {jax.typeof(value)}, which Keras would make dense. "
+                "Run the model inside `with hijax.lifting():`. To read or save its weights, use "
+                "hijax.keras.get_weights and hijax.save."
+            )
+        return cls._maybe_autocast(variable, value)
+
+    variable._convert_to_tensor, variable._maybe_autocast = written, read
+    variable.trainable = False
+
+
+def _is_held(value: Value) -> bool:
+    return is_hi(value) and not isinstance(value, jax.core.Tracer)

@@ -293,11 +293,11 @@ def has_backward_pass(program: Program) -> bool:
     return any("transpose" in e.transformations for e in walk(program))
 
 
-def differentiated_results(program: Program) -> list[bool]:
-    """For each result of a program, whether a differentiation made the equation that gives it."""
+def differentiated_results(program: Program) -> list[Equation | None]:
+    """For each result of a program, the equation that gives it, if a differentiation made that."""
     made = [e for e in map(Equation, program.jaxpr.eqns) if "jvp" in e.transformations]
-    variables = {id(var) for e in made for var in e.raw.outvars}
-    return [id(var) in variables for var in program.jaxpr.outvars]
+    makers = {id(var): e for e in made for var in e.raw.outvars}
+    return [makers.get(id(var)) for var in program.jaxpr.outvars]
 
 
 def summed_arguments(program: Program) -> list[set[int | None] | None]:

@@ -45,7 +45,14 @@ def evaluate_for_jit(program: Program, args: Sequence[Value]) -> list[Value]:
     comes back as `lift` would return it. A derivative keeps the type that JAX promised for it."""
     pairs = zip(evaluate(program, args), equations.differentiated_results(program))
     dense = lambda out: lazy.force(out, None, "it is a derivative")
-    return [dense(out) if is_derivative else lazy.result_of(out) for out, is_derivative in pairs]
+    return [dense(out) if _is_derivative(maker) else lazy.result_of(out) for out, maker in pairs]
+
+
+def _is_derivative(maker: Equation | None) -> bool:
+    """A value that is only converted in a forward pass is its auxiliary result, as Keras' state is."""
+    return maker is not None and (
+        "transpose" in maker.transformations or not isinstance(_primitive_of(maker), Convert)
+    )
 
 
 def fused_tangent(function: Callable[..., Sequence[Value]], args: Sequence[Value]) -> list[Value]:
