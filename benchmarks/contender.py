@@ -3,8 +3,8 @@
     contender.py quantize FOLDER FILE OPTIONS       write a model, by quantize_tree's JSON options
     contender.py ENGINE FOLDER FILE STYLE TOKENS    serve
 
-A server answers once when it has its first token. Then, for each line "decode" or "prompt", it does
-that work and answers with the seconds. For any other line, it saves its logits under that name.
+A server answers once when it has its first token. Then, for each line that names some `WORK`, it
+does that and answers with the seconds. For any other line, it saves its logits under that name.
 """
 
 import functools
@@ -15,6 +15,7 @@ import pathlib
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,8 +24,22 @@ ROOT = pathlib.Path(__file__).parents[1]
 # hijax 0.1.0 has no hijax-hub. It gets the model, which needs no hijax, from the source.
 sys.path += [str(ROOT / "docs" / "examples"), str(ROOT / "packages" / "hijax-hub" / "src")]
 
-DECODED, PROMPT = 64, 256
-ROOM = {"decode": 128, "prompt": PROMPT}  # the length of the KV cache
+DECODED, PROMPT, LONG = 64, 256, 2048
+
+
+class Work(NamedTuple):
+    """The positions that are timed, how many go into one step, and the length of the KV cache."""
+
+    positions: range
+    step: int
+    room: int
+
+
+WORK = {
+    "decode": Work(range(DECODED), 1, 128),
+    "prompt": Work(range(PROMPT), PROMPT, PROMPT),
+    "long": Work(range(LONG - DECODED, LONG), 1, LONG),
+}
 
 # Takes tokens and the position of the first, and gives a row of logits for the last.
 Step = Callable[[np.ndarray, int], ArrayLike]
@@ -83,7 +98,8 @@ def with_llama_cpp(folder: str, file: str, style: str) -> Begin:
 
     threads = getattr(os, "process_cpu_count", os.cpu_count)()
     options = {"n_threads": threads, "n_threads_batch": threads, "verbose": False}
-    model = llama_cpp.Llama(file, n_ctx=512, flash_attn=style == "flash", **options)
+    # Flash attention is llama.cpp's own default, which this binding turns off.
+    model = llama_cpp.Llama(file, n_ctx=LONG, flash_attn=True, **options)
 
     def step(tokens: np.ndarray, start: int) -> np.ndarray:
         model.n_tokens = start
@@ -101,16 +117,25 @@ def one_behind(results: Iterable[ArrayLike]) -> Iterator[np.ndarray]:
 
 
 def serve(begin: Begin, tokens: np.ndarray) -> None:
-    print(np.asarray(begin(ROOM["decode"])(tokens[:1], 0)).argmax(), flush=True)
-    runs = {"decode": [(n, n + 1) for n in range(DECODED)], "prompt": [(0, PROMPT)]}
+    print(np.asarray(begin(WORK["decode"].room)(tokens[:1], 0)).argmax(), flush=True)
+
+    # A contender's rounds of one kind are consecutive, and each writes over the one before.
+    @functools.lru_cache(maxsize=1)
+    def filled(work: Work) -> Step:
+        step = begin(work.room)
+        for start in range(0, work.positions.start, PROMPT):
+            np.asarray(step(tokens[start : start + PROMPT], start))
+        return step
+
     logits = {}
     for line in map(str.strip, sys.stdin):
-        if line not in runs:
+        if (work := WORK.get(line)) is None:
             np.savez(line, **logits)
             print(0, flush=True)
             continue
-        step, began = begin(ROOM[line]), time.perf_counter()
-        logits[line] = list(one_behind(step(tokens[a:b], a) for a, b in runs[line]))
+        step, began = filled(work), time.perf_counter()
+        starts = work.positions[:: work.step]
+        logits[line] = list(one_behind(step(tokens[n : n + work.step], n) for n in starts))
         print(time.perf_counter() - began, flush=True)
 
 

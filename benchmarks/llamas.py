@@ -1,7 +1,7 @@
 """A Llama written in other ways than hijax_hub.llama, to see that the speed holds."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,14 +13,38 @@ Cache = Any  # keys and values: a pair for each layer, or a pair of stacks
 
 FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
 
+# From queries, keys and values as [position, head, feature], and which keys each query sees.
+Attention = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+def grouped(q: jax.Array, k: jax.Array, v: jax.Array, seen: jax.Array) -> jax.Array:
+    q = q.reshape(len(q), k.shape[1], -1, q.shape[-1]) / q.shape[-1] ** 0.5
+    scores = jnp.where(seen, jnp.einsum("thgd,shd->hgts", q, k), -jnp.inf)
+    return jnp.einsum("hgts,shd->thgd", jax.nn.softmax(scores), v)
+
+
+def by_hand(q: jax.Array, k: jax.Array, v: jax.Array, seen: jax.Array) -> jax.Array:
+    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], 1).swapaxes(0, 1) for x in (k, v))
+    scores = q.swapaxes(0, 1) @ k.mT / jnp.sqrt(q.shape[-1]) + jnp.where(seen, 0, -1e9)
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
+
+
+def built_in(q: jax.Array, k: jax.Array, v: jax.Array, seen: jax.Array) -> jax.Array:
+    return jax.nn.dot_product_attention(q, k, v, mask=seen[None])
+
+
+ATTENTIONS = {"repeated heads": by_hand, "dot_product_attention": built_in}
+
 
 @dataclasses.dataclass(frozen=True)
 class OtherLlama:
-    """Its cache is [position, head, feature], and its first three fields are how it is written."""
+    """Its cache is [position, head, feature], and its first four fields are how it is written."""
 
     scanned: bool
     in_out: bool
     fused: bool
+    attention: Attention
     layers: int
     heads: int
     kv_heads: int
@@ -33,6 +57,7 @@ class OtherLlama:
         heads = config["num_attention_heads"]
         return cls(
             *(word in style for word in ("scanned", "[in, out]", "fused")),
+            next((f for word, f in ATTENTIONS.items() if word in style), grouped),
             config["num_hidden_layers"],
             heads,
             config["num_key_value_heads"],
@@ -96,10 +121,8 @@ class OtherLlama:
             q, k, v = (part.reshape(len(x), -1, self.head_size) for part in parts)
             keys = lax.dynamic_update_slice_in_dim(keys, rotate(k), start, 0)
             values = lax.dynamic_update_slice_in_dim(values, v, start, 0)
-            q = rotate(q).reshape(len(x), self.kv_heads, -1, self.head_size) / self.head_size**0.5
             is_past = jnp.arange(len(keys)) <= positions[:, None]
-            scores = jnp.where(is_past, jnp.einsum("thgd,shd->hgts", q, keys), -jnp.inf)
-            mixed = jnp.einsum("hgts,shd->thgd", jax.nn.softmax(scores), values)
+            mixed = self.attention(rotate(q), keys, values, is_past)
             x += linear(mixed.reshape(len(x), -1), w["o"])
             gate, up = several(norm(x, w["post_attention_layernorm"]), w, "gate_up", 2)
             return x + linear(jax.nn.silu(gate) * up, w["down"]), (keys, values)

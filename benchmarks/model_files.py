@@ -74,9 +74,10 @@ class Files:
 
     def arranged(self, format: str, style: str) -> pathlib.Path:
         """The same weights, for an `OtherLlama`."""
-        arrange = hijax.lift(OtherLlama.from_config(self.config, style).arrange, strict=True)
+        other = OtherLlama.from_config(self.config, style)
+        arrange = hijax.lift(other.arrange, strict=True)
         write = lambda path: hijax.save(path, arrange(hijax.load(self.quantized(format))))
-        return self._once(f"{format} {style}.safetensors", write)
+        return self._once(f"{format} {other.scanned, other.in_out, other.fused}.safetensors", write)
 
     def transformed(self, format: str) -> pathlib.Path:
         """As `calibrate` would give them, with every input both scaled and rotated."""
@@ -112,13 +113,16 @@ class Files:
         model = Llama.from_config(self.config)
         return hijax.jit(hijax.lift(lambda weights, tokens: model(weights, tokens)[0]))
 
-    def expected(self, file: pathlib.Path) -> dict[str, np.ndarray]:
+    def expected(self, file: pathlib.Path, work: str) -> np.ndarray:
         """The logits of the file's weights as float32 arrays, which meet no kernel."""
+        positions, step, room = contender.WORK[work]
+        length = max(room, contender.PROMPT)
 
         def write(path: pathlib.Path) -> None:
             weights = load_model(file).weights if file.suffix == ".gguf" else hijax.load(file)
-            tokens = np.load(self.tokens())[: contender.PROMPT]
-            logits = self.logits(hijax.materialize(weights), tokens)
-            np.savez(path, decode=logits[: contender.DECODED], prompt=logits[-1:])
+            with hijax.use_kernels(False):
+                logits = self.logits(hijax.materialize(weights), np.load(self.tokens())[:length])
+            np.save(path, logits[-contender.PROMPT :])
 
-        return dict(np.load(self._once(f"{file.stem}.npz", write)))
+        last = np.load(self._once(f"{file.stem} {length}.npy", write))
+        return last[np.array(positions[step - 1 :: step]) - length]

@@ -45,6 +45,8 @@ def main() -> None:
         "llama": lambda: whole_model.beside_llama_cpp(options.files, options.baseline),
         "styles": lambda: whole_model.in_other_styles(options.files),
         "rounding": lambda: whole_model.cost_of_rounding(options.files),
+        "first-token": lambda: whole_model.first_token(options.files),
+        "tracing": lambda: whole_model.tracing(options.files),
     }
     others = {
         **(on_cpu if jax.default_backend() == "cpu" else {}),
