@@ -5,8 +5,8 @@ flat dict under the names that Transformers uses, with matrices as [out, in].
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from hijax_hub._described import Section
-from hijax_hub._family import Config
+from hijax_hub._family import EMBEDDING, Config
 
 __all__ = ["Llama"]
 
 # One layer's keys and values, each of shape [kv_heads, length, head_size].
 Past = tuple[Array, Array]
+Weights = Mapping[str, Array]
+Part = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,71 +69,96 @@ class Llama:
 
     def __call__(
         self,
-        weights: Mapping[str, Array],
+        weights: Weights,
         tokens: Array,
         cache: Sequence[Past] | None = None,
         start: ArrayLike = 0,
         last: bool = False,
+        wrap: Callable[[Part], Part] = lambda part: part,
     ) -> tuple[Array, list[Past]]:
-        """Logits for tokens that begin at position `start`, or for the `last` one; and the cache."""
+        """Logits for tokens that begin at position `start`, or for the `last` one; and the cache.
+
+        `wrap` transforms each part that reads weights: the embedding, a layer, and the head. With
+        `jax.jit`, say, layers that are alike are traced once.
+        """
         positions = jnp.arange(len(tokens)) + start
         angles = positions.astype(jnp.float32)[:, None, None] * jnp.array([[self.frequencies]])
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        turn = jnp.cos(angles), jnp.sin(angles)
         if self.gain != 1:
-            cos, sin = self.gain * cos, self.gain * sin
+            turn = self.gain * turn[0], self.gain * turn[1]
         seen = positions if cache is None else jnp.arange(cache[0][0].shape[1])
+        ago = positions[:, None] - seen[None]
+        visible = {
+            n: (ago >= 0) & (ago < n) if n else ago >= 0 for n in dict.fromkeys(self.windows)
+        }
 
-        def vector(name: str, like: Array) -> Array:
-            return jnp.broadcast_to(weights[name].astype(like.dtype), like.shape)
-
-        def norm(x: Array, name: str) -> Array:
-            x = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
-            return x * vector(f"{name}.weight", x)
-
-        def biased(y: Array, name: str) -> Array:
-            return y + vector(f"{name}.bias", y) if f"{name}.bias" in weights else y
-
-        def linear(x: Array, name: str) -> Array:
-            return biased(x @ weights[f"{name}.weight"].astype(x.dtype).T, name)
-
-        def heads(x: Array, name: str) -> Array:
-            y = linear(x, f"{name}_proj").reshape(len(x), -1, self.head_size)
-            return norm(y, f"{name}_norm") if f"{name}_norm.weight" in weights else y
-
-        def rotate(x: Array) -> Array:
-            a, b = jnp.split(x, 2, axis=-1)
-            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
-
-        def attention(x: Array, name: str, layer: int) -> tuple[Array, Past]:
-            queries, keys, values = (heads(x, f"{name}.{part}") for part in "qkv")
-            if self.rotated[layer]:
-                queries, keys = rotate(queries), rotate(keys)
-            queries, keys, values = (each.swapaxes(0, 1) for each in (queries, keys, values))
-            if cache is not None:
-                keys = jax.lax.dynamic_update_slice_in_dim(cache[layer][0], keys, start, axis=1)
-                values = jax.lax.dynamic_update_slice_in_dim(cache[layer][1], values, start, axis=1)
-            visible = seen[None] <= positions[:, None]
-            if (window := self.windows[layer]) is not None:
-                visible &= seen[None] > positions[:, None] - window
-            # The heads that share keys are rows of one matrix, so XLA never transposes the scores.
-            rows = queries.reshape(self.kv_heads, -1, self.head_size) / self.head_size**0.5
-            mask = jnp.where(visible, 0.0, -jnp.inf)
-            scores = rows @ keys.mT + jnp.tile(mask, (len(queries) // self.kv_heads, 1))[None]
-            mixed = (jax.nn.softmax(scores) @ values).reshape(queries.shape).swapaxes(0, 1)
-            return linear(mixed.reshape(len(x), -1), f"{name}.o_proj"), (keys, values)
-
-        def feed_forward(x: Array, name: str) -> Array:
-            gate, up = linear(x, f"{name}.gate_proj"), linear(x, f"{name}.up_proj")
-            return linear(jax.nn.silu(gate) * up, f"{name}.down_proj")
-
-        x = weights["model.embed_tokens.weight"][tokens].astype(jnp.float32)
-        written = []
+        x = wrap(_embed)(weights[EMBEDDING], tokens)
+        layer, written = wrap(self._layer), []
         for n in range(self.layers):
-            at = f"model.layers.{n}"
-            mixed, past = attention(norm(x, f"{at}.input_layernorm"), f"{at}.self_attn", n)
+            at = f"model.layers.{n}."
+            own = {name.removeprefix(at): w for name, w in weights.items() if name.startswith(at)}
+            past = None if cache is None else cache[n]
+            rotation = turn if self.rotated[n] else None
+            x, past = layer(own, x, past, start, rotation, visible[self.windows[n]])
             written.append(past)
-            x += mixed
-            x += feed_forward(norm(x, f"{at}.post_attention_layernorm"), f"{at}.mlp")
-        x = norm(x[-1:] if last else x, "model.norm")
-        head = weights.get("lm_head.weight", weights["model.embed_tokens.weight"])
-        return biased(x @ head.astype(x.dtype).T, "lm_head"), written
+        ends = {name: w for name, w in weights.items() if not name.startswith("model.layers.")}
+        return wrap(self._head)(ends, x[-1:] if last else x), written
+
+    def _layer(
+        self,
+        weights: Weights,
+        x: Array,
+        past: Past | None,
+        start: ArrayLike,
+        turn: tuple[Array, Array] | None,
+        visible: Array,
+    ) -> tuple[Array, Past]:
+        def heads(x: Array, name: str) -> Array:
+            y = _linear(weights, x, f"{name}_proj").reshape(len(x), -1, self.head_size)
+            return self._norm(weights, y, f"{name}_norm") if f"{name}_norm.weight" in weights else y
+
+        normed = self._norm(weights, x, "input_layernorm")
+        queries, keys, values = (heads(normed, f"self_attn.{part}") for part in "qkv")
+        if turn is not None:
+            queries, keys = _rotated(queries, *turn), _rotated(keys, *turn)
+        keys, values = keys.swapaxes(0, 1), values.swapaxes(0, 1)
+        if past is not None:
+            keys = jax.lax.dynamic_update_slice_in_dim(past[0], keys, start, axis=1)
+            values = jax.lax.dynamic_update_slice_in_dim(past[1], values, start, axis=1)
+        # The heads that share keys are rows of one matrix, so XLA never transposes the scores.
+        queries = queries.swapaxes(0, 1)
+        rows = queries.reshape(self.kv_heads, -1, self.head_size) / self.head_size**0.5
+        mask = jnp.where(visible, 0.0, -jnp.inf)
+        scores = rows @ keys.mT + jnp.tile(mask, (len(queries) // self.kv_heads, 1))[None]
+        mixed = (jax.nn.softmax(scores) @ values).reshape(queries.shape).swapaxes(0, 1)
+        x += _linear(weights, mixed.reshape(len(x), -1), "self_attn.o_proj")
+
+        normed = self._norm(weights, x, "post_attention_layernorm")
+        gate, up = (_linear(weights, normed, f"mlp.{part}_proj") for part in ("gate", "up"))
+        return x + _linear(weights, jax.nn.silu(gate) * up, "mlp.down_proj"), (keys, values)
+
+    def _head(self, weights: Weights, x: Array) -> Array:
+        tied = {"lm_head.weight": weights[EMBEDDING], **weights}
+        return _linear(tied, self._norm(weights, x, "model.norm"), "lm_head")
+
+    def _norm(self, weights: Weights, x: Array, name: str) -> Array:
+        x = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
+        return x * _spread(weights[f"{name}.weight"], x)
+
+
+def _embed(embedding: Array, tokens: Array) -> Array:
+    return embedding[tokens].astype(jnp.float32)
+
+
+def _linear(weights: Weights, x: Array, name: str) -> Array:
+    y = x @ weights[f"{name}.weight"].astype(x.dtype).T
+    return y + _spread(weights[f"{name}.bias"], y) if f"{name}.bias" in weights else y
+
+
+def _spread(vector: Array, like: Array) -> Array:
+    return jnp.broadcast_to(vector.astype(like.dtype), like.shape)
+
+
+def _rotated(x: Array, cos: Array, sin: Array) -> Array:
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)

@@ -5,7 +5,7 @@ Each new shape is compiled, so there are few: a prompt goes in by padded chunks,
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,8 @@ import numpy as np
 from jax import Array
 
 import hijax
-from hijax_hub.llama import Llama, Past
+from hijax_hub.llama import Llama, Part, Past, Weights
 
-Weights = Mapping[str, Array]
 CHUNK, LEAST_ROOM = 64, 512
 
 
@@ -66,18 +65,23 @@ def _draw(
     return jax.random.categorical(key, jnp.where(kept, logits, -jnp.inf))
 
 
+def _lifted(part: Part) -> Part:
+    """Lifting each part, and not the whole, traces one layer in place of all of them."""
+    return hijax.jit(hijax.lift(part))
+
+
 @functools.partial(hijax.jit, static_argnums=0, donate_argnums=3)
 def step(
     model: Llama, weights: Weights, tokens: Array, cache: list[Past], start: int
 ) -> tuple[Array, list[Past]]:
-    return hijax.lift(functools.partial(model, last=True))(weights, tokens, cache, start)
+    return model(weights, tokens, cache, start, last=True, wrap=_lifted)
 
 
 @functools.partial(hijax.jit, static_argnums=0, donate_argnums=3)
 def _fill(
     model: Llama, weights: Weights, tokens: Array, cache: list[Past], start: int
 ) -> list[Past]:
-    return hijax.lift(functools.partial(model, last=True))(weights, tokens, cache, start)[1]
+    return model(weights, tokens, cache, start, last=True, wrap=_lifted)[1]
 
 
 class Generator:
