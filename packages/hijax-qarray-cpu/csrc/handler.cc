@@ -25,7 +25,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(hijax_matmul, hijax::call_matmul,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .RemainingArgs()
-                                  .Ret<hijax::Buffer>()
+                                  .RemainingRets()
                                   .Attr<hijax::Ints>("shape")
                                   .Attr<hijax::Name>("format")
                                   .Attr<hijax::Ints>("blocks")

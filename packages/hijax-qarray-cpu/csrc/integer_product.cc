@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <atomic>
+#include <vector>
 
 #include "parallel.h"
 #include "product.h"
@@ -42,10 +43,33 @@ bool suits(const Activations& x) {
   return std::count(codes, codes + x.m * x.k, std::int8_t{-128}) == 0;
 }
 
-// Returns whether the results are finite.
-bool multiply_slab(const Product& p, const IntegerPlan& plan) {
-  const ByteKernels& kernels = *p.kernels.bytes;
-  const Index m = p.x.m, k = p.x.k, n = p.n(), workers = p.workers();
+// One product's share of the tasks.
+struct Share {
+  Cut cut;
+  Index band, parts, strips;
+  Index first_task, first_partial;
+};
+
+// Rows [row, row + m) of x, which are arranged once for all the products. Returns whether the
+// results are finite.
+bool multiply_slab(const Product* products, Index count, const IntegerPlan& plan, Index row,
+                   Index m) {
+  const ByteKernels& kernels = *products->kernels.bytes;
+  const Activations x = rows_of(products->x, row, m);
+  const Index k = x.k;
+  std::vector<Share> shares(count);
+  Index tasks = 0, partials = 0, workers = 0;
+  for (Index i = 0; i < count; ++i) {
+    Product slab = products[i];
+    slab.x = x;
+    const Cut cut = cut_for(slab, plan);
+    const Index band = ceil_div(slab.n(), plan.bands);
+    const Index parts = ceil_div(k, cut.depth), strips = ceil_div(band, cut.width);
+    shares[i] = {cut, band, parts, strips, tasks, partials};
+    tasks += ceil_div(m, cut.height) * parts * strips, partials += (parts - 1) * m * slab.n();
+    workers = min(workers + slab.workers(), slab.threads);
+  }
+
   // The rows that fill out the last tile give results that are dropped.
   const Index room = plan.method == Method::kTiles ? round_up(m, kTileRows) : m;
   auto* arranged = scratch<std::uint8_t>(Purpose::kArranged, room * plan.row_bytes);
@@ -54,45 +78,53 @@ bool multiply_slab(const Product& p, const IntegerPlan& plan) {
   }
   parallel_for(m * k < (1 << 13) ? 1 : workers, ceil_div(m, kTileRows), [&](Index run) {
     for (Index i = run * kTileRows; i < min(m, (run + 1) * kTileRows); ++i) {
-      kernels.arrange(p.w, plan, p.x, i, arranged);
+      kernels.arrange(products->w, plan, x, i, arranged);
     }
   });
 
-  const Cut cut = cut_for(p, plan);
-  const Index band = ceil_div(n, plan.bands);
-  const Index parts = ceil_div(k, cut.depth), strips = ceil_div(band, cut.width);
-  const bool checks_each = parts == 1 && plan.bands == 1;
-  float* partial = scratch<float>(Purpose::kPartialSums, (parts - 1) * m * n);
+  const auto checks_each = [&](const Share& s) { return s.parts == 1 && plan.bands == 1; };
+  float* partial = scratch<float>(Purpose::kPartialSums, partials);
   std::atomic<bool> finite{true};
-  parallel_for(workers, ceil_div(m, cut.height) * parts * strips, [&](Index i) {
-    const Index n0 = i % strips * cut.width, n1 = min(n0 + cut.width, band);
-    const Index part = i / strips % parts, k0 = part * cut.depth;
-    const Index m0 = i / strips / parts * cut.height;
-    float* out = (part == 0 ? p.out : partial + (part - 1) * m * n) + m0 * n + n0;
-    const IntegerTask t{p.region(k0, min(k0 + cut.depth, k), n0, n1),
-                        arranged + m0 * plan.row_bytes, min(cut.height, m - m0), out, n};
+  parallel_for(workers, tasks, [&](Index i) {
+    Index which = count - 1;
+    while (shares[which].first_task > i) --which;
+    const Product& p = products[which];
+    const Share& s = shares[which];
+    i -= s.first_task;
+    const Index n = p.n(), n0 = i % s.strips * s.cut.width, n1 = min(n0 + s.cut.width, s.band);
+    const Index part = i / s.strips % s.parts, k0 = part * s.cut.depth;
+    const Index m0 = i / s.strips / s.parts * s.cut.height;
+    float* out = part == 0 ? p.out + row * n : partial + s.first_partial + (part - 1) * m * n;
+    const IntegerTask t{p.region(k0, min(k0 + s.cut.depth, k), n0, n1),
+                        arranged + m0 * plan.row_bytes, min(s.cut.height, m - m0),
+                        out + m0 * n + n0, n};
     kernels.multiply(p.w, plan, t);
-    if (checks_each && !kernels.all_finite(out, t.m, n1 - n0, n)) finite = false;
+    if (checks_each(s) && !kernels.all_finite(t.out, t.m, n1 - n0, n)) finite = false;
   });
-  if (checks_each) return finite;
-  if (parts > 1) add_partial_sums(partial, parts - 1, m * n, workers, p.out);
-  return kernels.all_finite(p.out, 1, m * n, 0);
+  for (Index i = 0; i < count; ++i) {
+    const Share& s = shares[i];
+    const Index size = m * products[i].n();
+    float* out = products[i].out + row * products[i].n();
+    if (s.parts > 1) add_partial_sums(partial + s.first_partial, s.parts - 1, size, workers, out);
+    if (!checks_each(s) && !kernels.all_finite(out, 1, size, 0)) return false;
+  }
+  return finite;
 }
 
 }  // namespace
 
-Outcome multiply_integers(const Product& product) {
+Outcome multiply_integers(const Product* products, Index count) {
   constexpr Index kMostRows = 512;
-  const Index m = product.x.m, height = piece(m, ceil_div(m, kMostRows), 1);
+  const Product& first = *products;
+  const Index m = first.x.m, height = piece(m, ceil_div(m, kMostRows), 1);
   IntegerPlan plan;
-  if (!suits(product.x) || !product.kernels.bytes->plan(product.w, product.contract, m, &plan)) {
+  if (!suits(first.x) || !first.kernels.bytes->plan(first.w, first.contract, m, &plan)) {
     return Outcome::kUnsuited;
   }
-  for (Index m0 = 0; m0 < m; m0 += height) {
-    Product slab = product;
-    slab.x = rows_of(product.x, m0, min(height, m - m0));
-    slab.out += m0 * product.n();
-    if (!multiply_slab(slab, plan)) return Outcome::kNotFinite;
+  for (Index row = 0; row < m; row += height) {
+    if (!multiply_slab(products, count, plan, row, min(height, m - row))) {
+      return Outcome::kNotFinite;
+    }
   }
   return Outcome::kFinite;
 }

@@ -1,6 +1,7 @@
 #include "matmul.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "parallel.h"
@@ -25,6 +26,64 @@ Product with_rounded_x(Product p) {
   return p;
 }
 
+void multiply_once(const Product* products, Index count) {
+  const auto is_empty = [](const Product& p) { return !p.x.m || !p.x.k || !p.n(); };
+  const bool is_filled = std::none_of(products, products + count, is_empty);
+  const Outcome outcome = is_filled ? multiply_integers(products, count) : Outcome::kUnsuited;
+  if (outcome == Outcome::kFinite) return;
+  if (count > 1) {
+    for (Index i = 0; i < count; ++i) multiply_once(products + i, 1);
+    return;
+  }
+  const Index size = products->x.m * products->n();
+  if (!is_filled) {
+    std::fill_n(products->out, size, 0.0f);
+    return;
+  }
+  const Product rounded = with_rounded_x(*products);
+  if (outcome == Outcome::kUnsuited) {
+    multiply_floats(rounded, false);
+    if (rounded.kernels.bytes->all_finite(rounded.out, 1, size, 0)) return;
+  }
+  // The faster kernels scale their sums last, and a sum may overflow before it is scaled.
+  multiply_floats(rounded, true);
+}
+
+float entry(const Activations& x, Index at) {
+  if (x.type == Activations::Type::kFloat32) return static_cast<const float*>(x.data)[at];
+  const std::uint32_t bits = std::uint32_t{static_cast<const std::uint16_t*>(x.data)[at]} << 16;
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// Adds the products of what rounding has left of these rows of x. Few rows need it.
+void add_remainders(const Product* products, Index count, const std::vector<Index>& rows) {
+  const Activations& x = products->x;
+  const Index m = rows.size(), blocks = ceil_div(x.k, kRoundingBlock);
+  std::vector<float> remainders(m * x.k), scales(blocks);
+  std::vector<std::int8_t> codes(blocks * kRoundingBlock);
+  for (Index r = 0; r < m; ++r) {
+    products->kernels.bytes->round_row(x, rows[r], codes.data(), scales.data());
+    for (Index i = 0; i < x.k; ++i) {
+      remainders[r * x.k + i] = entry(x, rows[r] * x.k + i) - codes[i] * scales[i / kRoundingBlock];
+    }
+  }
+  for (const Product* p = products; p < products + count; ++p) {
+    const Index n = p->n();
+    std::vector<float> terms(m * n);
+    Product again = *p;
+    again.x = {Activations::Type::kFloat32, remainders.data(), m, x.k, nullptr, 0, true};
+    again.out = terms.data();
+    multiply_once(&again, 1);
+    for (Index r = 0; r < m; ++r) {
+      float* out = p->out + rows[r] * n;
+      // An infinite weight has had its say, and a remainder of zero would make that NaN.
+      for (Index i = 0; i < n; ++i) out[i] += std::isfinite(out[i]) ? terms[r * n + i] : 0;
+    }
+  }
+}
+
 }  // namespace
 
 void add_partial_sums(const float* partial, Index parts, Index size, Index threads, float* total) {
@@ -37,21 +96,15 @@ void add_partial_sums(const float* partial, Index parts, Index size, Index threa
   });
 }
 
-void matmul(const Product& product) {
-  const Index size = product.x.m * product.n();
-  if (size == 0 || product.x.k == 0) {
-    std::fill_n(product.out, size, 0.0f);
-    return;
+void matmul(const Product* products, Index count) {
+  multiply_once(products, count);
+  const Activations& x = products->x;
+  if (!x.rounds) return;
+  std::vector<Index> rows;
+  for (Index row = 0; row < x.m; ++row) {
+    if (products->kernels.bytes->has_outlier(x, row)) rows.push_back(row);
   }
-  const Outcome outcome = multiply_integers(product);
-  if (outcome == Outcome::kFinite) return;
-  const Product rounded = with_rounded_x(product);
-  if (outcome == Outcome::kUnsuited) {
-    multiply_floats(rounded, false);
-    if (product.kernels.bytes->all_finite(product.out, 1, size, 0)) return;
-  }
-  // The faster kernels scale their sums last, and a sum may overflow before it is scaled.
-  multiply_floats(rounded, true);
+  if (!rows.empty()) add_remainders(products, count, rows);
 }
 
 Stored Stack::operator[](Index index) const {

@@ -7,8 +7,10 @@
 
 namespace hijax {
 
-// Any size may be zero.
-void matmul(const Product& product);
+// Products of one x with weights that differ only in their buffers and their number of results. Any
+// size may be zero.
+void matmul(const Product* products, Index count);
+inline void matmul(const Product& product) { matmul(&product, 1); }
 
 // Matrices of one shape, stored as [outer, rows, inner, cols]. They count in row-major order.
 struct Stack {

@@ -53,6 +53,10 @@ struct Stored {
 // How many values of x share a scale when the kernels round it.
 constexpr Index kRoundingBlock = 32;
 
+// A row has an outlier if one magnitude exceeds this share of their sum, and this many times their
+// mean. What rounding leaves of such a row is then rounded and multiplied too.
+constexpr float kOutlierShare = 0.125f, kOutlierTimes = 128;
+
 // A row-major [m, k] matrix.
 struct Activations {
   enum class Type { kFloat32, kBfloat16, kInt8 };

@@ -36,8 +36,9 @@ void multiply_floats(const Product& product, bool literal);
 
 enum class Outcome { kUnsuited, kFinite, kNotFinite };
 
-// A product where x is int8 or asks to be rounded. Only a finite result can be relied on.
-Outcome multiply_integers(const Product& product);
+// Products of one x that is int8 or asks to be rounded, with weights that differ only in their
+// buffers and their number of results. Only finite results can be relied on.
+Outcome multiply_integers(const Product* products, Index count);
 
 // Adds `parts` arrays of `size` floats to `total`, in order.
 void add_partial_sums(const float* partial, Index parts, Index size, Index threads, float* total);

@@ -187,7 +187,7 @@ bool check_product(int seed, Index threads) {
     const Product product{
         kernels_up_to(static_cast<Isa>(isa)), threads, x, matrix, contract, out.data()};
     // `matmul` would hide an integer kernel that gave NaN, by trying again in floats.
-    if (multiply_integers(product) == Outcome::kUnsuited) matmul(product);
+    if (multiply_integers(&product, 1) == Outcome::kUnsuited) matmul(product);
     for (Index i = 0; i < m * n; ++i) {
       if (std::abs(out[i] - wanted[i]) <= 2e-6 * sizes[i]) continue;
       std::printf("seed %d, instruction set %d, %s: result %d is %g, not %g\n", seed, isa,

@@ -53,6 +53,23 @@ def test_blocks_of_32_whatever_the_groups(kernels, format, options):
     close(matmul_q(q.T, X.T).T, wanted)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("format", ["int4", "nf4"])
+def test_a_row_with_an_outlier_keeps_its_small_entries(kernels, format, dtype):
+    random = np.random.default_rng(1)
+    x, w = random.normal(size=(4, 300)), random.normal(size=(300, 24))
+    x[1, 5], x[2, 70], x[3, 299], w[[5, 299]] = 3000, 100, -2000, 0
+    x = jnp.asarray(x, dtype)
+    q = quantize(np.float32(w), format, axis=0, group_size=32, activations="int8")
+    with jax.numpy_dtype_promotion("standard"):
+        found = matmul_q(x, q)
+    x = np.float64(x)
+    once, exact = rounded(x) @ wide(q), x @ wide(q)
+    close(found[::2], once[::2])
+    assert abs(once - exact)[1::2].max() > 5
+    assert abs(found - exact)[1::2].max() < 0.3
+
+
 def test_blocks_run_through_several_axes_in_the_order_of_the_weight(kernels):
     q = quantize(W.reshape(4, 20, 24), axis=(0, 1), activations="int8")
     found = hijax.lift(jnp.einsum)("dbh,hdo->bo", X.reshape(3, 4, 20).transpose(2, 0, 1), q)

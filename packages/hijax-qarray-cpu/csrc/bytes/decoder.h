@@ -49,7 +49,7 @@ class Decoder {
 
   Decoder(const Stored& w, const IntegerPlan& plan)
       : bits_(w.format->bits),
-        flip_(Bytes{} + plan.flip),
+        flip_(Bytes{} + Byte(plan.flip * (codes == Codes::kNibbles ? 0x11 : 1))),
         table_(quarters(plan.table, 0)),
         stream_(bits_, plan.flip) {}
 
@@ -104,9 +104,10 @@ class Decoder {
   // Only nibbles write `high`. A stream has been decoded already.
   HIJAX_INLINE void decode(Bytes packed, Bytes& low, Bytes& high) const {
     if constexpr (are_nibbles(codes)) {
+      if (codes == Codes::kNibbles) packed ^= flip_;
       const Bytes even = packed & 15, odd = Bytes(Shorts(packed) >> 4) & 15;
-      low = codes == Codes::kNibbles ? even ^ flip_ : look_up(table_, even);
-      high = codes == Codes::kNibbles ? odd ^ flip_ : look_up(table_, odd);
+      low = codes == Codes::kNibbles ? even : look_up(table_, even);
+      high = codes == Codes::kNibbles ? odd : look_up(table_, odd);
     } else {
       low = codes == Codes::kBytes ? packed ^ flip_ : packed;
     }

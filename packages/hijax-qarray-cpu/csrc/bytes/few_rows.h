@@ -61,7 +61,7 @@ void dots(const Stored& w, const IntegerPlan& plan, const IntegerTask& t) {
           __builtin_prefetch(displaced(rows[j] + at, kAhead));
           decoder.along(rows[j] + at, levels);
           const Ints sum = dot<level_span>(x->start, levels, x->codes);
-          sums[j] += to_floats(sum) * x->scale * permute(load<Floats>(scale), which);
+          sums[j] += to_floats(sum) * x->scale * pick(scale, which);
         }
       }
       for (Index u = 0; tile.shift && u < units; u += kLanes) {

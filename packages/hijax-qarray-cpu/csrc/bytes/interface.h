@@ -56,6 +56,7 @@ struct ByteKernels {
   void (*unpack)(const Stored&, const Region&, std::uint8_t* to, Index stride);
   // Writes a row of x as whole blocks of kRoundingBlock codes, and their scales.
   void (*round_row)(const Activations&, Index row, std::int8_t* codes, float* scales);
+  bool (*has_outlier)(const Activations&, Index row);
   bool (*all_finite)(const float* values, Index rows, Index cols, Index stride);
 
   // Returns false if this product cannot be done in integers.

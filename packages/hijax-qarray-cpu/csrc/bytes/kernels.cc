@@ -115,7 +115,7 @@ void multiply(const Stored& w, const IntegerPlan& plan, const IntegerTask& t) {
 }  // namespace
 
 extern const ByteKernels kKernels;
-const ByteKernels kKernels = {read_scales, unpack,  round_row, all_finite,
-                              make_plan,   arrange, multiply};
+const ByteKernels kKernels = {read_scales, unpack,    round_row, has_outlier,
+                              all_finite,  make_plan, arrange,   multiply};
 
 }  // namespace hijax::HIJAX_ISA::bytes

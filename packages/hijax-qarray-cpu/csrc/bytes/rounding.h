@@ -26,6 +26,28 @@ HIJAX_INLINE float round_block(const float* x, std::int8_t* codes) {
   return most[0] / 127;
 }
 
+inline bool has_outlier(const Activations& x, Index row) {
+  if (x.k <= kOutlierTimes) return false;
+  const bool is_half = x.type == Activations::Type::kBfloat16;
+  const Byte* p = static_cast<const Byte*>(x.data) + row * x.k * (is_half ? 2 : 4);
+  Floats sums{};
+  Ints sizes{};
+  const auto add = [&](Ints bits) __attribute__((always_inline)) {
+    bits &= 0x7FFFFFFF;
+    sums += Floats(bits), sizes = bits > sizes ? bits : sizes;
+  };
+  for (Index left = x.k * (is_half ? 2 : 4); left > 0; left -= kWidth, p += kWidth) {
+    Byte copy[kWidth];
+    const Ints bits = load<Ints>(readable(p, kWidth, p + left, copy));
+    if (is_half) add(Ints(Words(bits) << 16));
+    add(is_half ? bits & ~0xFFFF : bits);
+  }
+  float sum = 0;
+  for (int i = 0; i < kLanes; ++i) sum += sums[i];
+  const float share = kOutlierTimes / x.k;
+  return Floats(largest(sizes))[0] > sum * (share > kOutlierShare ? share : kOutlierShare);
+}
+
 inline void round_row(const Activations& x, Index row, std::int8_t* codes, float* scales) {
   for (Index k = 0; k < x.k; k += kRoundingBlock) {
     const Index at = row * x.k + k, count = min(kRoundingBlock, x.k - k);

@@ -10,6 +10,7 @@
 //
 // and, unless it defines HIJAX_NO_DOT,
 //
+//   pick(p, i)            the floats p[i], where each i is below kLanes / 2; it may read kLanes
 //   zip<bits>(a, b)       interleaves elements within each quarter, the first halves into `a`
 //   dot<span>(sum, w, x)  adds four products of bytes to each lane, for each of up to four pairs of
 //                         vectors; x is signed, and not -128
@@ -38,6 +39,7 @@ using Byte = std::uint8_t;
 using Bytes = Byte __attribute__((vector_size(kWidth)));
 using Shorts = std::uint16_t __attribute__((vector_size(kWidth)));
 using Ints = std::int32_t __attribute__((vector_size(kWidth)));
+using Words = std::uint32_t __attribute__((vector_size(kWidth)));
 using Floats = float __attribute__((vector_size(kWidth)));
 
 template <class T>

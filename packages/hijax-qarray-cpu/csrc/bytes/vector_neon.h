@@ -22,6 +22,8 @@ HIJAX_INLINE void store_rounded(void* p, Floats v) {
   store(p, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
+HIJAX_INLINE Floats pick(const float* p, Ints i) { return permute(load<Floats>(p), i); }
+
 template <int bits>
 HIJAX_INLINE void zip(Bytes& a, Bytes& b) {
 #define HIJAX_ZIP(n, type)                                      \

@@ -20,6 +20,7 @@ HIJAX_INLINE Bytes quarters(const Byte* p, Index stride) {
                                   two_quarters(p + 2 * stride, stride), 1));
 }
 HIJAX_INLINE Floats permute(Floats v, Ints i) { return _mm512_permutexvar_ps(Raw(i), v); }
+HIJAX_INLINE Floats pick(const float* p, Ints i) { return permute(load<Floats>(p), i); }
 HIJAX_INLINE Floats halves(const void* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
 HIJAX_INLINE void store_rounded(void* p, Floats v) {
   store(p, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(v)));
@@ -36,6 +37,10 @@ using Raw = __m256i;
 
 HIJAX_INLINE Bytes quarters(const Byte* p, Index stride) { return Bytes(two_quarters(p, stride)); }
 HIJAX_INLINE Floats permute(Floats v, Ints i) { return _mm256_permutevar8x32_ps(v, Raw(i)); }
+// On Zen, a shuffle within each half is several times as fast as one across them.
+HIJAX_INLINE Floats pick(const float* p, Ints i) {
+  return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(p)), Raw(i));
+}
 HIJAX_INLINE Floats halves(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 HIJAX_INLINE void store_rounded(void* p, Floats v) {
   const Raw ints = _mm256_cvtps_epi32(v);

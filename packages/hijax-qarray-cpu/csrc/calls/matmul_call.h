@@ -179,7 +179,7 @@ std::vector<Pairing> by_indices(const Buffer& buffer, Index matrices, Index m) {
   return pairings;
 }
 
-ffi::Error call_matmul(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<Buffer> out,
+ffi::Error call_matmul(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                        Ints shape, Name format, Ints blocks, Index packed_axis, Index contract,
                        Levels table, Name scale_format, Index scale_block, Levels scale_table,
                        bool paired, bool has_shift, Name shift_format, Index shift_block,
@@ -187,23 +187,31 @@ ffi::Error call_matmul(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Resul
                        Index x_block, bool rounds, Ints stack_sizes, Name select, Index isa) {
   return reported([&] {
     if (contract != 0 && contract != 1) reject("contract must be 0 or 1");
-    Operands operands(args);
-    Stack stack =
-        parse_stack(operands.next("codes"), shape, format, blocks, packed_axis, table, stack_sizes);
-    Stored& w = stack.first;
-    w.overflow = overflow, w.saturates = saturates;
-    const Index rows = times(stack_sizes[0], ceil_div(w.rows, w.block_rows));
+    const Index count = results.size();
+    if (count < 1 || Index(shape.size()) != 2 * count) {
+      reject("shape must be two sizes for each result, but is " + describe(shape));
+    }
+    if (paired && !scale_format.empty()) reject("only plain scales can be paired with shifts");
+    if (has_shift && paired) reject("a scale with a last axis of two has its shifts already");
     const Storage scale{"scale", scale_format, scale_block, scale_table, false};
     const Storage shift{"shift", shift_format, shift_block, shift_table, true};
-    if (paired && !scale_format.empty()) reject("only plain scales can be paired with shifts");
-    w.paired = paired;
-    w.scale = parse_part(operands, scale, rows, w.block_stride, paired);
-    if (has_shift && w.paired) reject("a scale with a last axis of two has its shifts already");
-    if (has_shift) w.shift = parse_part(operands, shift, rows, w.block_stride, false);
-    if (has_shift || w.paired) w.shift_kind = additive ? Shift::kOffset : Shift::kZeroPoint;
+    Operands operands(args);
+    std::vector<Stack> stacks;
+    for (Index i = 0; i < count; ++i) {
+      const Ints own(shape.begin() + 2 * i, 2);
+      if (own[contract] != shape[contract]) reject("the weights must agree on the contracted axis");
+      const Buffer codes = operands.next("codes");
+      stacks.push_back(parse_stack(codes, own, format, blocks, packed_axis, table, stack_sizes));
+      Stored& w = stacks.back().first;
+      w.overflow = overflow, w.saturates = saturates, w.paired = paired;
+      const Index rows = times(stack_sizes[0], ceil_div(w.rows, w.block_rows));
+      w.scale = parse_part(operands, scale, rows, w.block_stride, paired);
+      if (has_shift) w.shift = parse_part(operands, shift, rows, w.block_stride, false);
+      if (has_shift || paired) w.shift_kind = additive ? Shift::kOffset : Shift::kZeroPoint;
+    }
 
     const Activations x = parse_activations(operands, shape[contract], x_block, rounds);
-    const Index matrices = times(stack_sizes[0], stack_sizes[1]), n = shape[1 - contract];
+    const Index matrices = times(stack_sizes[0], stack_sizes[1]);
     std::vector<Pairing> pairings;
     if (select == "indices") {
       pairings = by_indices(operands.next("indices"), matrices, x.m);
@@ -213,16 +221,22 @@ ffi::Error call_matmul(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Resul
       reject("a stack needs indices or sizes");
     }
     operands.finish();
-    check_dtype("the result", *out, ffi::F32, "float32");
-    check_shape("the result", *out, {x.m, n});
+    if (count > 1 && !select.empty()) reject("only single matrices can share a call");
 
-    float* result = static_cast<float*>(out->untyped_data());
-    const Kernels kernels = parse_isa(isa);
-    const Product product{kernels, pool.num_threads(), x, w, static_cast<int>(contract), result};
-    select.empty() ? matmul(product) : matmul(product, stack, pairings);
+    std::vector<Product> products;
+    for (Index i = 0; i < count; ++i) {
+      auto out = results.get<Buffer>(i);
+      if (!out.has_value()) reject("the result must be an array");
+      check_dtype("the result", **out, ffi::F32, "float32");
+      check_shape("the result", **out, {x.m, shape[2 * i + 1 - contract]});
+      products.push_back({parse_isa(isa), pool.num_threads(), x, stacks[i].first,
+                          static_cast<int>(contract), static_cast<float*>((*out)->untyped_data())});
+    }
+    const Product& first = products[0];
+    select.empty() ? matmul(products.data(), count) : matmul(first, stacks[0], pairings);
     if (select == "sizes") {
       const Index used = pairings.empty() ? 0 : pairings.back().row + pairings.back().rows;
-      std::fill(result + used * n, result + x.m * n, 0.0f);
+      std::fill(first.out + used * first.n(), first.out + x.m * first.n(), 0.0f);
     }
   });
 }

@@ -39,6 +39,42 @@ class _Plan:
 
 def for_product(dot: Dot, types: Sequence[Type], result: hijax.ShapedArray) -> Kernel:
     """The kernel for `dot` on operands of these types. It raises `Declined` if there is none."""
+    return functools.partial(_run, _plan_for(dot, types, result))
+
+
+def for_siblings(products: Sequence[Any], shared: int) -> Callable[..., list[jax.Array]]:
+    """The kernel for applications of `dot_q` that have one array at `shared`.
+
+    Weights that differ only in their number of results share a call, and one rounding of the array.
+    """
+    plans = [_plan_for(p.dot, p.in_avals, p.out_aval) for p in products]
+    calls: dict[object, list[int]] = {}
+    for n, (product, plan) in enumerate(zip(products, plans)):
+        q, (_, *layout) = product.in_avals[1 - shared], plan.layout
+        if plan.arranged.stacked:
+            raise Declined("a stack has a call of its own")
+        summed = plan.arranged.dot.places(1 - shared, q.ndim, product.in_avals[shared].ndim)[0]
+        rows = tuple(summed[axis] for axis in sorted(summed))
+        calls.setdefault((rows, *layout, _weights.kind_of(q)), []).append(n)
+    if len(calls) == len(products):
+        raise Declined("no two of the weights are alike")
+
+    def run(*pairs: Sequence[Value]) -> list[jax.Array]:
+        x, found = pairs[0][shared], {}
+        for members in calls.values():
+            each = [_weights.arguments(pairs[n][1 - shared], plans[n].layout) for n in members]
+            weights = [_matmul.Weight(*map(own.pop, _matmul.Weight._fields)) for own in each]
+            first = plans[members[0]]
+            rows = _readable(first.arranged.rows(x))
+            found.update(
+                zip(members, _matmul.matmuls(rows, weights, rounds=first.rounds, **each[0]))
+            )
+        return [p.arranged.result(found[n], x.shape).astype(p.dtype) for n, p in enumerate(plans)]
+
+    return run
+
+
+def _plan_for(dot: Dot, types: Sequence[Type], result: hijax.ShapedArray) -> _Plan:
     quantized = [isinstance(ty, QArrayTy) for ty in types]
     side = int(types[1].size >= types[0].size) if all(quantized) else quantized.index(True)
     q, x = types[side], types[1 - side]
@@ -58,7 +94,7 @@ def for_product(dot: Dot, types: Sequence[Type], result: hijax.ShapedArray) -> K
         elif x.size > _MOST_DECODED:
             raise Declined("the other operand is too large to decode, and is not plain int8")
     _check_speed(m, layout, rounds)
-    return functools.partial(_run, plan)
+    return plan
 
 
 def for_taken(dot: Dot, side: int, types: Sequence[Type], result: hijax.ShapedArray) -> Kernel:

@@ -16,6 +16,7 @@ With `stack = (outer, inner)` there are that many matrices, stored as `[outer * 
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,19 +45,38 @@ class Quantized:
 Part = jax.Array | Quantized
 
 
+class Weight(NamedTuple):
+    """What may differ between the weights of one call."""
+
+    shape: Sequence[int]
+    codes: jax.Array
+    scale: Part
+    shift: Part | None = None
+
+
 def matmul(
     x: jax.Array,
     codes: jax.Array,
     scale: Part,
     *,
     shape: Sequence[int],
+    shift: Part | None = None,
+    **options: Any,
+) -> jax.Array:
+    """`matmuls` for one weight."""
+    return matmuls(x, [Weight(shape, codes, scale, shift)], **options)[0]
+
+
+def matmuls(
+    x: jax.Array,
+    weights: Sequence[Weight],
+    *,
     format: str,
     blocks: Sequence[int],
     packed_axis: int | None,
     contract: int,
     table: Sequence[float] | np.ndarray | None = None,
     paired: bool | None = None,
-    shift: Part | None = None,
     additive: bool = False,
     x_scale: jax.Array | None = None,
     x_block: int | None = None,
@@ -66,10 +86,10 @@ def matmul(
     stack: tuple[int, int] = (1, 1),
     indices: jax.Array | None = None,
     sizes: jax.Array | None = None,
-) -> jax.Array:
-    """Returns `x @ W` (`contract=0`) or `x @ W.T` (`contract=1`), in float32.
+) -> list[jax.Array]:
+    """Returns `x @ W` (`contract=0`) or `x @ W.T` (`contract=1`) for each weight, in float32.
 
-    `x` is a float32 or bfloat16 matrix, which with `rounds` is rounded to int8 in blocks of 32. It
+    `x` is a float32 or bfloat16 matrix, which with `rounds` is rounded to int8, once for all. It
     may instead be int8, with one float32 `x_scale` for every `x_block` values of a row. `table` is
     needed only for "nf4" and "table4". Entries of `W` from the magnitude `overflow` on are infinite,
     unless it `saturates` as a `QArray` of float16 does.
@@ -78,18 +98,19 @@ def matmul(
     of `x`, or `sizes`, which give the length of each matrix's run. The compiled handler checks every
     dtype and shape when the product runs.
     """
+    shape, _, scale, shift = weights[0]
     if len(shape) != 2 or contract not in (0, 1) or np.ndim(x) != 2:
         raise ValueError(
             "The product needs two matrices and contract=0 or contract=1, but x has shape "
             f"{np.shape(x)}, the weight has shape {tuple(shape)} and contract is {contract}."
         )
-    operands = jax.tree.leaves([codes, scale, shift, x, x_scale, indices, sizes])
+    operands = jax.tree.leaves([[w[1:] for w in weights], x, x_scale, indices, sizes])
     varying = frozenset().union(*map(_varying_axes, operands))
-    result = jax.ShapeDtypeStruct((x.shape[0], shape[1 - contract]), jnp.float32)
-    call = jax.ffi.ffi_call(_library.target("matmul"), result, vmap_method="sequential")
-    out = call(
+    results = [jax.ShapeDtypeStruct((len(x), w.shape[1 - contract]), jnp.float32) for w in weights]
+    call = jax.ffi.ffi_call(_library.target("matmul"), results, vmap_method="sequential")
+    outs = call(
         *(_vary(operand, varying) for operand in operands),
-        shape=np.asarray(shape, np.int64),
+        shape=np.ravel([w.shape for w in weights]).astype(np.int64),
         format=format,
         blocks=np.asarray(blocks, np.int64),
         packed_axis=np.int64(-1 if packed_axis is None else packed_axis),
@@ -108,7 +129,7 @@ def matmul(
         select="indices" if indices is not None else "" if sizes is None else "sizes",
         isa=_library.isa(),
     )
-    return _vary(out, varying)
+    return [_vary(out, varying) for out in outs]
 
 
 def _levels(table: Sequence[float] | np.ndarray | None) -> np.ndarray:

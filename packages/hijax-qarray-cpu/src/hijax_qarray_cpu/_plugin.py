@@ -10,7 +10,7 @@ from hijax_qarray.kernels import Declined
 from hijax_qarray_cpu import _attention, _kernel
 
 
-def _find(primitive: Any, platform: str) -> _kernel.Kernel | None:
+def _find(primitive: Any, platform: str) -> Callable[..., Any] | None:
     if platform != "cpu":
         return None
     is_one: Callable[[Any, Any], bool] = isinstance
@@ -21,6 +21,9 @@ def _find(primitive: Any, platform: str) -> _kernel.Kernel | None:
         return _kernel.for_taken(primitive.dot, primitive.side, *types)
     if is_one(primitive, hijax_qarray.ragged_dot_q):
         return _kernel.for_ragged(primitive.ragged, *types)
+    siblings = primitive.params.get("primitives") if "shared" in primitive.params else None
+    if siblings and all(is_one(each, hijax_qarray.dot_q) for each in siblings):
+        return _kernel.for_siblings(siblings, primitive.shared)
     if isinstance(operation := primitive.params.get("operation"), Attention):
         return _attention.for_attention(operation, primitive.in_avals)
     return None

@@ -1,13 +1,14 @@
 """Describing a quantized array's buffers to the compiled library, without moving anything."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 import hijax
+from hijax.typing import Type
 from hijax_qarray import QArray, QArrayTy
 from hijax_qarray.kernels import Declined, Matrices, merged_block
 from hijax_qarray_cpu import _library
@@ -48,6 +49,15 @@ def as_matrices(q: QArrayTy, stacked: Sequence[int], contracted: Sequence[int]) 
         levels = "" if q.table is None else f" of {len(q.table)} levels"
         raise Declined(f"there is no kernel for this {q.format_name} array{levels}")
     return Layout(format=_format(q), **Matrices.of(q, stacked, contracted)._asdict())
+
+
+def kind_of(ty: Type) -> Hashable:
+    """What is the same for weights that can share a call: all but the sizes of their axes."""
+    if not isinstance(ty, hijax.DerivedType):
+        return ty.dtype, ty.ndim
+    # For scales that are quantized in turn, the length of their blocks may depend on the sizes.
+    inner = [merged_block(x, range(x.ndim)) for x in ty.components if isinstance(x, QArrayTy)]
+    return tuple(ty.static.items()), *inner, *map(kind_of, ty.components)
 
 
 def arguments(q: QArray, layout: Layout) -> dict[str, Any]:

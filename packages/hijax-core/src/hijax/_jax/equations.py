@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import traceback
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -10,9 +11,12 @@ from typing import Any, NamedTuple
 
 from jax._src import core, source_info_util
 
-from hijax._jax.binding import hijax_p, rules_of
+from hijax._jax.binding import Rules, hijax_p, rules_of
 from hijax._jax.tracing import Program, as_program
 from hijax._jax.values import Type, Value
+from hijax._jax.version import JAX
+
+_BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr"}
 
 
 def _is_installed(file_name: str) -> bool:
@@ -253,6 +257,48 @@ def history(tracer: Value, known: Container[object]) -> History:
             seen.add(id(made))
             pending += [(tracer, True), *((operand, False) for operand in made.in_tracers)]
     return found
+
+
+def join_siblings(
+    program: Program,
+    place: Callable[[Equation], int | None],
+    join: Callable[[Sequence[Equation]], Rules | None],
+) -> Program:
+    """The program with one equation for each group that shares an operand, also in loops and jits.
+
+    Args:
+        place: Which of its operands an equation of hijax's may share, if any.
+        join: What takes a group's operands and gives its results, in order, or None to leave it.
+    """
+
+    @functools.cache
+    def in_body(body: Any) -> Any:
+        return body.replace(jaxpr=rewritten(body.jaxpr)) if JAX < (0, 11) else rewritten(body)
+
+    def rewritten(jaxpr: Any) -> Any:
+        raws: list[Any] = list(jaxpr.eqns)
+        born = {id(var): n for n, raw in enumerate(raws) for var in raw.outvars}
+        groups: dict[object, list[int]] = {}
+        for n, raw in enumerate(raws):
+            name = _BODIES.get(raw.primitive.name)
+            if name and raw.params[name].is_high:
+                raws[n] = raw.replace(params={**raw.params, name: in_body(raw.params[name])})
+            elif (shared := place(Equation(raw))) is not None:
+                group = groups.setdefault((shared, id(raw.invars[shared])), [])
+                # A group runs in the place of its first, where every operand must exist already.
+                if not group or all(born.get(id(var), -1) < group[0] for var in raw.invars):
+                    group.append(n)
+        for first, *others in (group for group in groups.values() if len(group) > 1):
+            members = [raws[n] for n in (first, *others)]
+            if (rules := join(list(map(Equation, members)))) is not None:
+                invars = [var for raw in members for var in raw.invars]
+                outvars = [var for raw in members for var in raw.outvars]
+                raws[first] = raws[first].replace(invars, outvars, params={"rules": rules})
+                for n in others:
+                    raws[n] = None
+        return jaxpr.replace(eqns=[raw for raw in raws if raw is not None])
+
+    return Program(rewritten(program.jaxpr), program.consts)
 
 
 def walk(program: Program) -> Iterator[Equation]:

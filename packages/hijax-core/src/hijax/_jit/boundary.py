@@ -14,6 +14,7 @@ import jax
 
 from hijax._jax import calls, lowering, scope, tracing, values
 from hijax._jax.values import Tree, TreeDef, Type, Value
+from hijax._jit import siblings
 from hijax._jit.arguments import Arguments
 from hijax._lift import interpreter
 from hijax._transforms import placement
@@ -175,7 +176,7 @@ class Body:
         program, tree = self._trace(leaves)
         program = fused(program)
         arrays = [x for b, g in pairs for x in (lowering.components_of(g) if b is None else g)]
-        flat = iter(calls.run_lowered(program.pruned().lowered(), arrays))
+        flat = iter(calls.run_lowered(siblings.joined(program.pruned()).lowered(), arrays))
         types = tuple(program.out_avals)
         builders = tuple(map(_builder, types))
         outputs = [

@@ -20,12 +20,14 @@ from hijax_qarray._array.qarray import (
     is_quantized,
     opened,
 )
-from hijax_qarray._codec.axes import in_groups, replaced, ungrouped
+from hijax_qarray._codec.axes import at_most, in_groups, replaced, ungrouped
 from hijax_qarray._codec.decoding import Coded, Coding, wide_dtype
 
 T = TypeVar("T")
 
 BLOCK = 32
+# A row has an outlier if one magnitude exceeds this share of their sum, and this many times their mean.
+_OUTLIER_SHARE, _OUTLIER_TIMES = 1 / 8, 128
 
 
 def with_activations(
@@ -87,7 +89,11 @@ def axes_of(dot: Dot, side: int) -> tuple[int, ...]:
 
 
 def rounded(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """`x` on a grid of 255 levels for each block that runs along `axes`, in at least float32."""
+    """`x` on a grid of 255 levels for each block that runs along `axes`, in at least float32.
+
+    A language model's first token has a few huge activations, which leave no levels for the rest of
+    their blocks. So in a row with an outlier, what the rounding has left is rounded too, and added.
+    """
     if not jnp.issubdtype(x.dtype, jnp.floating) or not axes or not x.size:
         return x
     last = range(x.ndim - len(axes), x.ndim)
@@ -95,12 +101,18 @@ def rounded(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     size = math.prod(moved.shape[last[0] :])
     blocks = in_groups(moved.reshape(*moved.shape[: last[0]], size), last[0], BLOCK)
     codes, scale = _codes_and_scale(blocks, -1)
-    values = ungrouped(codes * scale, last[0], size)
+    values = codes * scale
+    if not at_most(size, _OUTLIER_TIMES):
+        sizes, row = jnp.abs(blocks), (-2, -1)
+        limit = sizes.sum(row, keepdims=True) * jnp.maximum(_OUTLIER_SHARE, _OUTLIER_TIMES / size)
+        codes, scale = _codes_and_scale(blocks - values, -1)
+        values += jnp.where(sizes.max(row, keepdims=True) > limit, codes * scale, 0)
+    values = ungrouped(values, last[0], size)
     return jnp.moveaxis(values.reshape(moved.shape), last, axes)
 
 
 def encoded(x: jax.Array, axis: int) -> Coded:
-    """What `rounded` gives along one axis, as int8 codes and their scales."""
+    """What `rounded` gives along one axis if there is no outlier, as int8 codes and scales."""
     codes, scale = _codes_and_scale(in_groups(x.astype(jnp.float32), axis, BLOCK), axis + 1)
     blocks = replaced((1,) * x.ndim, axis, BLOCK)
     coding = Coding("int8", x.shape, blocks, None, True, scale.dtype)
