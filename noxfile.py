@@ -345,6 +345,14 @@ def calibration(session: nox.Session) -> None:
     session.run("python", "benchmarks/calibration.py", *options)
 
 
+@nox.session(python=find_python(12))
+def training(session: nox.Session) -> None:
+    """Train a small transformer with each low-precision recipe, beside float32 and Qwix."""
+    session.install(*EDITABLE, BENCH_JAX, "flax", "optax", "qwix", "matplotlib")
+    options = session.posargs or ["--chart", "docs/training.png"]
+    session.run("python", "benchmarks/training.py", *options)
+
+
 @nox.session
 def asan(session: nox.Session) -> None:
     """Run the kernels' tests under AddressSanitizer. It needs GCC on Linux."""

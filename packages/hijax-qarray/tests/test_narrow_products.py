@@ -12,7 +12,7 @@ from jax import lax
 
 import hijax
 from helpers import close, host_normal, wide
-from hijax_qarray import from_codes, matmul_q, quantize, quantize_like, to_codes
+from hijax_qarray import from_codes, matmul_q, quantize, quantize_like, to_codes, with_activations
 
 each = pytest.mark.parametrize
 X, W, G = host_normal(40, 64), host_normal(64, 48, seed=1), host_normal(40, 48, seed=2)
@@ -289,6 +289,8 @@ def test_it_is_part_of_the_type(tmp_path):
     hijax.save(path := tmp_path / "q.safetensors", q)
     for same in hijax.load(path), from_codes(**to_codes(q)._asdict()), quantize_like(W, q):
         assert jax.typeof(same) == jax.typeof(q)
+    assert with_activations(q, "int8").gradients is None
+    assert with_activations(q, None, gradients="int8").gradients == "int8"
     assert "gradients" not in jax.typeof(quantize(W)).to_json()["static"]
     with pytest.raises(ValueError, match='gradients must be "int8", "fp8_e5m2", .* not .int4'):
         quantize(W, gradients="int4")

@@ -178,8 +178,9 @@ def _round(x: jax.Array, noise: jax.Array | None) -> jax.Array:
 
 def exponent_of(x: jax.Array) -> jax.Array:
     """`floor(log2(abs(x)))` for a normal number, from its bits. `frexp` is ten times the work."""
-    info = jnp.finfo(x.dtype)
-    bits = lax.bitcast_convert_type(jnp.abs(x), jnp.dtype(f"int{info.bits}"))
+    size = jnp.abs(x)
+    info = jnp.finfo(size.dtype)
+    bits = lax.bitcast_convert_type(size, jnp.dtype(f"int{info.bits}"))
     return (bits >> info.nmant).astype(jnp.int32) + (info.minexp - 1)
 
 

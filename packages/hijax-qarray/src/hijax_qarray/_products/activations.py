@@ -31,9 +31,13 @@ _OUTLIER_SHARE, _OUTLIER_TIMES = 1 / 8, 128
 
 
 def with_activations(
-    tree: T, activations: str | None, *, select: str | Callable[[str, Any], bool] = ""
+    tree: T,
+    activations: str | None,
+    *,
+    gradients: str | None = None,
+    select: str | Callable[[str, Any], bool] = "",
 ) -> T:
-    """Set `activations` on weights that are quantized already, such as those of a file.
+    """Set `activations` and `gradients` on weights that are quantized already, as a file's are.
 
     The result shares its codes and scales with `tree`, so donating one deletes the other.
 
@@ -41,15 +45,16 @@ def with_activations(
         tree: A `QArray`, or a pytree with some. They may lie inside other hi values, as the base
             of a `LoRA` does.
         activations: As for `quantize`.
+        gradients: As for `quantize`.
         select: Which leaves to change, as for `quantize_tree`. The default is all.
     """
-    check_roundings(activations=activations)
+    check_roundings(activations=activations, gradients=gradients)
     found = []
 
     def changed(value: Value) -> Value:
         if is_quantized(value):
             found.append(value)
-            return relabel(value, activations=activations, gradients=jax.typeof(value).gradients)
+            return relabel(value, activations=activations, gradients=gradients)
         if not isinstance(ty := jax.typeof(value), hijax.DerivedType) or not _holds_quantized(ty):
             return value
         if isinstance(value, jax.core.Tracer):

@@ -83,28 +83,28 @@ def as_multiplied(operands: Sequence[Value], contracting: tuple[Axes, Axes]) -> 
     return [x if recipe is None or is_quantized(x) else quantized(x, recipe) for x in operands]
 
 
-@hijax.primitive(name="seed_q")
-def _seed(left: Value, right: Value) -> jax.Array:
-    """It changes with the batch, and with the key that rounded the weight."""
-    a, b = (noise.checksum(x.qvalue if is_quantized(x) else x) for x in (left, right))
-    return a + 3 * b
+@hijax.primitive(name="checksum_q")
+def _checksum(q: QArray, *, of_codes: bool) -> jax.Array:
+    return noise.checksum(q.qvalue if of_codes else q.scale)
 
 
-_seed.defjvps(None, None)
+_checksum.defjvps(None)
 
 
 def saved_for(
     side: int, operands: Sequence[Value], contracting: tuple[Axes, Axes], format: str
 ) -> tuple[QArray, jax.Array]:
     """What the gradient of the operand on `side` needs: the other one in 8 bits, and a seed."""
+    at = int(is_quantized(operands[1]))
+    both = as_multiplied(operands, contracting)
+    # A weight's codes change with the key that rounded them, and an input's scales with the batch.
+    # XLA may put off a checksum until the backward pass, so it must not read the float input.
+    seed = _checksum(both[at], of_codes=True)
+    if not is_quantized(x := both[1 - at]):
+        axes, own = (contracting[1 - at], contracting[at]), narrow.partner_format(format)
+        both[1 - at] = quantized(x, _recipe(x, coding_of(both[at]), *axes, own), seed)
     # Each backward product uses its seed and the next.
-    seed = _seed(*operands) + 4 * side
-    other = as_multiplied(operands, contracting)[1 - side]
-    if not is_quantized(other):
-        axes = contracting[1 - side], contracting[side]
-        own = narrow.partner_format(format)
-        other = quantized(other, _recipe(other, coding_of(operands[side]), *axes, own), seed + 2)
-    return other, seed
+    return both[1 - side], seed + _checksum(both[1 - at], of_codes=False) + 2 * side
 
 
 def varying_like(tangent: jax.Array, result: jax.Array) -> jax.Array:
