@@ -105,10 +105,14 @@ class Application(Resolved):
     def _by_platform(self, *components: Value) -> Values:
         default, branches = self._implementations()
         if all(isinstance(values.typeof(x), values.ShapedArray) for x in components):
+            own = branches.get(kernels.likely_platform())
             branches = {
                 platform: functools.partial(late_choices.choose, kernel, default, kernels.is_unfit)
                 for platform, kernel in branches.items()
             }
+            if own is not None:
+                # Tracing `expand` takes far longer than a kernel, so it waits until it is needed.
+                default = functools.partial(late_choices.choose, own, default, lambda _: True)
         return lax.platform_dependent(*components, default=default, **branches)
 
     def expansion(self, args: Values) -> tracing.Program:

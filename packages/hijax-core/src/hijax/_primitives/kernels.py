@@ -29,6 +29,12 @@ def is_unfit(purpose: Purpose) -> bool:
     return purpose.is_exported or purpose.is_placed_late
 
 
+def likely_platform() -> str:
+    """The default backend, unless a mesh or its abstract device may ask for another."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.default_backend() if mesh.empty and mesh.abstract_device is None else ""
+
+
 def find(primitive: Any) -> dict[str, Callable[..., Any]]:
     """The first kernel on offer for each platform."""
     if not _enabled.value or not manager.is_implemented("hijax_kernel"):
