@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "attention.h"
 #include "matmul.h"
 #include "parallel.h"
 
@@ -199,6 +200,69 @@ bool check_product(int seed, Index threads) {
   return passed;
 }
 
+// Two heads of int8 keys and float values, with a window of visible positions for each row.
+bool check_attention(int seed, Index threads) {
+  Random random(seed);
+  const Index rows = random.one_of<Index>({1, 3, 8, 1 + random.below(60)});
+  const Index length = 1 + random.below(rows > 8 ? 120 : 700);
+  const Index depth = random.one_of<Index>({64, 1 + random.below(70)});
+  const Index width = random.one_of<Index>({64, 1 + random.below(70)});
+  const Index block = random.one_of<Index>({depth, 16, 5}), blocks = ceil_div(depth, block);
+  const auto floats = [&](Index count, float most) {
+    std::vector<float> values(count);
+    for (float& each : values) each = random.between(-most, most);
+    return values;
+  };
+  const Bytes codes = random.bytes(length * 2 * depth);
+  const auto scales = floats(length * 2 * blocks, 0.01), values = floats(2 * length * width, 1);
+  const auto queries = floats(2 * rows * depth, 1), bias = floats(rows * length, 2);
+  Bytes mask(rows * length);
+  for (Index r = 0; r < rows; ++r) {
+    const Index first = random.below(length), end = first + 1 + random.below(length - first);
+    for (Index s = first; s < end; ++s) mask[r * length + s] = s == first || random.below(40);
+  }
+
+  using Type = Numbers::Type;
+  Attention a{};
+  a.queries = queries.data(), a.length = length, a.maskings = rows, a.fill = -INFINITY;
+  a.keys = {{Type::kInt8, codes.data()},     0, 2 * depth,  depth,
+            {Type::kFloat32, scales.data()}, 0, 2 * blocks, block};
+  a.values = {{Type::kFloat32, values.data()}, 0, width, width, {}, 0, 0, 0};
+  a.mask = mask.data(), a.bias = random.below(2) ? bias.data() : nullptr;
+  std::vector<double> wanted(2 * rows * width);
+  for (Index i = 0; i < 2 * rows; ++i) {
+    const Index head = i / rows, row = i % rows;
+    a.rows.push_back({head * depth, head * blocks, head * length * width, 0, row});
+    double total = 0, *sums = &wanted[i * width];
+    for (Index s = 0; s < length; ++s) {
+      if (!mask[row * length + s]) continue;
+      double logit = a.bias ? bias[row * length + s] : 0;
+      for (Index d = 0, key = 2 * s + head; d < depth; ++d) {
+        const double level = static_cast<std::int8_t>(codes[key * depth + d]);
+        logit += level * scales[key * blocks + d / block] * queries[i * depth + d];
+      }
+      const double weight = std::exp(logit);
+      total += weight;
+      for (Index e = 0; e < width; ++e) sums[e] += weight * values[(head * length + s) * width + e];
+    }
+    for (Index e = 0; e < width; ++e) sums[e] /= total;
+  }
+
+  for (int isa = 0; isa < static_cast<int>(Isa::kCount); ++isa) {
+    if (!is_available(static_cast<Isa>(isa))) continue;
+    std::vector<float> out(wanted.size(), NAN);
+    a.out = out.data();
+    attend(*kernels_up_to(static_cast<Isa>(isa)).attention, threads, a);
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      if (std::abs(out[i] - wanted[i]) <= 1e-5) continue;
+      std::printf("seed %d, instruction set %d: attention %d is %g, not %g\n", seed, isa, int(i),
+                  out[i], wanted[i]);
+      return false;
+    }
+  }
+  return true;
+}
+
 // Short loops from several threads at once, with pauses in which the helpers fall asleep.
 bool check_loops(int seed) {
   Random random(seed);
@@ -226,11 +290,13 @@ int main(int argc, char** argv) {
   for (int caller = 0; caller < callers; ++caller) {
     threads.emplace_back([&, caller] {
       failures += !check_loops(caller);
-      for (int seed = caller; seed < count; seed += callers) failures += !check_product(seed, 4);
+      for (int seed = caller; seed < count; seed += callers) {
+        failures += !check_product(seed, 4) + !check_attention(seed, 4);
+      }
     });
   }
   for (std::thread& thread : threads) thread.join();
-  std::printf("%d products on the instruction sets", count);
+  std::printf("%d products and attentions on the instruction sets", count);
   for (int isa = 0; isa < static_cast<int>(Isa::kCount); ++isa) {
     if (is_available(static_cast<Isa>(isa))) std::printf(" %d", isa);
   }

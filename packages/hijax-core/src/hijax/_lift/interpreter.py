@@ -25,7 +25,7 @@ def _primitive_of(equation: Equation) -> object:
 
 
 _search = equations.Search(
-    lambda e: isinstance(_primitive_of(e), Materialize) or calls.cannot_be_lowered(e)
+    lambda e: type(_primitive_of(e)) in (Materialize, Convert) or calls.cannot_be_lowered(e)
 )
 is_needed = _search.finds_in
 

@@ -13,7 +13,7 @@ from hijax._jax import lowering, values
 from hijax._jax.equations import Equation
 from hijax._jax.values import Type, Value
 from hijax._lift import registry, report
-from hijax._types.materialize import Materialize
+from hijax._types.materialize import Materialize, Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Lazy:
         return f"no rule takes the {waiting} before it, which only a product can absorb"
 
     def dense(self) -> jax.Array:
-        array = Materialize(self.type)(self.value)
+        array = (Rows if self.origin.is_rows else Materialize)(self.type)(self.value)
         array = array if self.wider is None else lax.convert_element_type(array, self.wider)
         array = lax.transpose(array, self.order) if self.order else array
         for factor in self.factors:

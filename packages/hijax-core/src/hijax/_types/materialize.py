@@ -58,6 +58,12 @@ class Materialize(Builtin):
         return type(self)(values.typeof(args[0]))(*args), batch_dims.marked_axes([marked])[0]
 
 
+class Rows(Materialize):
+    """Rows that `lift` has looked up. They are meant to be an array, so `jit` need not try again."""
+
+    _applied_as = _NamedMaterialize
+
+
 class Convert(Materialize):
     """An array that one of JAX's functions took of a hi value, and that the user did not ask for.
 

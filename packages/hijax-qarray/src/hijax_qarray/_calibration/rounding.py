@@ -18,7 +18,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+import scipy  # It imports `linalg` at first use, which spares other programs a third of a second.
 from jax import lax
 
 from hijax_qarray._calibration.watching import Axes

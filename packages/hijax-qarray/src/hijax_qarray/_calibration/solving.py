@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import scipy.linalg
+import scipy  # It imports `linalg` at first use, which spares other programs a third of a second.
 
 from hijax_qarray._calibration import bases, rounding
 from hijax_qarray._calibration.bases import HostBasis
