@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hijax
-from hijax_qarray import matmul_q, quantize
+from hijax_qarray import dot_q, matmul_q, quantize
 
 RANDOM = np.random.default_rng(0)
 K = 320
@@ -54,6 +54,21 @@ def test_other_kinds_and_later_weights_have_their_own_calls():
     expected[3] *= expected[0][0, 0]
     for y, wanted in zip(found, expected):
         np.testing.assert_allclose(y, wanted, atol=1e-5 * abs(wanted).max())
+
+
+def test_another_plugin_keeps_the_products_that_it_takes():
+    class Zeros:
+        @hijax.hookimpl(tryfirst=True)
+        def hijax_kernel(self, primitive):
+            if isinstance(primitive, dot_q):
+                return lambda x, q: jnp.zeros(primitive.out_aval.shape)
+
+    hijax.register_plugin(Zeros(), "zeros")
+    try:
+        found, calls = run(lambda x, a, b: x @ a.T + x @ b.T, jnp.ones(K), weight(8), weight(8))
+    finally:
+        hijax.unregister_plugin("zeros")
+    assert calls == 0 and not found.any()
 
 
 def test_in_a_loop_and_under_a_gradient():

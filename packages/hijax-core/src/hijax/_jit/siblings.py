@@ -44,4 +44,10 @@ def _together(group: Sequence[Equation]) -> Application | None:
     primitives = tuple(equation.rules.primitive for equation in group)
     types = tuple(p.in_avals for p in primitives), [p.out_aval for p in primitives]
     together = Siblings(*types, primitives=primitives, shared=_place(group[0]))
-    return application_of(together) if misses.platform() in kernels.find(together) else None
+    if (platform := misses.platform()) not in kernels.find(together):
+        return None
+    # A plugin that would get one of them alone must not lose it to another's kernel for the group.
+    offers = (manager.answers("hijax_kernel", primitive=p, platform=platform) for p in primitives)
+    owner, _ = next(manager.answers("hijax_kernel", primitive=together, platform=platform))
+    is_own = all(next(each, (owner,))[0] is owner for each in offers)
+    return application_of(together) if is_own else None

@@ -105,14 +105,17 @@ class Application(Resolved):
     def _by_platform(self, *components: Value) -> Values:
         default, branches = self._implementations()
         if all(isinstance(values.typeof(x), values.ShapedArray) for x in components):
-            own = branches.get(kernels.likely_platform())
+            choose, plain = late_choices.choose, default
+            if (likely := kernels.likely_platform()) in branches:
+                # `expand` takes far longer to trace than a kernel. So the kernel's program stands
+                # in for it too, until it is lowered for another platform.
+                types = list(map(values.typeof, components))
+                branches[likely] = tracing.trace(branches[likely], types, lower=True).__call__
+                default = functools.partial(choose, branches[likely], plain, lambda _: True)
             branches = {
-                platform: functools.partial(late_choices.choose, kernel, default, kernels.is_unfit)
+                platform: functools.partial(choose, kernel, plain, kernels.is_unfit)
                 for platform, kernel in branches.items()
             }
-            if own is not None:
-                # Tracing `expand` takes far longer than a kernel, so it waits until it is needed.
-                default = functools.partial(late_choices.choose, own, default, lambda _: True)
         return lax.platform_dependent(*components, default=default, **branches)
 
     def expansion(self, args: Values) -> tracing.Program:
