@@ -338,7 +338,7 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def calibration(session: nox.Session) -> None:
-    """Measure what `calibrate` gains and costs, beside llama.cpp. It takes an hour on two cores."""
+    """Measure what `calibrate` gains and costs, beside llama.cpp. It takes two hours on two cores."""
     install(session, *EXAMPLE_TOOLS, "matplotlib", "scikit-image")
     install_llama_cpp(session)
     options = session.posargs or ["--chart", "docs/calibration.png"]

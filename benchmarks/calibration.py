@@ -208,13 +208,13 @@ def budgets(chart: pathlib.Path | None) -> str:
     model = smol(SMALL)
     measured = lambda trees: {f"bits={n}": model.measure(w) for n, w in zip(BUDGETS, trees)}
     found = {
-        "calibrate, to a budget": measured(model.within(BUDGETS)),
+        "calibrate, a budget, before tuning": measured(model.within(BUDGETS, tuning_steps=0)),
         "calibrate, one format": {name: model.measure(model.calibrated(name)) for name in OURS},
         "llama.cpp, importance matrix": {n: model.measure(model.theirs(n)) for n in MIXES},
     }
     if chart:
         draw(found, chart)
-    return as_table(found | {"a budget, untuned": measured(model.within(BUDGETS, tuning_steps=0))})
+    return as_table(found | {"calibrate, a budget": measured(model.within(BUDGETS))})
 
 
 def formats() -> str:
@@ -272,7 +272,7 @@ def larger() -> str:
     found = {
         "quantize_tree, iq4_nl": model.rounded("iq4_nl"),
         "calibrate, iq4_nl": model.calibrated("iq4_nl"),
-        "calibrate, bits=4.5": model.within([4.5], max_bytes=2**32)[0],
+        "bits=4.5, before tuning": model.within([4.5], tuning_steps=0)[0],
     }
     rows = [[how, *model.measure(weights).cells()] for how, weights in found.items()]
     return table(["SmolLM2-360M", "Bits", "KL"], rows)

@@ -69,7 +69,7 @@ class Assembly:
         exponents, is_rotated = solution.basis.exponents, solution.basis.block > 1
         if self.frame is not None:
             view = _view(self._basis[0], matrix, self.frame.exponent_axes)
-            view[...] = exponents.transpose(np.argsort(self.use.inputs)).reshape(view.shape)
+            view[...] = exponents.transpose(*np.argsort(self.use.inputs)).reshape(view.shape)
             self._basis[1][matrix.place] = is_rotated
         notes = ["scaled"] * bool(exponents.any()) + ["rotated"] * is_rotated
         errors = math.sqrt(solution.plain_error), math.sqrt(solution.error)

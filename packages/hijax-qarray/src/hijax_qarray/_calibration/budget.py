@@ -7,8 +7,8 @@ matrix's effect is measured once, with a made-up error of the right pattern, and
 
 import math
 import numbers
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,7 +55,7 @@ def budgets(bits: object, size: object) -> list[Budget]:
     if bits is not None and size is not None:
         raise ValueError("A budget is given as `bits` or as `size`, but not as both.")
     unit, given = ("size", size) if bits is None else ("bits", bits)
-    limits = list(given) if isinstance(given, list | tuple) else [given]
+    limits: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     is_number = lambda x: isinstance(x, numbers.Real) and not isinstance(x, bool)
     if given is not None and not (
         limits and all(is_number(x) and 0 < x < math.inf for x in limits)
@@ -149,7 +149,7 @@ def _effects(
 ) -> dict[Weight, np.ndarray]:
     """The divergence that each recipe of each weight should cause."""
     uses = {w: seen.uses.get(w) or Use(w.grouped, (), ()) for w in ladders}
-    stack: Callable[[Weight], list[int]] = lambda w: [w.shape[axis] for axis in uses[w].stack]
+    stack = lambda w: [w.shape[axis] for axis in uses[w].stack]
     shares = {w: np.tile(ladder.guessed_errors(own), (*stack(w), 1)) for w, own in ladders.items()}
     trials = {w: np.zeros(w.shape, jnp.bfloat16) for w in ladders}
     reached, random = set(), np.random.default_rng(0)

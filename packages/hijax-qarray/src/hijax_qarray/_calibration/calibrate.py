@@ -185,7 +185,11 @@ def _ladders(
     model: Model, chooser: Chooser, names: Sequence[str], is_plain: bool, keeps_dtype: bool
 ) -> budget.Ladders:
     given = recipe_of(model.weights[0].plain).scale
-    dtype = jnp.dtype(given) if keeps_dtype else ladder.scale_dtype(model.weights)
+    dtype = (
+        given
+        if keeps_dtype and not isinstance(given, Recipe)
+        else ladder.scale_dtype(model.weights)
+    )
     inputs = lambda weight: None if is_plain else chooser.inputs(model.sources[weight])
     return {w: list(ladder.recipes(w, inputs(w), names, dtype)) for w in model.weights}
 

@@ -42,7 +42,7 @@ class Chooser(Generic[T]):
     ) -> tuple[Select, Callable[[str, jax.Array], Mapping[str, Any]]]:
         """What to select, and the keywords of `quantize` for each path and array."""
 
-        def as_given(path: str, leaf: jax.Array) -> Mapping[str, Any]:
+        def as_given(path: str, leaf: Any) -> Mapping[str, Any]:
             return {"axis": axis(path, leaf) if callable(axis) else axis, **options}
 
         if select is not None and axis is not None:
