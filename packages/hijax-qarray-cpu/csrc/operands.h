@@ -55,7 +55,7 @@ constexpr Index kRoundingBlock = 32;
 
 // A row has an outlier if one magnitude exceeds this share of their sum, and this many times their
 // mean. What rounding leaves of such a row is then rounded and multiplied too.
-constexpr float kOutlierShare = 0.125f, kOutlierTimes = 128;
+constexpr float kOutlierShare = 0.0625f, kOutlierTimes = 128;
 
 // A row-major [m, k] matrix.
 struct Activations {

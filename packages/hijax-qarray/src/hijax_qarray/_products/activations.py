@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 BLOCK = 32
 # A row has an outlier if one magnitude exceeds this share of their sum, and this many times their mean.
-_OUTLIER_SHARE, _OUTLIER_TIMES = 1 / 8, 128
+_OUTLIER_SHARE, _OUTLIER_TIMES = 1 / 16, 128
 
 
 def with_activations(
