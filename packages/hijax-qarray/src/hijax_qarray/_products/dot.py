@@ -52,15 +52,10 @@ def dot_q(left: Value, right: Value, *, dot: Dot) -> jax.Array:
 
 
 def _narrow(operands: Sequence[Value], dot: Dot, result: Type) -> jax.Array:
-    is_trained = gradients.format_of(list(map(jax.typeof, operands)), dot.contracting)
+    pair = gradients.coded(operands, dot.contracting)
+    if pair and narrow.are_direct(pair[0].coding, pair[1].coding, dot.contracting):
+        return narrow.multiply(*pair, dot, result)
     left, right = gradients.as_multiplied(operands, dot.contracting)
-    is_pair = is_quantized(left) and is_quantized(right)
-    if (
-        is_trained
-        and is_pair
-        and narrow.are_direct(coding_of(left), coding_of(right), dot.contracting)
-    ):
-        return narrow.multiply(opened(left), opened(right), dot, result)
     left, right = (exact(x) if is_quantized(x) else x for x in (left, right))
     return dot_q(left, right, dot=dataclasses.replace(dot, dtype=result.dtype))
 

@@ -19,7 +19,7 @@ from hijax_qarray._array.qarray import QArray, QArrayTy, coding_of, is_quantized
 from hijax_qarray._array.quantize import quantize_p
 from hijax_qarray._codec import encoding, noise
 from hijax_qarray._codec.axes import replaced
-from hijax_qarray._codec.decoding import Coding, common_dtype
+from hijax_qarray._codec.decoding import Coded, Coding, common_dtype
 from hijax_qarray._codec.recipes import Recipe, check_piece
 from hijax_qarray._products import narrow
 from hijax_qarray._products.narrow import Axes
@@ -62,8 +62,7 @@ def _recipe(x: Type, weight: Coding, own: Axes, theirs: Axes, format: str) -> Re
     return narrow.recipe_along(x, tuple(axis for _, axis in pairs), format)
 
 
-def quantized(x: jax.Array, recipe: Recipe, seed: jax.Array | None = None) -> QArray:
-    """`x`, rounded to the nearest or with a `seed` at random. Derivatives pass straight through."""
+def _in_whole_blocks(x: jax.Array, recipe: Recipe) -> jax.Array:
     sharding = jax.typeof(x).sharding
     for axis, size in enumerate(sharding.shard_shape(x.shape) if any(sharding.spec) else ()):
         try:
@@ -72,6 +71,12 @@ def quantized(x: jax.Array, recipe: Recipe, seed: jax.Array | None = None) -> QA
         except ValueError:  # Its shards would cut through blocks.
             spec = replaced(tuple(jax.typeof(x).sharding.spec.partitions), axis, None)
             x = jax.reshard(x, sharding.update(spec=jax.P(*spec)))
+    return x
+
+
+def quantized(x: jax.Array, recipe: Recipe, seed: jax.Array | None = None) -> QArray:
+    """`x`, rounded to the nearest or with a `seed` at random. Derivatives pass straight through."""
+    x = _in_whole_blocks(x, recipe)
     draws = None if seed is None else noise.uniform(lax.stop_gradient(x), seed)
     draws = None if draws is None else draws.astype(recipe.coding.wide)
     return quantize_p(x, draws, None, recipe=recipe, calibration=encoding.OPERAND)
@@ -81,6 +86,16 @@ def as_multiplied(operands: Sequence[Value], contracting: tuple[Axes, Axes]) -> 
     """The operands, with the array rounded if `input_recipe` says so."""
     recipe = input_recipe(list(map(jax.typeof, operands)), contracting)
     return [x if recipe is None or is_quantized(x) else quantized(x, recipe) for x in operands]
+
+
+def coded(operands: Sequence[Value], contracting: tuple[Axes, Axes]) -> list[Coded] | None:
+    """In a primitive's body, the arrays of `as_multiplied`, if both have codes and are trained."""
+    types = list(map(jax.typeof, operands))
+    recipe = input_recipe(types, contracting)
+    if not format_of(types, contracting) or not (recipe or all(map(is_quantized, operands))):
+        return None
+    encode = lambda x: encoding.encode(_in_whole_blocks(x, recipe), None, recipe, encoding.OPERAND)  # type: ignore[arg-type]
+    return [opened(x) if is_quantized(x) else encode(x) for x in operands]
 
 
 @hijax.primitive(name="checksum_q")

@@ -12,7 +12,7 @@ from jax import lax
 import hijax
 from hijax.operations import Dot, RaggedDot
 from hijax.typing import Type, Value
-from hijax_qarray._array.qarray import QArray, closed, coding_of, is_quantized, opened
+from hijax_qarray._array.qarray import QArray, closed, coding_of, opened
 from hijax_qarray._codec import pieces, rearranging
 from hijax_qarray._codec.axes import replaced
 from hijax_qarray._codec.decoding import Coded
@@ -31,11 +31,10 @@ def ragged_dot(x: jax.Array, q: QArray, sizes: jax.Array, *, ragged: RaggedDot) 
 
     This is the primitive behind `jax.lax.ragged_dot` under `lift`, for a `hijax_kernel` to recognise.
     """
-    if gradients.format_of((jax.typeof(x), jax.typeof(q)), ragged.contracting):
-        rows = gradients.as_multiplied((x, q), ragged.contracting)[0]
-        if is_quantized(rows) and narrow_ragged.are_direct(coding_of(rows), coding_of(q), ragged):
-            result = ragged.result_type(*map(jax.typeof, (x, q, sizes)))
-            return narrow_ragged.multiply(opened(rows), opened(q), sizes, ragged, result)
+    pair = gradients.coded((x, q), ragged.contracting)
+    if pair and narrow_ragged.are_direct(pair[0].coding, pair[1].coding, ragged):
+        result = ragged.result_type(*map(jax.typeof, (x, q, sizes)))
+        return narrow_ragged.multiply(*pair, sizes, ragged, result)
     return _multiply(x, opened(q), sizes, ragged)
 
 
