@@ -13,6 +13,7 @@ from jax import lax
 import hijax
 from helpers import close, host_normal, wide
 from hijax_qarray import from_codes, matmul_q, quantize, quantize_like, to_codes, with_activations
+from hijax_testing import described_gpu
 
 each = pytest.mark.parametrize
 X, W, G = host_normal(40, 64), host_normal(64, 48, seed=1), host_normal(40, 48, seed=2)
@@ -165,6 +166,14 @@ def test_accelerators_multiply_8_bits_and_sum_in_32(f, w, platform):
 def test_sizes_that_fill_no_block(f, w, name, as_on_accelerators):
     args = X[:, :50], w[..., :50, :45], G[:, :45]
     near(run(narrow(f, **RECIPES[name]), *args), run(f, *args), ERRORS[name])
+
+
+def test_strict_refuses_a_forward_product_that_a_gpu_would_do_in_floats():
+    f, args = jnp.matmul, [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 2
+    with described_gpu():
+        assert jax.eval_shape(narrow(f, **FP8), *args).shape == (512, 512)
+        with pytest.raises(hijax.MaterializationError, match="on cuda"):
+            jax.eval_shape(narrow(f, **FP8, group_size=32), *args)
 
 
 def test_a_sum_over_many_tokens_does_not_overflow_int32(as_on_accelerators):

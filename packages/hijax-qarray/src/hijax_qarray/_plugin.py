@@ -52,6 +52,8 @@ def hijax_why_no_kernel(primitive: Any, platform: str) -> str | None:
 
 @hijax.hookimpl
 def hijax_why_dense(primitive: Any, platform: str) -> str | None:
+    if isinstance(primitive, cast(Any, (quantize.quantize_p, activations.relabel))):
+        return ""  # A product rounds its input with these, and core need not look inside them.
     form = plain_form(primitive, find_chip(platform))
     return None if form is None else form.why_dense
 
