@@ -85,14 +85,19 @@ def _in_two_passes(size: int, values: Array, targets: Array, sources: Array, x: 
     own = _read(shares, targets)
     dealt = size + _read(ends, targets) - 1 - _scrambled(values.size) % jnp.maximum(own, 1)
     targets = jnp.where(targets >= size, size + extra, jnp.where(own > 0, dealt, targets))
-    y = _by_blocks(size + extra, values, targets, sources, x)
-    owners = jnp.searchsorted(ends, jnp.arange(extra, dtype=ends.dtype), side="right")
+    blocks, at_once = (functools.partial(f, size + extra) for f in (_by_blocks, _at_once))
+    y = lax.platform_dependent(values, targets, sources, x, cpu=blocks, default=at_once)
+    owners = jnp.cumsum(_lengths(ends, extra), dtype=ends.dtype)
     return y[:size].at[owners].add(y[size:], mode="drop")
+
+
+def _at_once(size: int, values: Array, targets: Array, sources: Array, x: Array) -> Array:
+    return _add(jnp.zeros((size, x.shape[1]), x.dtype), values, targets, sources, x)
 
 
 def _in_one_pass(size: int, values: Array, targets: Array, sources: Array, x: Array) -> Array:
     operands = values, targets, sources, x
-    at_once = lambda *operands: _add(jnp.zeros((size, x.shape[1]), x.dtype), *operands)
+    at_once = functools.partial(_at_once, size)
     if _fits_at_once(values.size * x.shape[1]):
         return at_once(*operands)
     return lax.platform_dependent(*operands, cpu=functools.partial(_large, size), default=at_once)

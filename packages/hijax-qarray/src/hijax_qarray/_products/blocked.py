@@ -12,7 +12,7 @@ from jax import lax
 
 from hijax.operations import Dot
 from hijax_qarray._codec import packing, pieces
-from hijax_qarray._codec.axes import at_most, in_groups, ungrouped
+from hijax_qarray._codec.axes import at_most, in_groups, replaced, ungrouped
 from hijax_qarray._codec.decoding import Coded, Coding, common_dtype, per_element
 from hijax_qarray._products import accelerated, activations
 from hijax_qarray._products.chips import Chip
@@ -201,7 +201,8 @@ def _by_lanes(x: jax.Array, q: Coded, dot: Dot, side: int, decode: Decode) -> ja
     if out_axis is None:
         return sum(parts[1:], parts[0])
     # If `x` has the axis too, the lanes that lack its last entry give one result fewer.
-    parts = [in_groups(part, out_axis, q.stored.shape[-1]).squeeze(out_axis) for part in parts]
+    missing = lambda part: (0, q.stored.shape[-1] - part.shape[out_axis])
+    parts = [jnp.pad(p, replaced(((0, 0),) * p.ndim, out_axis, missing(p))) for p in parts]
     return ungrouped(jnp.stack(parts, out_axis + 1), out_axis, coding.shape[-1])
 
 
