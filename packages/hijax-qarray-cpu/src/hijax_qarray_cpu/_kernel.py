@@ -60,7 +60,8 @@ def for_siblings(products: Sequence[Any], shared: int) -> Callable[..., list[jax
         raise Declined("no two of the weights are alike")
 
     def run(*pairs: Sequence[Value]) -> list[jax.Array]:
-        x, found = pairs[0][shared], {}
+        x = pairs[0][shared]
+        found: dict[int, jax.Array] = {}
         for members in calls.values():
             each = [_weights.arguments(pairs[n][1 - shared], plans[n].layout) for n in members]
             weights = [_matmul.Weight(*map(own.pop, _matmul.Weight._fields)) for own in each]

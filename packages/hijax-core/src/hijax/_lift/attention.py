@@ -120,7 +120,7 @@ def _reduced(maker: Maker, x: Value, name: str, rows: _Rows) -> _Rows:
         _require(made.operands and not any(isinstance(y, Lazy) for y in made.operands))
         source = made.operands[0]
         if isinstance(made.reading, ops.Transpose):
-            numbers = numbers.transpose(np.argsort(made.reading.permutation))
+            numbers = numbers.transpose(np.argsort(made.reading.permutation).tolist())
         elif isinstance(made.reading, ops.Reshape | records.Spread):
             # A broadcast may only repeat each row's entry along the row.
             _require(math.prod(shape_of(source)) == numbers.size)
@@ -200,7 +200,8 @@ def _scores(maker: Maker, s: _Scores, steps: int = 8) -> tuple[_Scores, Made]:
         _require(shape_of(made.operands[side]) == shape)
         if isinstance(made.reading, records.Select):
             # A later factor or bias would have changed the fill, unless that is -inf.
-            _require(side and (fill := _scalar(made.operands[3 - side])) is not None)
+            if not side or (fill := _scalar(made.operands[3 - side])) is None:
+                raise _Unsure
             _require(s.factor is None and (s.bias is None or fill == -math.inf))
             _require(s.mask is None or fill == s.fill)
             mask = small(made.operands[0]) if side == 2 else ~small(made.operands[0])
@@ -268,7 +269,7 @@ def _numbered(dot: ops.Dot, side: int, x: Value) -> _Rows:
     shape, (axis,) = shape_of(x), dot.contracting[side]
     order = [*dot.batch[side], *dot.free(side, len(shape)), axis]
     numbers = np.arange(math.prod(shape) // shape[axis]).reshape(*(shape[n] for n in order[:-1]), 1)
-    return _Rows(x, axis, numbers.transpose(np.argsort(order)))
+    return _Rows(x, axis, numbers.transpose(np.argsort(order).tolist()))
 
 
 def _found(maker: Maker, mix: ops.Dot, side: int, operands: Sequence[Value]) -> Found:

@@ -55,7 +55,8 @@ class Fused(Builtin):
     def jvp(self, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Value, Value]:
         live = [x is not None and not autodiff.is_zero(x) for x in tangents]
         function = lambda *xs: self.expand(*values.fill(live, xs, primals))
-        return jax.jvp(function, *(list(itertools.compress(x, live)) for x in (primals, tangents)))
+        xs, dots = (list(itertools.compress(x, live)) for x in (primals, tangents))
+        return jax.jvp(function, xs, dots)
 
     def transpose(self, cotangent: Value, *args: Any) -> None:
         live = [isinstance(x, values.GradAccum) for x in args]
@@ -110,8 +111,8 @@ class Fuser:
             return Made(reading, operands)
         opened = _opened(step, equation, operands)
         # From now on it is noted as the last step of that call made it.
-        inner = opened and self._notes.get(id(opened[n]))
-        if not inner or any(opened[n] is y for y in operands):
+        same = opened[n] if opened else None
+        if (inner := self._notes.get(id(same))) is None or any(same is y for y in operands):
             del self._notes[id(x)]
             return Made()
         self._notes[id(x)] = x, *inner[1:]

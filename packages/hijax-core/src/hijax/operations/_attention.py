@@ -46,7 +46,7 @@ class Attention(Operation):
         return _product(jax.nn.softmax(logits), values, self.value_axes, self.value_axes[-1])
 
 
-def _product(x: jax.Array, heads: jax.Array, axes: tuple[Any, ...], summed: int) -> jax.Array:
+def _product(x: jax.Array, heads: jax.Array, axes: tuple[Any, ...], summed: Any) -> jax.Array:
     """Sum over the last axis of `x`. Its rows are grouped by their head, so no head is repeated."""
     counts = [1 if axis is None else heads.shape[axis] for axis in axes[:-1]]
     split = [n for size, count in zip(x.shape, counts) for n in (count, size // count)]
