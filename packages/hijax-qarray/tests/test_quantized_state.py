@@ -20,7 +20,7 @@ DELAY = optax.GradientTransformation(
 
 def round_trip(x, count=0):
     tx = quantized_state(DELAY)
-    state = tx.init(x)._replace(count=jnp.uint32(count))
+    state = tx.init(x)._replace(steps=jnp.uint32(count))
     return tx.update(x, tx.update(x, state)[1])[0]
 
 

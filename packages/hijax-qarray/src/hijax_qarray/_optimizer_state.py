@@ -21,12 +21,12 @@ class QuantizedState(NamedTuple):
     Attributes:
         inner: The wrapped optimizer's state, with codes of the same shape for each large array.
         bounds: For each of its leaves, the bounds of the blocks, or None if it is not quantized.
-        count: How many steps were taken, which seeds the rounding.
+        steps: How many steps were taken, which seeds the rounding.
     """
 
     inner: Tree
     bounds: list[jax.Array | None]
-    count: jax.Array
+    steps: jax.Array
 
 
 def quantized_state(optimizer: Any, *, min_size: int = 4096) -> Any:
@@ -82,7 +82,7 @@ def quantized_state(optimizer: Any, *, min_size: int = 4096) -> Any:
         pairs = zip(leaves, state.bounds, strict=True)
         floats = [x if bounds is None else logarithmic.decode(x, bounds) for x, bounds in pairs]
         updates, new = inner.update(updates, tree.unflatten(floats), params, **extra)
-        return updates, _encoded(new, [x is not None for x in state.bounds], state.count + 1)
+        return updates, _encoded(new, [x is not None for x in state.bounds], state.steps + 1)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

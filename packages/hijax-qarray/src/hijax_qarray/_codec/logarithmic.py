@@ -29,12 +29,12 @@ _SIGN = 128
 
 
 class _Layout(NamedTuple):
-    """The axes from `axis` on are merged into one of `length`, and cut into `count` blocks."""
+    """The axes from `axis` on are merged into one of `length`, and cut into `pieces` blocks."""
 
     shape: tuple[int, ...]
     axis: int
     length: int
-    count: int
+    pieces: int
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> "_Layout":
@@ -44,7 +44,7 @@ class _Layout(NamedTuple):
 
     def in_blocks(self, x: jax.Array) -> jax.Array:
         rows = x.reshape(*self.shape[: self.axis], self.length)
-        return in_groups(rows, self.axis, -(-self.length // self.count))
+        return in_groups(rows, self.axis, -(-self.length // self.pieces))
 
     def whole(self, blocks: jax.Array) -> jax.Array:
         return ungrouped(blocks, self.axis, self.length).reshape(self.shape)
@@ -54,7 +54,7 @@ class _Layout(NamedTuple):
         if not any(spec := sharding.spec.partitions):
             return sharding.update(spec=jax.P())
         shards = self.shape[self.axis] // sharding.shard_shape(self.shape)[self.axis]
-        return sharding.update(spec=jax.P(*spec[: self.axis + (self.count % shards == 0)]))
+        return sharding.update(spec=jax.P(*spec[: self.axis + (self.pieces % shards == 0)]))
 
 
 class _Levels(NamedTuple):

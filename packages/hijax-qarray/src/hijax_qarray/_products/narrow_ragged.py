@@ -42,7 +42,9 @@ def _ragged(left: jax.Array, right: jax.Array, sizes: jax.Array, **axes: object)
     numbers = lax.RaggedDotDimensionNumbers(
         (record.contracting, record.batch), (0,), () if record.group is None else (0,)
     )
-    product = lambda *args: lax.ragged_dot_general(*args, numbers, record.precision, record.dtype)
+    product = lambda a, b, n: lax.ragged_dot_general(
+        a, b, n, numbers, record.precision, record.dtype
+    )
     # JAX maps its own only over every operand at once.
     return sequential_vmap(product)(left, right, sizes).astype(jnp.float32)
 

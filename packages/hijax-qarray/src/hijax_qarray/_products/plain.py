@@ -31,7 +31,7 @@ def plain_form(primitive: Any, chip: Chip) -> Form | None:
     if is_one(primitive, (dot.dot_q, taken.dot_q_taken)):
         return _of_dot(primitive.in_avals[:2], primitive.dot, primitive.out_aval, chip)
     if is_one(primitive, ragged.ragged_dot):
-        return _of_ragged(*primitive.in_avals[:2], primitive.ragged, chip)
+        return _of_ragged(primitive.in_avals[0], primitive.in_avals[1], primitive.ragged, chip)
     if is_one(primitive, convolution.convolve):
         is_small = at_most(primitive.in_avals[1].size, forms.SMALLEST)
         return Form(Method.DECODED, why_dense=None if is_small else "XLA fuses nothing into it")
