@@ -29,6 +29,16 @@ def quantize_like(
     outgrows the grid, or leaves much of it unused, gets a new scale by `calibration`. Without
     `key`, the result is never further from `x` than `like` was.
 
+    A group's values fit its grid if they lie within half a step of its ends. If they go beyond that
+    and a new fit would be further from them than the old values were, the grid stays and clips
+    them. If they would fit a grid that is at least an eighth finer, they get it if that lowers the
+    squared error. With "mse", a group takes any new fit that lowers its error. Where scales are
+    themselves quantized, the scale of the scales is kept by the same rule.
+
+    With a `key` nothing is clipped, since that would be a bias. A value just beyond its grid goes
+    to the end of the grid or one step further, at random, and only the second outcome gives the
+    group a new scale.
+
     Args:
         x: An array of the shape of `like`.
         like: A `QArray`. Or a `Transformed`, which keeps its basis, or any other value that rounds

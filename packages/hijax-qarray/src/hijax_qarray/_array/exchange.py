@@ -65,6 +65,9 @@ def from_codes(
     float32, float16 or bfloat16, or a `QArray`. Each has one entry for each block, and lacks the
     axes whose block is None. NumPy codes are checked, and packed without compiling anything.
 
+    Scales that are a `QArray` with one axis stay whole on each device. So `shard_map` cannot cut
+    such a value, and transposing or slicing it decodes them.
+
     Args:
         codes: One integer for each entry: the signed or unsigned number of an integer format, the
             index of a table's level, or the bit pattern of a float.

@@ -322,6 +322,29 @@ class QArray(hijax.HiArray):
     wraps int8 codes that have one scale per row, and the other arguments describe packed codes that
     were quantized in other ways. `from_codes` takes unpacked codes, and every kind of scale.
 
+    The finer points of its rules under `hijax.lift`:
+
+    - `astype` and multiplying by a scalar keep the codes. An entry that overflows is infinite, as
+      in the dense array. If that result is scaled or widened again, the entry's whole group stops
+      being finite. Scaling makes 16-bit and quantized scales float32, and so turns mxfp4 and nvfp4
+      into fp4.
+    - `w * vector` in float16, or across devices, has a rule only along an axis where each entry has
+      its own scale.
+    - `ragged_dot` decodes only the experts that get rows. A convolution decodes its kernel in up to
+      16 pieces along its input or output axis, so one of those must be divisible between groups. A
+      product decodes a weight of up to 4,096 entries in one piece.
+    - Where a split or a join falls inside a group, the groups are divided and their scales
+      repeated, provided that at least 8 entries still share each. Scales that were quantized or
+      powers of two then become float32.
+    - With an explicit sharding, only dots, scalings, reshapes and operations on unsharded batch
+      axes have rules.
+    - A write never quantizes its neighbours again. So if groups run along the axis that is written,
+      it must cover whole groups from a constant position. A write that cannot keep the type, as
+      along a sharded axis, raises `hijax.MaterializationError`. A block that is quantized like the
+      array needs no `round_writes`.
+
+    `format_name` is not called `format` because JAX reserves that for an array's layout.
+
     Attributes:
         qvalue: The codes. Those under 8 bits are a stream of bits in uint8, the first code in the
             low bits, and those of floats are their bit patterns.

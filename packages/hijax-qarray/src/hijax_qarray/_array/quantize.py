@@ -85,6 +85,17 @@ def quantize(
 ) -> QArray:
     """Quantize a floating-point array. Derivatives pass straight through.
 
+    Scales are float32 by default, or float64 for a float64 array. A float16 scale lies between 6e-8
+    and 65,504. A group that holds a NaN or an infinity dequantizes to NaN, and the other groups are
+    unaffected.
+
+    "mxfp4", "mxfp8" and "nvfp4" take no `group_size`, `symmetric`, `scale_dtype` or "signed". A
+    `key` cannot be combined with "mse", which clips. With `round_writes`, "nvfp4" has its float32
+    scale for each row, so that rows share nothing.
+
+    For one scale for each output channel of a Flax convolution kernel, give every axis but the
+    last.
+
     Args:
         x: The array.
         format: "int2" to "int8"; "uint2" to "uint8", which give each group an offset; the tables

@@ -57,6 +57,9 @@ def calibrate(
 ) -> Any:
     """Quantize a model to one format or to a budget, guided by what `f(tree, batch)` computes.
 
+    Each layer of a scanned stack, and each routed expert, gets its own statistics. The same inputs
+    give the same result.
+
     Args:
         f: Runs the model on one batch. It is traced, as under `jax.jit`, on a copy of `tree`.
         tree: Any pytree, or a Flax NNX or Equinox model.

@@ -41,6 +41,19 @@ def with_activations(
 
     The result shares its codes and scales with `tree`, so donating one deletes the other.
 
+    For "int8", a dense operand is rounded in blocks of 32 along the contracted axes, whatever the
+    weight's groups, or in whole rows if the weight has `gradients`. With `m` for a block's largest
+    magnitude, `x` becomes `round(x / m * 127) * (m / 127)`. A NaN or an infinity makes its block
+    NaN. Each shard of a contracted axis starts a new block. The weight's gradient uses the rounded
+    operand.
+
+    Without `gradients`, a row with an outlier is rounded twice: if one magnitude exceeds a
+    sixteenth of the row's sum and 128 times its mean, what the first rounding left is rounded and
+    multiplied too. A GPU's dot of 8-bit numbers rounds only once.
+
+    Only dots and `ragged_dot` round. A convolution, a product with another quantized operand, and a
+    weight that was made dense do not.
+
     Args:
         tree: A `QArray`, or a pytree with some. They may lie inside other hi values, as the base
             of a `LoRA` does.

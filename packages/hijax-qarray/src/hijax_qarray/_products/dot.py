@@ -164,7 +164,8 @@ def matmul_q(x: Value, q: Any, *, out_sharding: Any = None, precision: Any = Non
     A CPU never builds it. An accelerator may, chiefly for many rows, and `hijax.explain` says when.
 
     Either operand, or both, may be quantized. Two symmetric int8 operands whose scales are shared
-    along the whole contracted axis are multiplied as integers, and accumulate in int32.
+    along the whole contracted axis are multiplied as integers, and accumulate in int32, if that
+    axis has fewer than 131,072 entries.
 
     Args:
         x: The left operand.
