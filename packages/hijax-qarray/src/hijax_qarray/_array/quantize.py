@@ -96,6 +96,12 @@ def quantize(
     For one scale for each output channel of a Flax convolution kernel, give every axis but the
     last.
 
+    With `gradients`, a cotangent is rounded at random, with scales along the axis that each
+    backward product sums over. A zero cotangent gives a zero gradient, and `jax.jvp` and second
+    derivatives pass straight through the rounding. The noise is a hash of the weight, the input and
+    the cotangent. For other noise, pass a new `key` at each step, which also rounds the weights at
+    random.
+
     Args:
         x: The array.
         format: "int2" to "int8"; "uint2" to "uint8", which give each group an offset; the tables
