@@ -6,7 +6,7 @@ as the arrays of its hi values, and each of its methods joins them again and run
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import equinox as eqx
 import equinox.internal as eqxi
@@ -25,7 +25,7 @@ from hijax._types.parts import close_tree, open_tree
 __all__ = ["operator"]
 
 _R = TypeVar("_R")
-_Operator = lx.AbstractLinearOperator
+_Operator: TypeAlias = lx.AbstractLinearOperator
 _PROPERTIES = (
     lx.is_symmetric,
     lx.is_diagonal,

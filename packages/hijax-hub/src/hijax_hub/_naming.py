@@ -136,13 +136,11 @@ def _fitted(place: _Place, tensors: Sequence[Value]) -> Value:
         is_good = moved is not None and hijax.nbytes(moved) <= hijax.nbytes(value)
         value = moved if is_good else Arranged(value, sizes, inputs)
     sharding = getattr(leaf, "sharding", None)
-    is_sharded = isinstance(sharding, jax.NamedSharding) and not sharding.mesh.empty
-    return hijax.device_put(value, _concrete(sharding)) if is_sharded else value
-
-
-def _concrete(sharding: jax.NamedSharding) -> jax.NamedSharding | jax.P:
-    """A type's mesh names no devices, so the current one is meant."""
-    return sharding if isinstance(sharding.mesh, jax.sharding.Mesh) else sharding.spec
+    if not isinstance(sharding, jax.NamedSharding) or sharding.mesh.empty:
+        return value
+    # A type's mesh names no devices, so the current one is meant.
+    is_concrete = isinstance(sharding.mesh, jax.sharding.Mesh)
+    return hijax.device_put(value, sharding if is_concrete else sharding.spec)
 
 
 def _as_stored(place: _Place, value: Value) -> Value:

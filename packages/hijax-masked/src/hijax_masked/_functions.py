@@ -58,7 +58,7 @@ def average(
 ) -> MaskedArray:
     if weights is None:
         return mean(masked(x), axis, keepdims=keepdims)
-    axes = np.atleast_1d(np.arange(x.ndim) if weights.shape == x.shape else axis) % x.ndim
+    axes = np.array(range(x.ndim) if weights.shape == x.shape else axis, ndmin=1) % x.ndim
     spread = lambda part: lax.broadcast_in_dim(part, x.shape, axes.tolist())
     weights, unknown = map(spread, parts(weights))
     x = masked(x, unknown)

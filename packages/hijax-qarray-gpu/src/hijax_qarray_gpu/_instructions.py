@@ -21,7 +21,8 @@ def gather(ref: Any, index: jax.Array, layout: Any) -> jax.Array:
     is_signed = jnp.issubdtype(ref.dtype, jnp.signedinteger) if is_integer else None
     result = plgpu.ShapeDtypeStruct(index.shape, ref.dtype, layout=layout)
     # JAX 0.12 takes a ref for written unless it is told, and 0.11 cannot be told.
-    size, access = ref.size, {"write": False} if hasattr(plgpu.RefType, "write") else {}
+    access: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+    size = ref.size
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**access), layout), return_type=result)
     def load(_: object, ref: ir.Value, index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:

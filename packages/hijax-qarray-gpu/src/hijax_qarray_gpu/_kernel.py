@@ -67,7 +67,8 @@ def run(x: jax.Array, codes: Codes, visits: Visits, tiling: Tiling) -> jax.Array
 
     def quantized_product(*refs: Ref) -> None:
         *arrays, out, table = refs
-        _block(*tree.unflatten(arrays), out, table, t)
+        x, visits, codes = tree.unflatten(arrays)
+        _block(x, visits, codes, out, table, t)
 
     call = plgpu.kernel(
         quantized_product,
@@ -240,7 +241,9 @@ class _Reader:
         index = rows * source.shape[1] + columns * t.words_across
         corners = [(0, n) if t.is_copied else self.corner(n, step) for n in range(t.words)]
         return [
-            _instructions.gather(source, index + (row * source.shape[1] + column), self.layout)
+            _instructions.gather(
+                source, jnp.add(index, row * source.shape[1] + column), self.layout
+            )
             for row, column in corners
         ]
 
@@ -309,4 +312,6 @@ class _Reader:
             # The planes of a cell share their scales unless a block ends inside it.
             blocks = t.oriented(t.matrices.blocks)
             own = [n if block % count else 0 for n, block, count in zip(lanes, blocks, t.lanes)]
-            yield lanes, _decoding.scaled(self.codes, level, *scales(*own))
+            scale, shift = scales(*own)
+            assert scale is not None
+            yield (lanes[0], lanes[1]), _decoding.scaled(self.codes, level, scale, shift)

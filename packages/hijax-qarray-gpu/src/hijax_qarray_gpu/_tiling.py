@@ -11,12 +11,15 @@ Sizes here count cells, unless they say otherwise.
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
 from hijax_qarray.kernels import Chip, Declined, Matrices
 
+T = TypeVar("T")
 #: The outputs and the terms that one matrix instruction takes from the weight.
 OUTPUTS, TERMS = 64, 16
 
@@ -143,9 +146,9 @@ class Tiling:
         """How many steps' copies are in flight."""
         return min(4, _SHARED_BYTES // self.stage_bytes)
 
-    def oriented(self, pair: tuple[int, int]) -> tuple[int, int]:
+    def oriented(self, pair: Sequence[T]) -> tuple[T, T]:
         """`(rows, columns)` as `(free, contracted)`, or the reverse."""
-        return pair if self.matrices.contract else pair[::-1]
+        return (pair[0], pair[1]) if self.matrices.contract else (pair[1], pair[0])
 
 
 def most_rows(chip: Chip) -> int:

@@ -64,7 +64,7 @@ def _compare(plan: Plan) -> str | None:
     try:
         with hijax.use_kernels(False):
             expected = np.asarray(hijax.jit(functools.partial(dot_q, dot=dot))(x, q))
-        found = np.asarray(hijax.jit(by_kernel)(x, q))
+        found = np.asarray(hijax.jit(by_kernel)(jax.device_put(x), q))
     except Exception as error:  # Mosaic, its compiler and the driver each raise their own kinds.
         return f"failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
     gap = np.abs(found - expected).max() / np.abs(expected).max()

@@ -82,6 +82,7 @@ def codes_of(q: QArray, stacked: Sequence[int], contracted: Sequence[int]) -> Co
                 pass
         return part(hijax.materialize(stored))
 
+    shift: Numbers | Codes | None
     if q.symmetric:
         scale, shift = part(affine), None
     elif isinstance(jax.typeof(affine), hijax.ShapedArray):

@@ -52,7 +52,8 @@ def inverse_p(d: jax.Array, a: Square, *, anchored: bool = False) -> Shifted | A
     """With `anchored`, its products with the factors of `a` are accurate at any condition number."""
     own = _factorize(d, a)
     diagonal, left, right = own.inverse()
-    parts = Parts(*fitted(left, right, a.dtype), diagonal.astype(a.dtype)).within_size()
+    left, right = fitted(left, right, a.dtype)
+    parts = Parts(left, right, diagonal.astype(a.dtype)).within_size()
     # Anchors of 16 bits would be less accurate than what they replace.
     is_plain = not is_sharded(jax.typeof(d), jax.typeof(a)) and not is_per_device()
     if anchored and is_plain and own.left.size and a.dtype == own.left.dtype:

@@ -112,4 +112,4 @@ spread.defjvps(lambda dot, _, x, targets: spread(dot, targets), None)
 
 @spread.deftranspose
 def _(cotangent: Array, x: hijax.GradAccum, targets: Array) -> None:
-    x.accum(summed(hijax.instantiate_zeros(cotangent), targets, x.aval.shape[0]))
+    x.accum(summed(hijax.instantiate_zeros(cotangent), targets, x.aval.shape[0]))  # type: ignore[attr-defined]

@@ -117,7 +117,7 @@ def elementwise(op: ops.Elementwise, *operands: Operand) -> SparseMatrix | None:
     shape = jnp.broadcast_shapes(*(jax.typeof(x).shape for x in operands))
     if not all(is_array(x) or (is_sparse(x) and x.shape[-2:] == shape[-2:]) for x in operands):
         return None
-    operands = tuple(x if is_array(x) else _broadcast(x, shape) for x in operands)
+    operands = tuple(_broadcast(x, shape) if is_sparse(x) else x for x in operands)
     matrices = [x for x in operands if is_sparse(x)]
     # As in SciPy, an entry that is not stored stays zero whatever it is multiplied or divided by.
     if op.name == "mul" or (op.name == "div" and is_array(operands[1])):

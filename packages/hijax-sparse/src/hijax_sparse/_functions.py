@@ -1,7 +1,7 @@
 """Functions with the names of SciPy's. They need no `lift`, and work inside one too."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 import jax
@@ -64,14 +64,18 @@ def diags(
     return from_coo(np.concatenate(rows), np.concatenate(cols), values, (m, n))
 
 
+def _lifted(f: Callable[..., Array]) -> Callable[..., SparseMatrix]:
+    return cast(Callable[..., SparseMatrix], hijax.lift(f))
+
+
 def hstack(blocks: Sequence[Matrix]) -> SparseMatrix:
     """The matrices side by side."""
-    return hijax.lift(jnp.concatenate)(list(map(_as_sparse, blocks)), axis=-1)
+    return _lifted(jnp.concatenate)(list(map(_as_sparse, blocks)), axis=-1)
 
 
 def vstack(blocks: Sequence[Matrix]) -> SparseMatrix:
     """The matrices one above the other."""
-    return hijax.lift(jnp.concatenate)(list(map(_as_sparse, blocks)), axis=-2)
+    return _lifted(jnp.concatenate)(list(map(_as_sparse, blocks)), axis=-2)
 
 
 def block_array(blocks: "Sequence[Sequence[Matrix | None]]") -> SparseMatrix:
@@ -113,7 +117,7 @@ def block_diag(blocks: Sequence[Matrix]) -> SparseMatrix:
 
 def kron(a: Matrix, b: Matrix) -> SparseMatrix:
     """The Kronecker product of two matrices."""
-    return hijax.lift(jnp.kron)(_as_sparse(a), _as_sparse(b))
+    return _lifted(jnp.kron)(_as_sparse(a), _as_sparse(b))
 
 
 def matmul(a: Matrix, b: Matrix, *, capacity: int | None = None) -> SparseMatrix:
@@ -136,7 +140,7 @@ def matmul(a: Matrix, b: Matrix, *, capacity: int | None = None) -> SparseMatrix
     is_known = all(isinstance(x, SparseMatrix) and are_known(x.rows, x.cols) for x in (a, b))
     if is_known and are_known(a.values, b.values):
         return product_of(a, b, 0, may_grow=True)
-    return hijax.lift(jnp.matmul)(a, b)
+    return _lifted(jnp.matmul)(a, b)
 
 
 def spsolve(a: Matrix, b: ArrayLike) -> Array:

@@ -10,6 +10,7 @@ from jax import Array
 
 import hijax
 from hijax import operations as ops
+from hijax.typing import Value
 from hijax_sparse import _host, _pairing
 from hijax_sparse._entries import LARGEST, Entries, accumulator
 from hijax_sparse._pairing import Sizes
@@ -79,7 +80,7 @@ def _(
     sizes: Sizes,
     wanted: int,
 ) -> None:
-    three = [first, second]
+    three: list[Value] = [first, second]
     three.insert(wanted, hijax.instantiate_zeros(cotangent))
     for number, unknown in enumerate(three):
         if isinstance(unknown, hijax.GradAccum):

@@ -103,7 +103,9 @@ def _(axis_data: AxisData, args: Sequence[Array], dims: Sequence[int | None]) ->
     if all(dim is None for dim in dims[:3]) and axis_data.explicit_mesh_axis is None:
         # More right-hand sides are more columns, which share one factorization.
         b = jnp.moveaxis(args[3], dims[3] or 0, -1)
-        return solve_p(*args[:3], jax.lax.collapse(b, b.ndim - 2)).reshape(b.shape), b.ndim - 1
+        values, rows, cols = args[:3]
+        x = solve_p(values, rows, cols, jax.lax.collapse(b, b.ndim - 2))
+        return x.reshape(b.shape), b.ndim - 1
     return _host.stacking(solve_p)(axis_data, args, dims)
 
 
@@ -124,5 +126,7 @@ def solve(a: SparseMatrix | Array, b: SparseMatrix | Array) -> Array | None:
         return jnp.moveaxis(x.reshape(side_by_side.shape), 0, -2).astype(dtype)
     batch = jnp.broadcast_shapes(a.shape[:-2], columns.shape[:-2])
     fields = (jnp.broadcast_to(x, (*batch, a.capacity)) for x in (values.astype(wide), rows, cols))
-    x = solve_p(*fields, jnp.broadcast_to(columns, (*batch, *columns.shape[-2:]))).astype(dtype)
+    values, rows, cols = fields
+    columns = jnp.broadcast_to(columns, (*batch, *columns.shape[-2:]))
+    x = solve_p(values, rows, cols, columns).astype(dtype)
     return x[..., 0] if b.ndim == 1 else x

@@ -196,7 +196,7 @@ class SparseMatrix(hijax.HiArray):
         """How many entries are not zero. In traced code it is an array."""
         return _total(entries_of(self).values.astype(bool))
 
-    def nonzero(self) -> tuple[np.ndarray, ...]:
+    def nonzero(self) -> tuple[np.ndarray, ...]:  # type: ignore[override]
         """NumPy vectors of the indices of the entries that are not zero, one for each axis."""
         *indices, values = self.to_coo()
         return tuple(index[values != 0] for index in indices)

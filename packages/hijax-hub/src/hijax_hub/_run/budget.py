@@ -62,6 +62,6 @@ def _kept_at(model: Llama, weights: Weights, batches: np.ndarray, budget: Budget
     digest = hashlib.sha256(repr(settings).encode() + batches.tobytes())
     for name, weight in sorted(weights.items()):
         digest.update(f"{name}{weight.dtype}{weight.shape}".encode())
-        digest.update(np.ascontiguousarray(weight).view(np.uint8))
+        digest.update(np.ascontiguousarray(weight).view(np.uint8).data)
     folder = platformdirs.user_cache_path("hijax-hub", appauthor=False) / "calibrated"
     return folder / f"{digest.hexdigest()[:32]}.safetensors"

@@ -301,7 +301,8 @@ def _is_needed(
 
 def _chosen(takes: jax.Array, new: _Rounding, old: _Rounding, coding: Coding) -> _Rounding:
     """`new` in the groups that `takes` marks, and `old` in the others."""
-    pick = functools.partial(jnp.where, per_element(takes, coding))
+    mask = per_element(takes, coding)
+    pick = lambda first, second: jnp.where(mask, first, second)
     parts = _chosen_parts(takes, new.parts, old.parts)
     return _Rounding(pick(new.codes, old.codes), parts, pick(new.values, old.values))
 

@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import hijax
 from hijax_qarray._array.qarray import QArray, closed, opened
@@ -24,7 +25,7 @@ def _with_inputs(q: QArray, *, inputs: tuple[int, ...]) -> QArray:
     return closed(dataclasses.replace(coded, coding=coded.coding._replace(inputs=inputs)))
 
 
-def quantized(weight: Found, options: Mapping[str, Any], x: jax.Array) -> QArray:
+def quantized(weight: Found, options: Mapping[str, Any], x: jax.Array | np.ndarray) -> QArray:
     """The result knows all its input axes, which adapters need, though its groups span only some."""
     q = quantize(x, **options)
     if len(weight.inputs) < 2 or weight.inputs == jax.typeof(q).input_axes:
@@ -48,7 +49,7 @@ def converted(weight: Found, options: Mapping[str, Any]) -> QArray:
         for start in range(0, leaf.shape[axis], step):
             piece = leaf[(slice(None),) * axis + (slice(start, start + step),)]
             pieces.append(_finished(quantized(weight, with_own_key(options, start), piece)))
-        q = hijax.lift(jnp.concatenate, strict=True)(pieces, axis)
+        q = cast(QArray, hijax.lift(jnp.concatenate, strict=True)(pieces, axis))
     is_placed = isinstance(sharding, jax.NamedSharding) and not isinstance(q, jax.core.Tracer)
     return _finished(hijax.device_put(q, sharding) if is_placed else q)
 

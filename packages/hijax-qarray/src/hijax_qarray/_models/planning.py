@@ -84,12 +84,13 @@ def _groupings(weight: Found, format: str, options: Mapping[str, Any]) -> Iterat
     size = options.get("group_size", usual)
     if size is not None and not (isinstance(size, int | np.integer) and size > 0):
         raise ValueError(f"group_size={size!r} must be a positive integer, unless `axis` is given.")
-    for axis in order if size else ():
-        cut = weight.cuts[axis] if weight.cuts[axis] < shape[axis] else 0
-        if (fitting := _fitting(size, cut)) and fitting <= shape[axis]:
-            yield {"axis": axis, "group_size": fitting}
-            if "group_size" in options:
-                return
+    if size is not None:
+        for axis in order:
+            cut = weight.cuts[axis] if weight.cuts[axis] < shape[axis] else 0
+            if (fitting := _fitting(int(size), cut)) and fitting <= shape[axis]:
+                yield {"axis": axis, "group_size": fitting}
+                if "group_size" in options:
+                    return
     for count in range(1 if size else len(order), len(order) + 1):
         yield {"axis": tuple(sorted(order[:count])), "group_size": None}
 

@@ -90,7 +90,7 @@ def _multiply(x: jax.Array | Coded, q: Coded, product: Product, form: Form) -> j
 
 def _thinned(coding: Coding, axis: int, step: int) -> Coding:
     """The coding of every `step`th entry along `axis`."""
-    block = coding.blocks[axis] and -(-coding.blocks[axis] // step)
+    block = (old := coding.blocks[axis]) and -(-old // step)
     blocks = replaced(coding.blocks, axis, block)
     return coding.resized(axis, coding.shape[axis] // step)._replace(blocks=blocks)
 
@@ -305,6 +305,7 @@ def _summed(x: jax.Array, q: Coded, product: Product, axes: Axes) -> jax.Array:
 
     def scaled(pairs: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
         """The sum of planes times inputs. XLA writes out decoded scales that it needs twice."""
+        assert scale is not None
         terms = functools.reduce(operator.add, (plane * inputs for plane, inputs in pairs))
         if shift is None:
             return terms * scale

@@ -62,16 +62,16 @@ def _is_fused_on_gpu(types: tuple[Type, ...], dot: Dot) -> bool:
     """Whether this process has a GPU on which the same product builds no dense weight."""
     if jax.default_backend() != "gpu":
         return False
-    steps = []
+    fused: list[bool] = []
 
     def run(*arrays: list[jax.Array]) -> None:
         operands = [ty.raise_val(*own) for ty, own in zip(types, arrays)]
-        steps.extend(hijax.explanation(dot, *operands))
+        fused.extend(step.fused for step in hijax.explanation(dot, *operands))
 
     with _without_mesh():
         parts = [[jax.ShapeDtypeStruct(a.shape, a.dtype) for a in ty.lo_ty()] for ty in types]
         jax.eval_shape(run, *parts)
-    return all(step.fused for step in steps)
+    return all(fused)
 
 
 def _followed(q: Coded, labels: Sequence[int]) -> list[Followed]:
@@ -123,7 +123,7 @@ def _rule(
         (result,),
         reduction_factors=tuple(f"u{label}" for label in summed if units[label] > 1),
         need_replication_factors=tuple(whole),
-        **{name: size for name, size in sizes.items() if size > 1},
+        **{name: size for name, size in sizes.items() if size > 1},  # type: ignore[arg-type]
     )
 
 

@@ -54,7 +54,7 @@ CHECKS: dict[str, Check] = {}
 REUSED: dict[Hashable, Any] = {}
 
 
-def reused(key: Hashable, make: Callable[[], T]) -> T:
+def reused(key: str | tuple[object, ...], make: Callable[[], T]) -> T:
     if key not in REUSED:
         REUSED[key] = make()
     return REUSED[key]
