@@ -161,7 +161,8 @@ dot_q.defbatch(_dot_batch)
 def matmul_q(x: Value, q: Any, *, out_sharding: Any = None, precision: Any = None) -> jax.Array:
     """`x @ q` as `jnp.matmul` defines it, without building the dense weight where it can.
 
-    A CPU never builds it. An accelerator may, chiefly for many rows, and `hijax.explain` says when.
+    A CPU builds it only if it is small, or on some meshes with Auto axes. An accelerator may,
+    chiefly for many rows, and `hijax.explain` says when.
 
     Either operand, or both, may be quantized. Two symmetric int8 operands whose scales are shared
     along the whole contracted axis are multiplied as integers, and accumulate in int32, if that
