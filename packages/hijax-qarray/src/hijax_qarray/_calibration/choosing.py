@@ -15,9 +15,6 @@ from hijax_qarray._models.tracing import Found, Select, Traced
 T = TypeVar("T")
 AxisOf: TypeAlias = Axis | Callable[[str, jax.Array], Axis]
 
-# As in `quantize_model`, arrays with fewer entries are left.
-_LEAST_SIZE = 1024
-
 
 class Chooser(Generic[T]):
     """The model is traced only when something is asked that the caller left open."""
@@ -51,7 +48,7 @@ class Chooser(Generic[T]):
         planned = (
             (key, planning.plan(w, format, options) if axis is None else as_given(w.path, w.leaf))
             for key, w in self._weights.items()
-            if key in keys and w.leaf.size >= _LEAST_SIZE
+            if key in keys and w.leaf.size >= planning.LEAST_SIZE
         )
         plans = {key: plan for key, plan in planned if plan is not None}
         # Leaving one weight can expose another that it is joined to.

@@ -13,6 +13,9 @@ from hijax_qarray._array.quantize import Axis, quantize
 from hijax_qarray._codec import formats
 from hijax_qarray._models import planning
 
+# With fewer entries, no axis may be long enough, and a few more bytes harm nothing.
+_TINY = 256
+
 
 def quantize_tree(
     tree: Tree,
@@ -24,8 +27,8 @@ def quantize_tree(
 ) -> Any:
     """Quantize the chosen arrays of a pytree. For a model, `quantize_model` finds them for you.
 
-    An array that would take more than about twice the bits of `format` is refused, since its `axis`
-    is almost surely wrong.
+    An array of 256 entries or more is refused if it would take more than about twice the bits of
+    `format`, since its `axis` is almost surely wrong.
 
     Args:
         tree: Any pytree.
@@ -51,17 +54,17 @@ def quantize_tree(
 
 def _check_bits(q: QArray, format: str, options: Mapping[str, Any]) -> None:
     ty, most = jax.typeof(q), planning.most_bits(formats.lookup(format).grid.bits)
-    if any(map(jax.export.is_symbolic_dim, ty.shape)) or 8 * hijax.nbytes(ty) <= most * ty.size:
+    if any(map(jax.export.is_symbolic_dim, ty.shape)) or ty.size < _TINY:
+        return
+    if 8 * hijax.nbytes(ty) <= most * ty.size:
         return
     size = options.get("group_size")
     single = {**options, "group_size": max(size) if isinstance(size, Sequence) else size}
     fits = lambda axis: planning.true_bits(ty.dense, format, single | {"axis": axis}) <= most
     axes = sorted(filter(fits, range(ty.ndim)), key=lambda axis: -ty.shape[axis])
-    if not axes and ty.size < planning.LEAST_SIZE:
-        return  # No axis is long enough, and a few more bytes harm nothing.
     fix = f"its input axis, such as axis={axes[0]}" if axes else "larger groups, or several axes"
     raise ValueError(
         f"with axis={options['axis']}, this {format} array of shape {ty.shape} would take "
         f"{8 * hijax.nbytes(ty) / ty.size:.1f} bits an entry, since few entries share each scale. "
-        f"Pass {fix}, or let quantize_model find the axes."
+        f"Pass {fix}. If it has few inputs, leave it out of `select`, as quantize_model would."
     )
