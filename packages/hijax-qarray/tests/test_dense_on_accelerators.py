@@ -77,3 +77,12 @@ def test_a_convolution_builds_its_kernel():
     tpu = jax.sharding.AbstractDevice("TPU v5", 1, "tpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=tpu)):
         assert hijax.explanation(convolve, x, kernel)[0].reason.startswith("on tpu")
+
+
+@pytest.mark.parametrize("options", [{}, {"activations": "fp8_e4m3", "gradients": "fp8_e5m2"}])
+def test_many_rows_build_a_stack_of_grouped_experts(options):
+    convert = lambda w: quantize(w, "fp8_e4m3", axis=1, group_size=32, **options)
+    f = lambda x, w, sizes: hijax.lift(lax.ragged_dot, strict=True)(x, convert(w), sizes)
+    x, w = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 256), (4, 256, 256)))
+    with described_gpu(), pytest.raises(hijax.MaterializationError, match="with 512 rows"):
+        jax.eval_shape(f, x, w, jax.ShapeDtypeStruct((4,), jnp.int32))
