@@ -215,7 +215,7 @@ _LAZY = {
     "save": "hijax._storage.saving",
 }
 # Each of these imports another library, or the storage.
-_LIBRARIES = ("equinox", "export", "keras", "nnx", "orbax")
+_LIBRARIES = ("equinox", "export", "keras", "lineax", "nnx", "orbax")
 
 
 def _on_first_use(name: str) -> object:

@@ -89,7 +89,7 @@ def _heading(case: str, check: str) -> str:
 
 
 def check_names() -> list[str]:
-    """The name of every check. Those that start with `type_` or `rule_` do not check operations."""
+    """The name of every check. Those whose first word is "type" or "rule" do not check operations."""
     return list(CHECKS)
 
 
