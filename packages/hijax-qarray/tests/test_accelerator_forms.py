@@ -138,3 +138,8 @@ def test_the_choice_follows_the_chip_and_the_rows():
     assert [form(8, nf4, chip).method for chip in (H100, TPU)] == [SUMMED, DECODED]
     assert form(8, nf4, H100).why_dense is None
     assert "with 512 rows, it is faster" in form(512, nf4, H100).why_dense
+
+
+def test_a_gpus_cast_decodes_every_power_of_two():
+    found = accelerated.powers_of_two(jnp.arange(1, 256, dtype=jnp.uint8))
+    np.testing.assert_array_equal(found, [*2.0 ** np.arange(-126, 128), np.nan])

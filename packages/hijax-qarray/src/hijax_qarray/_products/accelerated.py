@@ -288,9 +288,22 @@ def _planes(q: Coded) -> tuple[list[jax.Array], Coding]:
     return [coding.grid.looked_up(codes, jnp.float32) for codes in lanes], coding
 
 
+def powers_of_two(exponents: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(exponents, jnp.float8_e8m0fnu).astype(jnp.float32)
+
+
+def _numbers(q: Coded) -> tuple[jax.Array, jax.Array | None]:
+    """For an A100, XLA writes out all the scales that bit operations decode, but fuses a cast."""
+    (scale, shift), stored = q.numbers(), q.parts[0]
+    is_power = q.coding.definition.scales == "e8m0"
+    if isinstance(stored, Coded) or not is_power or scale.dtype != jnp.float32:
+        return scale, shift
+    return lax.platform_dependent(cuda=lambda: powers_of_two(stored), default=lambda: scale), shift
+
+
 def _summed(x: jax.Array, q: Coded, product: Product, axes: Axes) -> jax.Array:
     contracted, packed, (planes, each) = product.contracted, q.coding.packed_axis, _planes(q)
-    scale, shift = (None if part is None else per_element(part, each) for part in q.numbers())
+    scale, shift = (None if part is None else per_element(part, each) for part in _numbers(q))
     is_interleaved = len(planes) > 1 and packed not in contracted
     row_labels = tuple(label for label in axes.x if label not in axes.weight)
     x = _aligned(x, axes.x, (*row_labels, *axes.weight))
