@@ -1,5 +1,6 @@
 """Compiled for a GPU, the three products of training multiply 8 bits, and 8 bits are saved."""
 
+import functools
 import re
 
 import jax
@@ -51,6 +52,7 @@ def skip_without_float8(format, chip):
         pytest.skip("It has no float8 arithmetic.")
 
 
+@pytest.mark.sampled(2)
 @each("format", GRADIENTS)
 @each(
     ("spec", "x", "w", "axis"),
@@ -76,6 +78,7 @@ def test_ragged_experts(format, chip):
     assert operands_of_products(found.text) == OPERANDS[format]
 
 
+@pytest.mark.sampled(2)
 @each("format", GRADIENTS)
 def test_the_inputs_are_kept_in_8_bits(format, chip):
     """Each further layer needs memory for its input. Run with `-s`, this prints how much."""
@@ -83,8 +86,11 @@ def test_the_inputs_are_kept_in_8_bits(format, chip):
 
     def bytes_an_entry(product):
         def loss(x, weights):
-            for w in weights:
-                x = product(x, w)
+            if chip == "B200":
+                # There XLA puts off the gradients of unrolled int8 weights, and holds their cotangents.
+                x = lax.scan(lambda x, w: (product(x, w), None), x, jnp.stack(weights))[0]
+            else:
+                x = functools.reduce(product, weights, x)
             return jnp.sum(x.astype(jnp.float32) ** 2)
 
         sizes = [

@@ -149,7 +149,8 @@ class Table(Grid):
         return pick(self.levels) if self.bits <= 4 else _gather(self.levels, codes, dtype)
 
     def looked_up(self, codes: jax.Array, dtype: DTypeLike) -> jax.Array:
-        return _beside(codes, self.levels, dtype).at[codes].get(mode="promise_in_bounds")
+        table = _beside(codes, self.levels, dtype)
+        return table.at[codes].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _beside(index: jax.Array, table: Sequence[float], dtype: DTypeLike) -> jax.Array:
