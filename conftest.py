@@ -1,6 +1,7 @@
 """Settings shared by every test in the repository."""
 
 import os
+import zlib
 
 import jax
 import pytest
@@ -16,6 +17,18 @@ if "HIJAX_PLATFORM" not in os.environ:
 # Users turn these on, so nothing of ours may rely on a silent promotion.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With HIJAX_THIN=2, about half of each conformance case's checks run, always the same half."""
+    thin = int(os.environ.get("HIJAX_THIN", 1))
+
+    def is_kept(item):
+        is_for_a_case = item.get_closest_marker("hijax") and "-rule_" not in item.name
+        return not is_for_a_case or zlib.crc32(item.name.encode()) % thin == 0
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+    items[:] = filter(is_kept, items)
 
 
 @pytest.fixture(autouse=True)

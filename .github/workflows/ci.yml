@@ -27,6 +27,7 @@ jobs:
           - { python: "3.13", sessions: jax-0.12 }
           - { python: "3.11", sessions: lint docs demo gpt2 llama graph transcripts multihost asan }
           - { python: "3.12", sessions: "'native(address)' 'native(thread)'" }
+          - { python: "3.12", sessions: compile }
           - { python: "3.13", sessions: cpu downstream build installs }
     steps:
       - uses: actions/checkout@v4

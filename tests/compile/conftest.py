@@ -1,5 +1,6 @@
 """`nox -s compile` runs this folder once for each chip, since a process can compile for only one."""
 
+import os
 import zlib
 
 
@@ -18,11 +19,12 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The chip is part of a case's name, so each chip gets another sample."""
+    """The chip is part of a case's name, so each chip gets another sample. HIJAX_THIN shrinks it."""
+    thin = int(os.environ.get("HIJAX_THIN", 1))
 
     def is_kept(item):
         mark = item.get_closest_marker("sampled")
-        return mark is None or zlib.crc32(item.name.encode()) % mark.args[0] == 0
+        return mark is None or zlib.crc32(item.name.encode()) % (mark.args[0] * thin) == 0
 
     if not config.getoption("all"):
         items[:] = filter(is_kept, items)
