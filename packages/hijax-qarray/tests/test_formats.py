@@ -157,6 +157,16 @@ def test_float16_scales_at_the_ends_of_their_range():
     np.testing.assert_array_equal(np.isnan(dequantize(jax.jit(f)(huge))), [[1, 1], [0, 0]])
 
 
+@pytest.mark.parametrize("kind", ["int8", "uint4", "two_levels"])
+def test_a_traced_array_that_float16_scales_would_lose_is_nan(kind):
+    x = normal(ROWS, COLUMNS)
+    like = example(kind)[0] if kind in FROM_CODES else None
+    f = lambda x: quantize_like(x, like) if like is not None else quantize(x, kind, scale_dtype=F16)
+    partly_dead = np.where(np.arange(ROWS)[:, None] < 16, x * 1e-12, x)
+    lost, *kept = dequantize(hijax.jit(hijax.vmap(f))(np.stack([x * 1e-12, partly_dead, x * 0])))
+    assert np.isnan(lost).all() and np.isfinite(kept).all()
+
+
 @pytest.mark.parametrize("format", ["int3", "int4", "uint4", "mxfp4", "nvfp4"])
 def test_stochastic_rounding_has_no_bias(format):
     row = F32([1.9, -1.83, 0.4321, 0.013, -0.2])

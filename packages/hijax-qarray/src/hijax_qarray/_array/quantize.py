@@ -1,4 +1,4 @@
-"""Converting arrays and trees to quantized arrays, and back."""
+"""`quantize`, its arguments, and the primitive behind it."""
 
 import math
 import operator
@@ -20,7 +20,7 @@ from hijax_qarray._array.qarray import (
     opened,
     recipe_of,
 )
-from hijax_qarray._codec import encoding, formats, rerounding
+from hijax_qarray._codec import encoding, formats, rerounding, underflow
 from hijax_qarray._codec.decoding import Coded, Coding
 from hijax_qarray._codec.recipes import HALVES, Recipe, Storage, check_piece
 
@@ -29,22 +29,31 @@ Axis = int | Sequence[int] | None
 
 @hijax.primitive(name="quantize")
 def quantize_p(
-    x: jax.Array, noise: jax.Array | None, like: QArray | None, *, recipe: Recipe, calibration: str
+    x: jax.Array,
+    noise: jax.Array | None,
+    like: QArray | None,
+    *,
+    recipe: Recipe,
+    calibration: str,
+    checked_ndim: int = 0,
 ) -> QArray:
+    """Each array along the last `checked_ndim` axes is NaN if it is too small for its scales."""
     sharding = jax.typeof(x).sharding
     for axis, entry in enumerate(sharding.spec.partitions):
         names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         if (shards := math.prod(sharding.mesh.shape[name] for name in names)) > 1:
             check_piece(recipe, axis, x.shape[axis] // shards)
     if like is None:
-        return closed(encoding.encode(x, noise, recipe, calibration))
-    return closed(rerounding.round_into(x, noise, opened(like), recipe, calibration))
+        q = encoding.encode(x, noise, recipe, calibration)
+    else:
+        q = rerounding.round_into(x, noise, opened(like), recipe, calibration)
+    return closed(underflow.spoiled_if_lost(q, x, checked_ndim) if checked_ndim else q)
 
 
 def _straight_through(
-    primals: Sequence[Tree], tangents: Sequence[Tree], *, recipe: Recipe, calibration: str
+    primals: Sequence[Tree], tangents: Sequence[Tree], *, recipe: Recipe, **params: Any
 ) -> tuple[Tree, Tree]:
-    q, tangent = quantize_p(*primals, recipe=recipe, calibration=calibration), tangents[0]
+    q, tangent = quantize_p(*primals, recipe=recipe, **params), tangents[0]
     if isinstance(tangent, hijax.Zero):
         return q, hijax.Zero(jax.typeof(q).to_tangent_aval())
     return q, tangent.astype(recipe.coding.dtype)
@@ -60,13 +69,13 @@ def _quantize_batch(
     dims: Sequence[Spec],
     *,
     recipe: Recipe,
-    calibration: str,
+    **params: Any,
 ) -> tuple[Tree, Spec]:
     stacked: Iterator[Any] = (
         None if arg is None else hijax.move_batch_axis(axis_data, arg, dim)
         for arg, dim in zip(args, dims)
     )
-    return quantize_p(*stacked, recipe=recipe.stacked(axis_data.size), calibration=calibration), 0
+    return quantize_p(*stacked, recipe=recipe.stacked(axis_data.size), **params), 0
 
 
 def quantize(
@@ -85,9 +94,11 @@ def quantize(
 ) -> QArray:
     """Quantize a floating-point array. Derivatives pass straight through.
 
-    Scales are float32 by default, or float64 for a float64 array. A float16 scale lies between 6e-8
-    and 65,504. A group that holds a NaN or an infinity dequantizes to NaN, and the other groups are
-    unaffected.
+    Scales are float32 by default, or float64 for a float64 array. A group that holds a NaN or an
+    infinity dequantizes to NaN, and the other groups are unaffected.
+
+    A float16 scale lies between 6e-8 and 65,504. It is an error if any group is too large for that,
+    or if all are too small. Under `jit` or another transformation, those groups are NaN instead.
 
     "mxfp4", "mxfp8" and "nvfp4" take no `group_size`, `symmetric`, `scale_dtype` or "signed". A
     `key` cannot be combined with "mse", which clips. With `round_writes`, "nvfp4" has its float32
@@ -200,43 +211,28 @@ def _quantize(
 ) -> QArray:
     encoding.check_calibration(calibration, recipe.coding, is_random=key is not None)
     noise = encoding.noise_for(key, x, recipe.coding)
-    q = quantize_p(x, noise, like, recipe=recipe, calibration=calibration)
-    if jnp.dtype(jnp.float16) in recipe[1:] and not isinstance(q, jax.core.Tracer):
+    ndim = x.ndim if underflow.is_possible(recipe) else 0
+    q = quantize_p(x, noise, like, recipe=recipe, calibration=calibration, checked_ndim=ndim)
+    if ndim and not isinstance(q, jax.core.Tracer):
         _check_scales(x, q)
     return q
 
 
 def _check_scales(x: jax.Array, q: QArray) -> None:
-    """Raise if float16 cannot hold the scales that `x` needs. A trace has no numbers to check."""
-    overflows, underflows = _scale_faults(x, opened(q))
-    if isinstance(overflows, jax.core.Tracer):
+    """Raise if float16 could not hold the scales that `x` needs. A trace has no numbers to check."""
+    is_spoiled = _is_spoiled(x, opened(q))
+    if isinstance(is_spoiled, jax.core.Tracer) or not is_spoiled:
         return
-    if overflows:
-        fault = "A group of this array is too large"
-    elif underflows and _is_coarser_than_needed(x, q):
-        fault = "This array's values are too small"
-    else:
-        return
+    is_large = jnp.abs(x).max() > 1
+    fault = "A group of this array is too large" if is_large else "This array's values are too small"
     raise ValueError(
         f'{fault} for the float16 scales of a {jax.typeof(q)}. Use scale_dtype="bfloat16", or None.'
     )
 
 
 @jax.jit
-def _scale_faults(x: jax.Array, q: Coded) -> tuple[jax.Array, jax.Array]:
-    # Trained weights have dead groups, which may round to zero as long as others do not.
-    scale, least = q.numbers()[0], float(jnp.finfo(jnp.float16).smallest_subnormal)
-    overflows = jnp.isfinite(x).all() & jnp.isnan(scale).any()
-    return overflows, (jnp.abs(scale) <= least).all() & (x != 0).any()
-
-
-def _is_coarser_than_needed(x: jax.Array, q: QArray) -> bool:
-    """Whether much of `x` became zero in `q`, which scales of full width would have kept."""
-    coding = recipe_of(q).coding
-    wide = Recipe(coding, coding.wide, None if coding.symmetric else coding.wide)
-    best, x = encoding.encode(x, None, wide, "absmax"), x.astype(coding.wide)
-    error, least = (jnp.abs(own.wide() - x).max() for own in (opened(q), best))
-    return bool(error > jnp.maximum(2 * least, jnp.abs(x).max() / 4))
+def _is_spoiled(x: jax.Array, q: Coded) -> jax.Array:
+    return jnp.isfinite(x).all() & jnp.isnan(q.numbers()[0]).any()
 
 
 def as_floats(x: Value) -> jax.Array:
