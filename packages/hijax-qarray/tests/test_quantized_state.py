@@ -171,6 +171,8 @@ def test_flax_nnx(has_master):
 def test_bad_arguments():
     with pytest.raises(TypeError, match="it goes inside"):
         quantized_state(QuantizedOptimizer(optax.adam(1.0)))
+    with pytest.raises(ValueError, match="L-BFGS.*without quantized_state"):
+        quantized_state(optax.lbfgs()).init(PARAMS)
     with pytest.raises(ValueError, match="at least 64"):
         quantized_state(optax.adam(1.0), min_size=8)
     with pytest.raises(TypeError, match="Get it from the `init`"):

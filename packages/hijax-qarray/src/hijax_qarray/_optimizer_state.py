@@ -36,6 +36,7 @@ def quantized_state(optimizer: Any, *, min_size: int = 4096) -> Any:
     and without bias. Zeros, infinities and NaNs are kept, and a positive average stays positive.
     Integers and small arrays stay as they are. So does an array that starts as a copy of the
     parameters, as in a schedule-free optimizer, since it has to add up steps far smaller than itself.
+    L-BFGS is refused, since it subtracts stored values from each other.
 
     Args:
         optimizer: Any `optax.GradientTransformation`.
@@ -65,6 +66,12 @@ def quantized_state(optimizer: Any, *, min_size: int = 4096) -> Any:
 
     def init(params: Tree) -> QuantizedState:
         state = inner.init(params)
+        is_lbfgs = lambda part: isinstance(part, optax.ScaleByLBFGSState)
+        if any(map(is_lbfgs, jax.tree.leaves(state, is_lbfgs))):
+            raise ValueError(
+                "L-BFGS subtracts the last step's parameters from the new ones, and in 8 bits that "
+                "difference would be only noise. Use it without quantized_state."
+            )
         chosen = list(map(is_large, jax.tree.leaves(state)))
         for n in _copies_of_parameters(inner, params):
             chosen[n] = False
