@@ -207,8 +207,11 @@ def test_the_plain_method_keeps_to_what_other_tools_can_hold():
 
 
 def test_without_a_budget_it_finds_what_quantize_model_does():
-    found = calibrate(branches, TREE, BATCHES, "iq4_nl", select="loud|bias", method="plain")
-    expected = quantize_model(branches, TREE, BATCHES[0], "iq4_nl", select="loud|bias")
+    f = lambda p, x: branches(p | {"loud": p["loud"].reshape(N, N)}, x)
+    tree = TREE | {"loud": TREE["loud"].reshape(N, 2, N // 2)}
+    found = calibrate(f, tree, BATCHES, "iq4_nl", select="loud|bias", method="plain")
+    expected = quantize_model(f, tree, BATCHES[0], "iq4_nl", select="loud|bias")
+    assert jax.typeof(found["loud"]).input_axes == (1, 2)
     assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
 
 

@@ -1,18 +1,15 @@
 """`calibrate`."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 import hijax
-from hijax_qarray._array.qarray import QArray, recipe_of
-from hijax_qarray._array.quantize import quantize
+from hijax_qarray._array.qarray import recipe_of
 from hijax_qarray._calibration import budget, ladder, tuning
 from hijax_qarray._calibration.assembly import Assembly
 from hijax_qarray._calibration.batches import repeatable
@@ -104,8 +101,7 @@ def calibrate(
         chooser = Chooser(f, tree, samples[0])
         # With a budget, this format only stands in until each weight has its own.
         first = "int4" if budgets else names[0]
-        select, options_for = chooser.choose(select, axis, first, options)
-        model = Model(f, tree, select, functools.partial(_plainly, first, options_for))
+        model = Model(f, tree, *chooser.choose(select, axis, first, options))
         vocabulary = chooser.vocabulary() if budgets or tuning_steps or report else None
         measure = Divergence(model, samples, divergence, vocabulary, bars)
         if budgets:
@@ -171,17 +167,6 @@ def _steps_of(method: str) -> Collection[str]:
             'joined by "+".'
         )
     return steps
-
-
-def _plainly(
-    format: str,
-    options_for: Callable[[str, jax.Array], Mapping[str, Any]],
-    path: str,
-    leaf: jax.Array,
-) -> QArray:
-    if isinstance(leaf, jax.core.Tracer):
-        raise TypeError("calibrate needs the numbers. Call it outside jit, grad and vmap.")
-    return quantize(leaf, format, **options_for(path, leaf))
 
 
 def _ladders(

@@ -7,9 +7,11 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import jax
 
+from hijax_qarray._array.qarray import QArray
 from hijax_qarray._array.quantize import Axis, quantize
 from hijax_qarray._models import planning
 from hijax_qarray._models.batch import Batch
+from hijax_qarray._models.converting import quantized
 from hijax_qarray._models.tracing import Found, Select, Traced
 
 T = TypeVar("T")
@@ -36,31 +38,31 @@ class Chooser(Generic[T]):
 
     def choose(
         self, select: Select | None, axis: AxisOf, format: str, options: Mapping[str, Any]
-    ) -> tuple[Select, Callable[[str, jax.Array], Mapping[str, Any]]]:
-        """What to select, and the keywords of `quantize` for each path and array."""
+    ) -> tuple[Select, Callable[[str, jax.Array], QArray]]:
+        """What to select, and the plain rounding of each path and array."""
 
         def as_given(path: str, leaf: Any) -> Mapping[str, Any]:
             return {"axis": axis(path, leaf) if callable(axis) else axis, **options}
 
         if select is not None and axis is not None:
-            return select, as_given
+            return select, lambda path, leaf: quantize(leaf, format, **as_given(path, leaf))
         keys = self._weights.keys() & (self._traced.selected(select) if select else self._weights)
         planned = (
             (key, planning.plan(w, format, options) if axis is None else as_given(w.path, w.leaf))
             for key, w in self._weights.items()
             if key in keys and w.leaf.size >= planning.LEAST_SIZE
         )
-        plans = {key: plan for key, plan in planned if plan is not None}
+        plans = {
+            key: functools.partial(quantized, self._weights[key], {**plan, "format": format})
+            for key, plan in planned
+            if plan is not None
+        }
         # Leaving one weight can expose another that it is joined to.
-        while dense := self._made_dense(format, plans):
+        while plans and (dense := self._traced.made_dense(self._batch, plans)):
             plans = {key: plan for key, plan in plans.items() if key not in dense}
         if not plans:
             raise ValueError(
                 "calibrate found no weight to quantize. `quantize_model(f, tree, batch)` says why "
                 "each array is left. To name the arrays yourself, give both `select` and `axis`."
             )
-        return lambda _, leaf: id(leaf) in plans, lambda _, leaf: plans[id(leaf)]
-
-    def _made_dense(self, format: str, plans: Mapping[int, Mapping[str, Any]]) -> Mapping[int, str]:
-        changes = {k: functools.partial(quantize, format=format, **p) for k, p in plans.items()}
-        return self._traced.made_dense(self._batch, changes) if changes else {}
+        return lambda _, leaf: id(leaf) in plans, lambda _, leaf: plans[id(leaf)](leaf)

@@ -36,6 +36,8 @@ class Model(Generic[T]):
         self.sources: dict[Weight, object] = {}
 
         def register(path: str, leaf: jax.Array) -> QArray:
+            if isinstance(leaf, jax.core.Tracer):
+                raise TypeError("calibrate needs the numbers. Call it outside jit, grad and vmap.")
             plain = plainly(path, leaf)
             if (key := (id(leaf), jax.typeof(plain))) not in found:
                 values = jnp.asarray(leaf)
