@@ -224,7 +224,9 @@ def _check_scales(x: jax.Array, q: QArray) -> None:
     if isinstance(is_spoiled, jax.core.Tracer) or not is_spoiled:
         return
     is_large = jnp.abs(x).max() > 1
-    fault = "A group of this array is too large" if is_large else "This array's values are too small"
+    fault = (
+        "A group of this array is too large" if is_large else "This array's values are too small"
+    )
     raise ValueError(
         f'{fault} for the float16 scales of a {jax.typeof(q)}. Use scale_dtype="bfloat16", or None.'
     )

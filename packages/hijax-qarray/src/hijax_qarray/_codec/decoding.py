@@ -114,6 +114,11 @@ class Coded:
         return self.affine[..., 0], self.affine[..., 1]
 
     @property
+    def affine_parts(self) -> tuple[Part, ...]:
+        """The one or two arrays of `affine`."""
+        return self.affine if isinstance(self.affine, tuple) else (self.affine,)
+
+    @property
     def is_flat(self) -> bool:
         """Whether the scales were flattened before they were quantized."""
         affine = self.affine

@@ -250,9 +250,6 @@ FORMATS: dict[str, Format] = {
     "nvfp4": Format(_E2M1, group_size=16, scales="fp8_e4m3", plain="fp4"),
 }
 
-# The formats that every version of this package has, and that every kernel may therefore know.
-BASIC = ("int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2")
-
 
 def lookup(name: object, table: tuple[float, ...] | None = None) -> Format:
     """The format of this name. The one named "table" has the levels that come with the value."""

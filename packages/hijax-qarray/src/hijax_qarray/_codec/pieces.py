@@ -19,9 +19,8 @@ def unit(q: Coded, axis: int) -> int:
     coding, block = q.coding, q.coding.blocks[axis]
     if block is None or q.is_flat:
         return coding.unit(axis)
-    parts = q.affine if isinstance(q.affine, tuple) else (q.affine,)
     own = coding.scale_axes.index(axis)
-    inner = [block * unit(part, own) for part in parts if isinstance(part, Coded)]
+    inner = [block * unit(part, own) for part in q.affine_parts if isinstance(part, Coded)]
     return math.lcm(coding.unit(axis), *inner)
 
 

@@ -33,17 +33,13 @@ def _packed(q: Coded, axis: int | None) -> Coded:
     return Coded(stored, q.affine, q.coding._replace(packed_axis=axis))
 
 
-def _parts(q: Coded) -> tuple[Part, ...]:
-    return q.affine if isinstance(q.affine, tuple) else (q.affine,)
-
-
 def _with_parts(q: Coded, parts: Sequence[Part]) -> Coded:
     return dataclasses.replace(q, affine=(parts[0], parts[1]) if len(parts) > 1 else parts[0])
 
 
 def _with_free_groups(q: Coded) -> Coded:
     """The same array, with scales in plain arrays and a format that allows any groups."""
-    is_bound = q.coding.definition.scales or any(isinstance(x, Coded) for x in _parts(q))
+    is_bound = q.coding.definition.scales or any(isinstance(x, Coded) for x in q.affine_parts)
     return q.with_plain_scales() if is_bound else q
 
 
@@ -95,7 +91,7 @@ def taken(q: Coded, indices: jax.Array, axis: int) -> Coded:
 def _packed_like(new: Coded, old: Coded) -> Coded:
     parts = [
         _packed_like(x, was) if isinstance(x, Coded) and isinstance(was, Coded) else x
-        for x, was in zip(_parts(new), _parts(old))
+        for x, was in zip(new.affine_parts, old.affine_parts)
     ]
     return _packed(_with_parts(new, parts), old.coding.packed_axis)
 
@@ -120,10 +116,10 @@ def _joined(pieces: Sequence[Coded], axis: int) -> Coded:
     kind = lambda q: q.coding.resized(axis, 0)._replace(
         packed_axis=None, round_writes=False, inputs=None
     )
-    if len({(kind(q), len(_parts(q))) for q in pieces}) > 1:
+    if len({(kind(q), len(q.affine_parts)) for q in pieces}) > 1:
         raise Unfit
     own = first.coding.scale_axes.index(axis)
-    parts = [_joined_parts(same, own) for same in zip(*map(_parts, pieces))]
+    parts = [_joined_parts(same, own) for same in zip(*(q.affine_parts for q in pieces))]
     packed, count = first.coding.packed_axis, packing.codes_per_pack(first.coding.grid.bits)
     if axis == packed and any(size % count for size in sizes[:-1]):
         pieces = list(map(_loose, pieces))
@@ -162,14 +158,16 @@ def updated(q: Coded, block: Coded, starts: Sequence[jax.Array]) -> Coded:
     if (axis := coding.packed_axis) is not None:
         corner[axis] = starts[axis] // packing.codes_per_pack(bits) * packing.bytes_per_pack(bits)
     stored = lax.dynamic_update_slice(q.stored, block.stored, corner, allow_negative_indices=False)
-    return _with_parts(Coded(stored, q.affine, coding), list(map(part, _parts(q), _parts(block))))
+    return _with_parts(
+        Coded(stored, q.affine, coding), list(map(part, q.affine_parts, block.affine_parts))
+    )
 
 
 def reshaped(q: Coded, shape: tuple[int, ...]) -> Coded:
     """The same entries in row-major order. Each run of axes is merged into one, and split again."""
     if not shape or 0 in shape:
         raise Unfit
-    old, source, runs = q.coding, q, _runs(q.coding.shape, shape)
+    old, source, runs = q.coding, q, matching_runs(q.coding.shape, shape)
     first = min(old.inputs or (0,))
     if first and old.shape[first:] != shape[first:]:
         q = dataclasses.replace(q, coding=old._replace(inputs=None))
@@ -196,7 +194,7 @@ def reshaped(q: Coded, shape: tuple[int, ...]) -> Coded:
     return _packed(loose, max((n for n, b in enumerate(blocks) if b != 1), default=len(shape) - 1))
 
 
-def _runs(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+def matching_runs(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of old axes that hold the same entries as new ones, and those ones' sizes."""
     before, after = (list(itertools.accumulate(s, lambda a, b: a * b)) for s in (old, new))
     ends = [0, *(sorted(set(before) & set(after) - {1}) or [1])]

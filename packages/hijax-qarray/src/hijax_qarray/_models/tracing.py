@@ -130,11 +130,6 @@ class Traced(Generic[T]):
         }
 
 
-def find_weights(f: Callable[[T, Any], object], tree: T, batch: object) -> list[Found]:
-    """Each plain array of floats with two or more axes, in the order of the tree."""
-    return Traced(f, tree).find(split(batch))
-
-
 def find_input_axes(
     f: Callable[[T, Any], object], tree: T, batch: object
 ) -> dict[str, tuple[int, ...]]:
@@ -147,7 +142,8 @@ def find_input_axes(
     types = {key: jax.typeof(x) for key, x in model.leaves.items()}
     plain = {k: ty.dense for k, ty in types.items() if ty.is_high and hasattr(ty, "dense")}
     twins = {key: jax.ShapeDtypeStruct(ty.shape, ty.dtype) for key, ty in plain.items()}
-    return {w.path: w.inputs for w in find_weights(f, model.tree_with(twins), batch) if w.inputs}
+    found = Traced(f, model.tree_with(twins)).find(split(batch))
+    return {w.path: w.inputs for w in found if w.inputs}
 
 
 def _is_float(x: Value) -> bool:

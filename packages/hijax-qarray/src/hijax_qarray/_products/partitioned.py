@@ -78,7 +78,7 @@ def _followed(q: Coded, labels: Sequence[int]) -> list[Followed]:
     """That for each array of `q`, whose own axes have these labels."""
     own = [labels[axis] for axis in q.coding.scale_axes]
     found: list[Followed] = [tuple(labels)]
-    for part in q.affine if isinstance(q.affine, tuple) else [q.affine]:
+    for part in q.affine_parts:
         if isinstance(part, Coded):
             found += _followed(part, own)
         else:

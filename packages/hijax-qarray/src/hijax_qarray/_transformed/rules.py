@@ -214,7 +214,7 @@ def _reshaped(frame: Frame, old: tuple[int, ...], new: tuple[int, ...]) -> Frame
         return None
     roles: list[str] = []
     rotated = 0
-    for axes, sizes in rearranging._runs(old, new):
+    for axes, sizes in rearranging.matching_runs(old, new):
         long = [axis for axis in axes if old[axis] > 1]
         if len(kinds := {frame.roles[axis] for axis in long}) > 1:
             return None
