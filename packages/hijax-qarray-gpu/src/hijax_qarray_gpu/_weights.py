@@ -15,9 +15,9 @@ from hijax_qarray.kernels import Declined, Matrices
 #: Every table is padded to this length, which a block's threads can copy together.
 TABLE = 256
 
-# Any other field that is set, such as `gradients`, may change what a product means.
+# Any other field that is set, such as `gradients` or `saturates`, may change what a product means.
 _KNOWN_FIELDS = {"format_name", "dtype", "symmetric", "additive", "table", "activations", "inputs"}
-_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes", "saturates"}
+_KNOWN_FIELDS |= {"trailing_blocks", "packed_axis", "padded", "round_writes"}
 _STATIC = {"static": True}
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _KINDS = {f"{kind}{bits}": kind for kind in ("int", "uint") for bits in range(2, 9)}
