@@ -26,6 +26,7 @@ from hijax_qarray_gpu import (
     _plugin,
     _products,
     _trust,
+    _weights,
 )
 
 HERE = find_chip("cuda")
@@ -207,6 +208,12 @@ def test_a_nan_stays_in_its_row_and_its_column():
     expected = np.full((3, 64), 64.0)
     expected[1] = expected[:, 5] = np.nan
     np.testing.assert_array_equal(found, expected)
+
+
+def test_an_array_that_saturates_is_declined():
+    ty = jax.typeof(weight("int4", (64, 128), (1, 32), dtype="float16")[0])
+    with pytest.raises(Declined, match="no kernel for this int4"):
+        _weights.matrices_of(ty.of(*ty.components, **ty.static | {"saturates": True}), (), (1,))
 
 
 def test_rounded_activations():
