@@ -20,19 +20,20 @@ def is_possible(recipe: Recipe) -> bool:
     return is_possible(scale) if isinstance(scale, Recipe) else scale == jnp.float16
 
 
+def _least_reach(q: Coded) -> float:
+    """The largest magnitude that its grid holds under the least float16 scale."""
+    scale, grid = q.parts[0], q.coding.grid
+    least = float(jnp.finfo(jnp.float16).smallest_subnormal)
+    return max(grid.high, -grid.low) * (_least_reach(scale) if isinstance(scale, Coded) else least)
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def spoiled_if_lost(q: Coded, x: jax.Array, ndim: int) -> Coded:
     """`q`, which was rounded from `x`, with NaN throughout each array that it has lost.
 
     The last `ndim` axes make one array, and any others a stack of them.
     """
-    stack, scale = x.ndim - ndim, q.parts[0]
-    while isinstance(scale, Coded):
-        scale = scale.parts[0]
-
-    def largest(y: jax.Array) -> jax.Array:
-        return jnp.abs(y.astype(q.coding.wide)).max(range(stack, y.ndim), initial=0)
-
-    is_finest = largest(scale) <= float(jnp.finfo(jnp.float16).smallest_subnormal)
-    is_lost = is_finest & (largest(q.wide() - x.astype(q.coding.wide)) > largest(x) / 4)
-    return encoding.spoiled(q, jnp.expand_dims(is_lost, range(stack, x.ndim)) & jnp.isfinite(x))
+    x, axes = x.astype(q.coding.wide), range(x.ndim - ndim, x.ndim)
+    size, error = (jnp.abs(y).max(axes, keepdims=True, initial=0) for y in (x, q.wide() - x))
+    is_lost = (size <= _least_reach(q)) & (error > size / 4)
+    return encoding.spoiled(q, is_lost & jnp.isfinite(x))
