@@ -97,7 +97,7 @@ def test_the_result_is_stored_exactly_and_has_kernels(mixed, tmp_path):
     assert_same(hijax.load(tmp_path / "w.safetensors"), mixed[0])
     x = rows(3)[:1]
     assert_allclose(run(branches, mixed[0], x), branches(hijax.materialize(mixed[0]), x), atol=1e-4)
-    pytest.importorskip("hijax_qarray_cpu")
+    pytest.importorskip("hijax_qarray_cpu", reason="the kernels need a C++ compiler")
     text = hijax.jit(hijax.lift(branches)).lower(mixed[0], x).as_text()
     assert len(re.findall(r"custom_call @hijax", text)) == 2
 

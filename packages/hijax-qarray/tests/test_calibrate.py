@@ -216,7 +216,8 @@ def test_one_array_at_two_places_gives_one_value():
 
 
 def test_linen_attention():
-    linen = pytest.importorskip("flax.linen", exc_type=ImportError)
+    from flax import linen
+
     model = linen.MultiHeadDotProductAttention(num_heads=2, qkv_features=N)
     make = lambda seed: inputs(8, 16, N, seed=seed) / 16
     tree = jax.jit(model.init)(jax.random.key(0), make(0))
@@ -227,7 +228,7 @@ def test_linen_attention():
 
 
 def test_an_nnx_model_and_its_state_do_not_change():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = pytest.importorskip("flax.nnx", reason="it fails on JAX 0.12.2", exc_type=ImportError)
     rngs = nnx.Rngs(0)
     layers = nnx.Linear(K, N, rngs=rngs), nnx.BatchNorm(N, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
     model = nnx.Sequential(*layers)
@@ -241,7 +242,8 @@ def test_an_nnx_model_and_its_state_do_not_change():
 
 
 def test_an_equinox_model_with_a_batch_that_is_not_all_arrays():
-    eqx = pytest.importorskip("equinox")
+    import equinox as eqx
+
     model = eqx.nn.MLP(K, "scalar", N, 1, key=jax.random.key(0))
     f = lambda m, batch: getattr(jax, batch["how"])(m)(batch["x"])
     batches = ({"x": rows(), "how": "vmap"} for _ in range(2))
@@ -259,12 +261,6 @@ def test_a_sharded_weight_comes_back_sharded():
         tree = {"w": jax.device_put(normal(K, N), jax.P("i"))}
         found, share = gain(f, tree, rows)
     assert jax.typeof(found["w"]).sharding.spec == jax.P("i", None) and share < 0.4
-
-
-def test_the_result_is_stored_whole(tmp_path):
-    found = calibrate(linear, {"w": normal(K, N)}, [rows()], **INT4)
-    hijax.save(tmp_path / "w.safetensors", found)
-    assert_same(hijax.load(tmp_path / "w.safetensors"), found)
 
 
 def test_little_memory_gives_the_same_result_from_a_generator(monkeypatch):

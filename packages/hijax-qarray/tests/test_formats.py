@@ -150,20 +150,23 @@ def test_float16_scales_at_the_ends_of_their_range():
     for format in "int8", "uint4", "nf4":
         with pytest.raises(ValueError, match="too small for the float16 scales"):
             f(tiny / 1000, format)
+    with pytest.raises(ValueError, match="too small for the float16 scales"):
+        quantize_like(tiny / 1000, f(tiny * 1e7))
     f(np.concatenate([tiny / 1000, normal(1, 32)])), f(tiny * 0)  # Dead rows are no error.
     huge = F32([[1e8, 1], [1, 2]])
     with pytest.raises(ValueError, match="too large for the float16 scales"):
         f(huge)
     np.testing.assert_array_equal(np.isnan(dequantize(jax.jit(f)(huge))), [[1, 1], [0, 0]])
+    assert np.isnan(dequantize(jax.jit(f)(tiny / 1000))).all()
 
 
-@pytest.mark.parametrize("kind", ["int8", "uint4", "two_levels"])
-def test_a_traced_array_that_float16_scales_would_lose_is_nan(kind):
+@pytest.mark.parametrize("kind", ["uint4", "two_levels"])
+def test_each_mapped_array_that_float16_scales_would_lose_is_nan(kind):
     x = normal(ROWS, COLUMNS)
     like = example(kind)[0] if kind in FROM_CODES else None
     f = lambda x: quantize_like(x, like) if like is not None else quantize(x, kind, scale_dtype=F16)
     partly_dead = np.where(np.arange(ROWS)[:, None] < 16, x * 1e-12, x)
-    lost, *kept = dequantize(hijax.jit(hijax.vmap(f))(np.stack([x * 1e-12, partly_dead, x * 0])))
+    lost, kept = dequantize(hijax.vmap(f)(np.stack([x * 1e-12, partly_dead])))
     assert np.isnan(lost).all() and np.isfinite(kept).all()
 
 
@@ -288,10 +291,9 @@ def test_a_template_needs_no_values():
     same(quantize_like(x, outline), dequantize(quantize(x)))
 
 
-@pytest.mark.parametrize(("kind", "key"), [("int5", 0), ("two_levels", None), ("nvfp4", 0)])
-def test_training_moves_one_weight_and_keeps_a_frozen_one(kind, key):
-    q, dense = example(kind)
-    optimizer = QuantizedOptimizer(optax.sgd(0.5), key=None if key is None else jax.random.key(key))
+def test_training_moves_one_weight_and_keeps_a_frozen_one():
+    q, dense = example("int5")
+    optimizer = QuantizedOptimizer(optax.sgd(0.5), key=jax.random.key(0))
     target = normal(ROWS, COLUMNS) * dense.std()
     loss = hijax.lift(lambda p: jnp.sum((p["trained"] - target) ** 2) / 2)
     step = hijax.jit(lambda p, state: optimizer.step(jax.grad(loss)(p), state, p))

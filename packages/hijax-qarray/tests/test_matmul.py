@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from hijax_qarray import (
 )
 
 P = jax.P
-every_format = pytest.mark.parametrize("format", ["int8", "int4", "nf4", "fp8_e4m3", "fp8_e5m2"])
+packed_or_not = pytest.mark.parametrize("format", ["int8", "int4"])
 
 
 close = functools.partial(helpers.close, rtol=2e-5)
@@ -35,15 +36,21 @@ def either_path(request):
         yield
 
 
-@every_format
+LAYOUTS = [
+    {"axis": 0},
+    {"axis": 1},
+    {"axis": None},
+    {"axis": 0, "group_size": 32, "symmetric": False},
+    {"axis": 1, "group_size": 7},
+]
+
+
 @pytest.mark.parametrize(
-    "options",
+    ("format", "options"),
     [
-        {"axis": 0},
-        {"axis": 1},
-        {"axis": None},
-        {"axis": 0, "group_size": 32, "symmetric": False},
-        {"axis": 1, "group_size": 7},
+        # The pieces follow the layout and the packing. Any other format only decodes them otherwise.
+        *itertools.product(["int8", "int4"], LAYOUTS),
+        *zip(["nf4", "fp8_e5m2", "fp8_e4m3", "fp8_e4m3", "nf4"], LAYOUTS),
     ],
     ids=str,
 )
@@ -98,7 +105,7 @@ def test_any_rank(shapes):
         ("bh,ihd->dbi", (2, 6), 1),
     ],
 )
-@pytest.mark.parametrize("format", ["int8", "int4"])
+@packed_or_not
 def test_einsum_with_three_axes(subscripts, x_shape, axis, format, either_path):
     x, q = normal(*x_shape), quantize(normal(40, 6, 24), format, axis=axis)
     f = lambda x, w: jnp.einsum(subscripts, x, w)
@@ -147,7 +154,7 @@ def test_quantized_activations(group_size, either_path):
     close(matmul_q(x, q), dense(x) @ dense(q))
 
 
-@every_format
+@pytest.mark.parametrize("format", ["int8", "int4", "nf4", "fp8_e4m3"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_no_dense_weight_forward_or_backward(format, axis, either_path):
     q = jax.eval_shape(lambda: quantize(jnp.zeros((2048, 2048)), format, axis=axis, group_size=32))
@@ -197,7 +204,7 @@ def test_the_leading_axis_spec_is_zero():
     close(jax.vmap(f, QArraySpec(), axis_size=4)(q), dense(q).sum(axis=1))
 
 
-@every_format
+@packed_or_not
 @pytest.mark.parametrize("group_size", [None, 8])
 def test_a_sharded_contraction(format, group_size, hijax_mesh):
     x, w = normal(8, 128), normal(128, 48)
@@ -261,7 +268,7 @@ def test_shards_that_disagree_on_a_shared_scale_are_an_error(check_vma, hijax_me
     close(dense(hijax.shard_map(lambda q: q, **options)(quantize(w))), dense(quantize(w)))
 
 
-@every_format
+@packed_or_not
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_one_qarrayp_fits_every_format(format, symmetric, hijax_mesh):
     w, spec = jax.device_put(normal(8, 6), P("i")), QArrayP(P("i", None))

@@ -44,7 +44,8 @@ def test_a_file_opens_unchanged():
 
 
 def test_an_orbax_checkpoint_opens_unchanged():
-    orbax = pytest.importorskip("orbax.checkpoint")
+    import orbax.checkpoint as orbax
+
     like = hijax.to_arrays(quantized())
     check(hijax.from_arrays(orbax.StandardCheckpointer().restore(DATA / "0.1.0.orbax", like)))
 
@@ -103,7 +104,8 @@ def test_an_old_array_inside_another_value_saturates_too(tmp_path):
 
 
 def test_so_does_one_in_an_orbax_checkpoint_of_a_release(tmp_path):
-    orbax = pytest.importorskip("orbax.checkpoint")
+    import orbax.checkpoint as orbax
+
     from hijax.orbax import Checkpointer
 
     stored = hijax.load(DATA / "0.1.0-limits.safetensors")

@@ -130,7 +130,7 @@ def nnx_train(model, optimizer):
 
 @pytest.mark.promotes
 def test_residuals_resume():
-    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    pytest.importorskip("flax.nnx", reason="it fails on JAX 0.12.2", exc_type=ImportError)
     model, optimizer = nnx_train(*hijax.load(DATA / "0.1.1-nnx.safetensors", like=nnx_start()))
     found = hijax.materialize(model.kernel.get_value()) + optimizer.residuals["kernel"][...]
     np.testing.assert_allclose(found, dense_run(nnx_start()[0].kernel.get_value()), atol=1e-5)

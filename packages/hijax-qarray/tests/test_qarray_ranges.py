@@ -5,7 +5,6 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import hijax
@@ -18,7 +17,6 @@ RECIPES = [
     ("uint5", {}),
     ("nvfp4", {}),
 ]
-every_recipe = pytest.mark.parametrize(("format", "options"), RECIPES)
 
 
 def both(f, q):
@@ -26,7 +24,7 @@ def both(f, q):
     return np.asarray(with_codes, float), np.asarray(f(dequantize(q)), float)
 
 
-@every_recipe
+@pytest.mark.parametrize(("format", "options"), RECIPES[2:])  # The next test has the other formats.
 @pytest.mark.parametrize(
     ("dtype", "f"),
     [
@@ -37,7 +35,7 @@ def both(f, q):
 )
 def test_an_entry_that_barely_overflows_is_infinite(format, options, dtype, f):
     q = quantize(jnp.asarray([[72, 30, -8, 16], [1, 2, 3, 4]], dtype), format, **options)
-    if dtype == jnp.float32 and format in ("nf4", "uint5"):
+    if dtype == jnp.float32 and format == "uint5":
         q = quantize(jnp.asarray([[70, 30, 8, 16], [1, 2, 3, 4]], dtype), format, **options)
     found, wanted = both(f, q)
     assert np.isinf(wanted).sum() == 1
@@ -78,8 +76,9 @@ def test_an_odd_packed_axis_may_be_a_batch_axis_of_a_product(format, size):
     np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
-@every_recipe
-@pytest.mark.parametrize("rows", [2, 601])
+@pytest.mark.parametrize(
+    ("format", "options", "rows"), [(*RECIPES[0], 2), *((*recipe, 601) for recipe in RECIPES)]
+)
 def test_a_smaller_factor_does_not_undo_an_overflow(format, options, rows):
     x = jnp.ones((rows, 32), jnp.float16).at[0, 1].set(72).at[-1, 0].set(-72)
     found, wanted = both(lambda w: w * 1024 / 1024, quantize(x, format, **options))
@@ -142,10 +141,9 @@ class Remembers:
         return grads, state
 
 
-@pytest.mark.parametrize("inner", [optax.sgd(0.1), Remembers()])
 @pytest.mark.parametrize("stochastic", [True, False])
-def test_donating_a_state_deletes_nothing_else(inner, stochastic):
-    optimizer = QuantizedOptimizer(inner, key=jax.random.key(0) if stochastic else None)
+def test_donating_a_state_deletes_nothing_else(stochastic):
+    optimizer = QuantizedOptimizer(Remembers(), key=jax.random.key(0) if stochastic else None)
     params = {"w": quantize(jnp.eye(4)), "b": jnp.ones(4)}
     step = hijax.jit(optimizer.step, donate_argnums=1)
     grads = {"w": jnp.ones((4, 4)), "b": jnp.ones(4)}

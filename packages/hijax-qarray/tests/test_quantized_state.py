@@ -121,7 +121,9 @@ def test_a_donated_run_resumes_bit_for_bit(through, tmp_path):
         hijax.save(tmp_path / "run.safetensors", pair)
         restored = hijax.load(tmp_path / "run.safetensors", like=like)
     else:
-        with pytest.importorskip("orbax.checkpoint").StandardCheckpointer() as checkpointer:
+        from orbax.checkpoint import StandardCheckpointer
+
+        with StandardCheckpointer() as checkpointer:
             checkpointer.save(tmp_path / "run", pair)
             checkpointer.wait_until_finished()
             restored = checkpointer.restore(tmp_path / "run", like)
@@ -142,7 +144,7 @@ def test_the_codes_are_sharded_as_the_parameters(spec, hijax_mesh):
 @pytest.mark.promotes
 @each("has_master", [True, False])
 def test_flax_nnx(has_master):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = pytest.importorskip("flax.nnx", reason="it fails on JAX 0.12.2", exc_type=ImportError)
     import hijax.nnx
 
     model, tx, x = (

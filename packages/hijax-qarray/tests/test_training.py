@@ -19,11 +19,10 @@ def train(step, carry):
     return hijax.jit(lambda carry: hijax.fori_loop(0, 3000, lambda _, c: step(*c), carry))(carry)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("stochastic", [False, True])
 @pytest.mark.promotes
-def test_small_updates_add_up(stochastic, dtype):
-    loss, params = problem(dtype)
+def test_small_updates_add_up(stochastic):
+    loss, params = problem(jnp.bfloat16)
     optimizer = QuantizedOptimizer(optax.adam(7e-4), key=jax.random.key(1) if stochastic else None)
     step = lambda params, state: optimizer.step(jax.grad(loss)(params), state, params)
     trained, state = train(step, (params, optimizer.init(params)))

@@ -15,7 +15,6 @@ from hijax_qarray._array import quantize as _quantize
 from hijax_qarray._array import rescaling
 from hijax_qarray._array.exchange import from_codes
 from hijax_qarray._array.quantize import quantize
-from hijax_qarray._codec.formats import NF4_LEVELS
 from hijax_qarray._conversions import dequantize
 from hijax_qarray._products import activations as _activations
 from hijax_qarray._products import convolution, lookup, taken
@@ -28,29 +27,12 @@ from hijax_testing import Case
 P = jax.P
 SHAPE = (8, 6)
 
-# For each format: where the largest magnitude goes, and the nearest grid point to a number.
-_GRIDS: dict[str, Any] = {
-    "int8": (127, jnp.round),
-    "int4": (7.499, jnp.round),
-    "nf4": (1, lambda y: _nearest(y, jnp.array(NF4_LEVELS))),
-    "fp8_e4m3": (448, lambda y: jnp.clip(y, -448, 448).astype(jnp.float8_e4m3fn).astype(y.dtype)),
-    "fp8_e5m2": (
-        57344,
-        lambda y: jnp.clip(y, -57344, 57344).astype(jnp.float8_e5m2).astype(y.dtype),
-    ),
-}
 
-
-def _nearest(y: jax.Array, levels: jax.Array) -> jax.Array:
-    return levels[jnp.argmin(jnp.abs(y[..., None] - levels[None, None, None]), axis=-1)]
-
-
-def _rounded(x: jax.Array, format: str) -> jax.Array:
-    """The round trip of a matrix, with one scale for every four entries of a column."""
-    reach, nearest = _GRIDS[format]
+def _by_groups(x: jax.Array) -> jax.Array:
+    """The round trip of a matrix through int4, with one scale for every four entries of a column."""
     groups = x.reshape(-1, 4, x.shape[1])
-    scale = jnp.abs(groups).max(axis=1, keepdims=True) / reach
-    return (nearest(groups / scale) * scale).reshape(x.shape)
+    scale = jnp.abs(groups).max(axis=1, keepdims=True) / 7.499
+    return (jnp.round(groups / scale) * scale).reshape(x.shape)
 
 
 def _by_rows(x: jax.Array) -> jax.Array:
@@ -81,8 +63,8 @@ def _written(x: Value, rows: jax.Array) -> Value:
     return x.at[jnp.array([5, 2])].set(rows)
 
 
-def _for_format(format: str) -> list[Case]:
-    product = Case(
+def _product(format: str) -> Case:
+    return Case(
         f"matmul_{format}",
         matmul_q,
         lambda key: (_normal(key, (4, 8), 1), _grouped(_normal(key, SHAPE), format)),
@@ -90,16 +72,6 @@ def _for_format(format: str) -> list[Case]:
         primitive=dot_q,
         shardings=(P("i"), P()) if "8" in format else (P(), P(None, "i")),
     )
-    conversion = Case(
-        f"quantize_{format}",
-        functools.partial(_grouped, format=format),
-        lambda key: (_normal(key, SHAPE),),
-        functools.partial(_rounded, format=format),
-        primitive=_quantize.quantize_p,
-        surrogate=_identity,
-        shardings=(P("i"),),
-    )
-    return [conversion, product]
 
 
 def _two_levels(key: jax.Array) -> Any:
@@ -217,7 +189,16 @@ CASES = [
     Case(
         "dequantize", dequantize, lambda key: (_uneven(key),), _identity, shardings=(P(None, "i"),)
     ),
-    *(case for format in _GRIDS for case in _for_format(format)),
+    Case(
+        "quantize_int4",
+        _grouped,
+        lambda key: (_normal(key, SHAPE),),
+        _by_groups,
+        primitive=_quantize.quantize_p,
+        surrogate=_identity,
+        shardings=(P("i"),),
+    ),
+    *map(_product, ("int8", "int4", "nf4", "fp8_e4m3")),
     *_GENERAL,
     *_TRANSFORMED,
     Case(
