@@ -79,10 +79,18 @@ def test_a_convolution_builds_its_kernel():
         assert hijax.explanation(convolve, x, kernel)[0].reason.startswith("on tpu")
 
 
-@pytest.mark.parametrize("options", [{}, {"activations": "fp8_e4m3", "gradients": "fp8_e5m2"}])
-def test_many_rows_build_a_stack_of_grouped_experts(options):
-    convert = lambda w: quantize(w, "fp8_e4m3", axis=1, group_size=32, **options)
+@pytest.mark.parametrize(
+    ("rows", "format", "options"),
+    [
+        (512, "fp8_e4m3", {}),
+        (512, "fp8_e4m3", {"activations": "fp8_e4m3", "gradients": "fp8_e5m2"}),
+        (32, "nf4", {"gradients": "int8"}),
+        (32, "nf4", {"activations": "fp8_e4m3"}),
+    ],
+)
+def test_grouped_experts_that_are_decoded(rows, format, options):
+    convert = lambda w: quantize(w, format, axis=1, group_size=32, **options)
     f = lambda x, w, sizes: hijax.lift(lax.ragged_dot, strict=True)(x, convert(w), sizes)
-    x, w = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 256), (4, 256, 256)))
-    with described_gpu(), pytest.raises(hijax.MaterializationError, match="with 512 rows"):
+    x, w = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((rows, 256), (4, 256, 256)))
+    with described_gpu(), pytest.raises(hijax.MaterializationError, match=r"on cuda.*\d rows"):
         jax.eval_shape(f, x, w, jax.ShapeDtypeStruct((4,), jnp.int32))

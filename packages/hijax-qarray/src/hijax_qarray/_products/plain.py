@@ -49,6 +49,10 @@ def _of_narrow(types: Sequence[Type], op: Dot, chip: Chip) -> Form | None:
     left, right = _codings(types, op)
     if not (left and right and gradients.format_of(types, op.contracting)):
         return None
+    return _of_codes(left, right, op, chip)
+
+
+def _of_codes(left: Coding, right: Coding, op: Dot, chip: Chip) -> Form | None:
     if not narrow.are_direct(left, right, op.contracting):
         return None
     if left.format != narrow.MICROSCALED:
@@ -62,19 +66,25 @@ def _of_dot(types: Sequence[Type], op: Dot, result: Type, chip: Chip) -> Form | 
     if any(isinstance(ty, QArrayTy) and gradients.is_narrow(ty._coding) for ty in types):
         return _of_narrow(types, op, chip)
 
-    def on_one_device(ty: Type, spec: list[Any]) -> Coding | jax.ShapeDtypeStruct:
+    def shard(ty: Type, spec: list[Any]) -> Coding | jax.ShapeDtypeStruct:
         sizes = [math.prod(result.sharding.mesh.shape[n] for n in dot.names(e)) for e in spec]
         shape = tuple(n // parts for n, parts in zip(ty.shape, sizes))
         if isinstance(ty, QArrayTy):
             return ty._coding._replace(shape=shape)
         return jax.ShapeDtypeStruct(shape, ty.dtype)
 
-    operands = list(map(on_one_device, types, dot.shard_specs(types, op)))
+    operands = list(map(shard, types, dot.shard_specs(types, op)))
     side, op = int(isinstance(operands[1], Coding)), dot.local(op, result)
     if all(isinstance(ty, Coding) for ty in operands):
         side = int(at_most(*(math.prod(ty.shape) for ty in operands)))
     x, weight = operands[1 - side], operands[side]
     assert isinstance(weight, Coding)
+    return _on_one_device(x, weight, op, side, chip)
+
+
+def _on_one_device(
+    x: Coding | jax.ShapeDtypeStruct, weight: Coding, op: Dot, side: int, chip: Chip
+) -> Form:
     if isinstance(x, Coding):
         weight = weight._replace(activations=None)
         if (form := forms.choose(Product(x, weight, op, side), chip)).method != Method.DECODED:
@@ -91,7 +101,7 @@ def _of_ragged(x: Type, q: QArrayTy, op: RaggedDot, chip: Chip) -> Form:
     if not at_most(rows, ragged.FEW_ROWS):
         why = f"with {rows} rows, the stack is decoded for one ragged dot"
         return Form(Method.DECODED, why_dense=why if q.size > forms.SMALLEST else None)
-    tile = replaced(x.shape, op.ragged, ragged.tile_size(rows, q.shape[group]))
+    tile, one = ragged.tile_size(rows, q.shape[group]), ragged.of_one_expert(op)
     shape, blocks, packed = q.shape, q.blocks, q._coding.packed_axis
     expert = q._coding._replace(
         shape=replaced(shape, group),
@@ -99,8 +109,13 @@ def _of_ragged(x: Type, q: QArrayTy, op: RaggedDot, chip: Chip) -> Form:
         packed_axis=None if packed in (None, group) else packed - (packed > group),
     )
     if gradients.is_narrow(expert):
-        return Form(Method.DECODED)  # The product for each expert says whether it is.
-    product = Product(jax.ShapeDtypeStruct(tile, x.dtype), expert, ragged.of_one_expert(op), 1)
-    form = forms.choose(product, chip)
+        expert = expert._replace(activations=None, gradients=None)
+    if coded is None:
+        part = jax.ShapeDtypeStruct(replaced(x.shape, op.ragged, tile), x.dtype)
+        form = _on_one_device(part, expert, one, 1, chip)
+    else:
+        coded = coded.resized(op.ragged, tile)
+        direct = _of_codes(coded, expert, one, chip) if is_trained else None
+        form = direct or _on_one_device(coded, expert, one, 1, chip)
     # The loop over experts copies the codes of each.
     return Form(form.method, form.group, why_dense=form.why_dense)
