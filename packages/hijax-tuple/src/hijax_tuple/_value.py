@@ -87,10 +87,10 @@ class TupTy(hijax.HiType):
         return assemble(elements)
 
     def vspace_zero(self) -> Value:
-        return zeros(self)
+        return make_p(*(hijax.instantiate_zeros(hijax.Zero(ty)) for ty in self.tys))
 
     def vspace_add(self, x: Value, y: Value) -> Value:
-        return add(x, y)
+        return make_p(*map(_add, jax.typeof(x).tys, x, y))
 
     def align_tangent(self, value: "HiTup", tangent: "HiTup") -> "HiTup":
         parts = zip(self.tys, value.elts, tangent.elts)
@@ -256,9 +256,9 @@ class HiTup:
 
     It has `len`, indexing, slicing and unpacking, and so do its tracers.
 
-    `jax.vmap` counts a negative axis from the end of the axes that the elements share, and
-    `hijax.vmap` from the end of each element. `hijax.materialize` and `hijax.lift` leave a tuple as
-    it is, with its elements.
+    `hijax.vmap` counts a negative axis from the end of each element. `jax.vmap` refuses one, unless
+    the elements have one shape. `hijax.materialize` and `hijax.lift` leave a tuple as it is, with
+    its elements.
     """
 
     elts: tuple[Any, ...]
@@ -460,11 +460,3 @@ def _add_at_batch(
 
 def _add(ty: Type, x: Value, y: Value) -> Value:
     return x if getattr(ty, "dtype", None) == jax.dtypes.float0 else ty.vspace_add(x, y)
-
-
-def add(x: Value, y: Value) -> HiTup:
-    return make_p(*map(_add, jax.typeof(x).tys, x, y))
-
-
-def zeros(ty: Type) -> HiTup:
-    return make_p(*(hijax.instantiate_zeros(hijax.Zero(element)) for element in ty.tys))
