@@ -124,14 +124,15 @@ def test_a_python_loop_of_updates_does_not_grow():
 
 def test_a_capacity_never_exceeds_the_places():
     def mix(a):
-        for _ in range(8):
+        for _ in range(3):
             a = (a + a.T + jnp.eye(4)) / 4
-        return a, a[:1], a[:0]
+        return a, a[:1], a[:0], jnp.stack([a, a.T]).sum(0)
 
     dense = np.float32(drawn(5, 4, 4))
     results = hijax.jit(strict(mix))(sparse(dense))
-    assert [x.capacity for x in results] == [16, 4, 0]
-    assert_allclose(results[0].toarray(), mix(dense)[0], rtol=1e-5)
+    assert [x.capacity for x in results] == [16, 4, 0, 16]
+    for found, expected in zip(results, mix(dense)):
+        assert_allclose(found.toarray(), expected, rtol=1e-5)
 
 
 @pytest.mark.promotes

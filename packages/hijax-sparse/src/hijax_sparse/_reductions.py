@@ -13,7 +13,7 @@ from hijax_sparse._bilinear import positions, spread, summed
 from hijax_sparse._construct import summing_duplicates
 from hijax_sparse._entries import LARGEST, accumulator, by_xla, masked
 from hijax_sparse._products import contract
-from hijax_sparse._type import SparseMatrix, entries_of
+from hijax_sparse._type import SparseMatrix, entries_of, matrix_of
 
 
 @hijax.overload(SparseMatrix, ops.Reduce)
@@ -29,7 +29,8 @@ def sum_(op: ops.Reduce, a: SparseMatrix) -> Array | SparseMatrix | None:
     joined = lambda x: jnp.transpose(x, (*kept[:-2], *op.axes, x.ndim - 1)).reshape(
         *batch, capacity
     )
-    return summing_duplicates(joined(a.values), joined(a.rows), joined(a.cols), a.m, a.n)
+    total = summing_duplicates(joined(a.values), joined(a.rows), joined(a.cols), a.m, a.n)
+    return matrix_of(entries_of(total), a.m, a.n)
 
 
 @hijax.overload(SparseMatrix, ops.Reduce)
