@@ -44,6 +44,14 @@ def test_a_mask_that_does_not_fit(mask, error, message):
         masked(jnp.ones(3), mask)
 
 
+@pytest.mark.parametrize(("dtype", "value"), [("int32", NAN), ("uint8", -999), ("bool", 0.5)])
+def test_a_fill_value_that_does_not_fit(dtype, value):
+    x = masked(np.ones(2, dtype), [False, True])
+    assert x.filled(0.0).tolist() == [1, 0]
+    with pytest.raises(ValueError, match=f"{dtype} cannot hold the fill value {value}.*astype"):
+        x.filled(value)
+
+
 def test_it_is_made_and_read_under_transformations():
     def present_total(data):
         x = masked(data, jnp.isnan(data))

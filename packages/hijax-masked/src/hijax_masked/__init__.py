@@ -16,9 +16,9 @@ A plain array counts as one that misses nothing. An entry of a result is missing
 - Indexing, joins, padding, reshaping and `.at[].set`: where the entry that moves there is.
   `.at[].add` and its kin also keep the target's gaps.
 
-`sort` and `top_k` put missing entries last. `argmax`, `argmin` and `argsort` give plain arrays, and
-a slice with no entry gives 0. Functions that JAX builds from all these, such as
-`jax.nn.log_softmax` and `jnp.linalg.norm`, follow from them.
+`sort` and `top_k` put missing entries last, and a descending sort puts them first. `argmax`,
+`argmin` and `argsort` give plain arrays, and a slice with no entry gives 0. Functions that JAX
+builds from all these, such as `jax.nn.log_softmax` and `jnp.linalg.norm`, follow from them.
 """
 
 from hijax_masked import _functions, _rules  # noqa: F401  They register the rules.

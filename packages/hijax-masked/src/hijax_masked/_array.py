@@ -43,8 +43,15 @@ class MaskedArray(hijax.HiArray):
         return hijax.unpack(self)[1]
 
     def filled(self, value: ArrayLike) -> jax.Array:
-        """A plain array of the same dtype, with `value` in place of each missing entry."""
+        """A plain array of the same dtype, with `value` in place of each missing entry.
+
+        A Python or NumPy number that an array of integers or booleans cannot hold is an error.
+        """
         data, mask = hijax.unpack(self)
+        if isinstance(value, int | float | np.number) and not jnp.issubdtype(
+            data.dtype, jnp.inexact
+        ):
+            value = _exactly(value, data.dtype)
         return jnp.where(mask, jnp.asarray(value).astype(data.dtype), data)
 
     def to_numpy(self) -> np.ma.MaskedArray:
@@ -63,6 +70,17 @@ class MaskedArray(hijax.HiArray):
             return f"MaskedArray({jax.typeof(self)})"
         shown = str(self.to_numpy()).replace("\n", "\n" + " " * len("MaskedArray("))
         return f"MaskedArray({shown}, dtype={self.dtype})"
+
+
+def _exactly(number: float | np.number, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        converted = np.asarray(number).astype(dtype)
+    if converted.item() != number:
+        raise ValueError(
+            f"An array of {dtype} cannot hold the fill value {number}. Convert it first, as in "
+            f"`x.astype(float).filled({number})`."
+        )
+    return converted
 
 
 def masked(data: ArrayLike, mask: ArrayLike = False) -> MaskedArray:
