@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 import types
@@ -50,6 +51,10 @@ def test_it(case, check, hijax_case):
     assert hijax_case is case
     check(case)
 
+@parametrize_with_checks(case)
+def test_all(case, check):
+    pass
+
 def test_fixtures(hijax_platform, hijax_mesh, hijax_auto_mesh, hijax_key):
     assert (hijax_platform, hijax_mesh.size, hijax_auto_mesh.auto_axes) == ("cpu", 8, ("i",))
     assert jax.random.uniform(hijax_key) < 1
@@ -60,7 +65,10 @@ def test_ids_fixtures_and_the_summary(tmp_path):
     done = run_pytest(tmp_path, DOWNSTREAM, "-v", JAX_PLATFORMS="cpu")
     assert done.returncode == 0, done.stdout
     assert "test_it[sine-eager] PASSED" in done.stdout
-    assert "hijax conformance: 1 passed, 0 failed, 1 skipped" in done.stdout
+    assert "test_it[sine-kernels] SKIPPED" in done.stdout
+    assert "test_all[sine-vmap] PASSED" in done.stdout
+    assert not re.search(r"test_all\[sine-(type_|one_equation)", done.stdout)
+    assert re.search(r"hijax conformance: \d+ passed, 0 failed, 1 skipped", done.stdout)
 
 
 ONE_DEVICE = """

@@ -11,6 +11,17 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "hijax: a hijax conformance check")
 
 
+@pytest.hookimpl(trylast=True)  # It traces each case, so `-k` and `-m` go first.
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    def has_nothing_to_test(item: pytest.Item) -> bool:
+        applies = (mark := item.get_closest_marker("hijax")) and mark.kwargs.get("applies")
+        return applies is not None and not applies()
+
+    if idle := dict.fromkeys(filter(has_nothing_to_test, items)):
+        config.hook.pytest_deselected(items=list(idle))
+        items[:] = [item for item in items if item not in idle]
+
+
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     counts: collections.Counter[str] = collections.Counter()
     for outcome in ("passed", "failed", "skipped", "xfailed"):
@@ -41,7 +52,7 @@ def _platform() -> Any:
 
 @pytest.fixture
 def hijax_platform() -> str:
-    """ "cpu", "gpu" or "tpu". It is an error if `HIJAX_PLATFORM` names another."""
+    """One of "cpu", "gpu" and "tpu". It is an error if `HIJAX_PLATFORM` names another."""
     return _platform().platform()
 
 

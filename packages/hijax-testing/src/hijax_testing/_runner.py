@@ -122,6 +122,11 @@ class _Failure(NamedTuple):
     type: hijax.HiType | None = None
 
 
+def _require_need(check: Check, of: Case | hijax.HiType) -> None:
+    if not check.needs.is_met(of):
+        raise NotApplicable(check.needs.otherwise)
+
+
 def _run_on_types(check: Check, subject: Subject) -> _Failure | None:
     ran, reason = False, "the case has no hi values"
     for index, value in enumerate(subject.hi_values(0)):
@@ -131,6 +136,7 @@ def _run_on_types(check: Check, subject: Subject) -> _Failure | None:
         key = check.name, ty, *contents, *judges
         try:
             if key not in REUSED:
+                _require_need(check, ty)
                 check.function(subject, lambda seed, n=index: subject.hi_values(seed)[n])
             REUSED[key] = True
             ran = True
@@ -154,6 +160,7 @@ def run(case: Case, check: Check) -> Outcome:
     try:
         if check.scope == "type":
             return _judge(case, check, _run_on_types(check, _subject(case)))
+        _require_need(check, case)
         check.function(_subject(case))
     except Exception as raised:
         return _judge(case, check, _Failure(raised))

@@ -20,7 +20,7 @@ def hi_leaves(tree: Tree) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(tree) if is_hi(leaf)]
 
 
-def stands_for_array(value: Value) -> bool:
+def stands_for_array(value: Value | Type) -> bool:
     return not isinstance(jax.eval_shape(hijax.materialize, value), hijax.HiType)
 
 

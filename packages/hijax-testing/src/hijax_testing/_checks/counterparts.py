@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import hijax
 from hijax.typing import Tree, Value
 from hijax_testing import _trees
-from hijax_testing._checks.registry import Values, several, type_check
-from hijax_testing._platform import NotApplicable
+from hijax_testing._checks.registry import HI_TANGENTS, Need, Values, several, type_check
 from hijax_testing._subject import Subject, require_equal, require_identical
 from hijax_testing._trees import grad, stack
 
@@ -33,12 +32,13 @@ def map_(s: Subject, values: Values) -> None:
     s.close("The gradient", gradient, stack([s.size_gradient(row) for row in rows]))
 
 
-@type_check("the tangent type, its inc_rank, or the derivative rules behind the case's view")
+@type_check(
+    "the tangent type, its inc_rank, or the derivative rules behind the case's view",
+    needs=HI_TANGENTS,
+)
 def stacked_jacobians(s: Subject, values: Values) -> None:
     """hijax's `jacfwd`, `jacrev` and `hessian`, for a type whose tangents are hi values."""
     value, size = values(0), s.size
-    if not isinstance(jax.typeof(value).to_tangent_aval(), hijax.HiType):
-        raise NotApplicable("its tangents are arrays")
     both, dot = lambda x: size(x) * jnp.array([1.0, 2.0]), _trees.tangents(value)
 
     @jax.jit
@@ -89,15 +89,21 @@ def hi_export(s: Subject, values: Values) -> None:
     s.close("The exported function", viewed, stack([s.view(row) for row in rows]))
 
 
-@type_check(f"{_LOWERING}, component_axes, update or lower_block_spec")
+def _has_blocks(ty: hijax.HiType) -> bool:
+    stacked = ty.inc_rank(3, ty.leading_axis_spec())
+    return hasattr(stacked, "shape") and all(aval.size for aval in ty.lo_ty())
+
+
+@type_check(
+    f"{_LOWERING}, component_axes, update or lower_block_spec",
+    needs=Need(_has_blocks, "Pallas needs a shape, and components that are not empty"),
+)
 def pallas(s: Subject, values: Values) -> None:
     """An interpreted `pallas_call` that reads and writes a stack of values, a block at a time."""
     from jax.experimental import pallas as pl
 
     rows = several(values, 3)
     ty = jax.typeof(stacked := stack(rows))
-    if not hasattr(ty, "shape") or not all(aval.size for aval in ty.lo_ty()):
-        raise NotApplicable("Pallas needs a shape, and components that are not empty")
     rest = (0,) * (ty.ndim - 1)
     read, write = (
         pl.BlockSpec((1, *ty.shape[1:]), index_map)

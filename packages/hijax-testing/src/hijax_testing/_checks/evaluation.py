@@ -8,7 +8,7 @@ import jax
 import hijax
 from hijax.typing import Tree
 from hijax_testing import _platform, _trees
-from hijax_testing._checks.registry import operation_check
+from hijax_testing._checks.registry import Need, operation_check
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Subject, describe, require, require_equal
 
@@ -50,11 +50,12 @@ def ahead_of_time(s: Subject) -> None:
     s.close("The compiled result", s.view(compiled(*s.sample(1))), s.value(s.sample(1)))
 
 
-@operation_check("the function that applies the primitive")
+@operation_check(
+    "the function that applies the primitive",
+    needs=Need(lambda case: case.primitive is not None, "the case names no primitive"),
+)
 def one_equation(s: Subject) -> None:
     """The jaxpr is one application of the case's primitive."""
-    if s.case.primitive is None:
-        raise NotApplicable("the case names no primitive")
     jaxpr = jax.make_jaxpr(s.case.operation)(*s.args)
     require_equal(f"The number of equations in {jaxpr}", len(jaxpr.eqns), 1)
     applied = hijax.primitives_of(s.case.operation, *s.args)

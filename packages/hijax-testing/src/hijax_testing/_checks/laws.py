@@ -10,8 +10,7 @@ import jax
 
 import hijax
 from hijax_testing import _platform, _trees
-from hijax_testing._checks.registry import Values, several, type_check
-from hijax_testing._platform import NotApplicable
+from hijax_testing._checks.registry import HI_TANGENTS, Values, several, type_check
 from hijax_testing._subject import Subject, describe, require, require_equal, require_identical
 
 
@@ -83,12 +82,10 @@ def tangents(s: Subject, values: Values) -> None:
     require_equal("The type of a gradient", found, declared)
 
 
-@type_check("vspace_zero or vspace_add")
+@type_check("vspace_zero or vspace_add", needs=HI_TANGENTS)
 def vector_space(s: Subject, values: Values) -> None:
     """Where tangents are hi values: zero is an identity, and addition commutes and associates."""
     ty = jax.typeof(values(0)).to_tangent_aval()
-    if not isinstance(ty, hijax.HiType):
-        raise NotApplicable("tangents are arrays")
     x, y, z = (_trees.random_like(ty, seed) for seed in range(3))
     add = ty.vspace_add
     require_equal("The type of zero", jax.typeof(ty.vspace_zero()), ty)

@@ -13,9 +13,8 @@ import hijax
 from hijax import operations
 from hijax.typing import Tree, Value
 from hijax_testing import _platform, _trees
-from hijax_testing._checks.registry import REUSED, Values, reused, several, type_check
+from hijax_testing._checks.registry import REUSED, Need, Values, reused, several, type_check
 from hijax_testing._examples import Example, Examples
-from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Mismatch, Subject
 
 # Core's own rules for these test a type's layout. Its other rules would test nothing new.
@@ -161,13 +160,13 @@ def compare(s: Subject, trial: Trial) -> bool:
 
 
 @type_check(
-    "the type's @overload or hijax_overload, or the primitive that it applies", each_value=True
+    "the type's @overload or hijax_overload, or the primitive that it applies",
+    each_value=True,
+    needs=Need(_trees.stands_for_array, "the type does not stand for an array"),
 )
 def overloads(s: Subject, values: Values) -> None:
     """Products, lookups, slices and the rest under `lift`, with their gradients."""
     value, other = several(values, 2)
-    if not _trees.stands_for_array(value):
-        raise NotApplicable("the type does not stand for an array")
     # The many further examples look for a wrong branch, which the types of one class would share.
     ty = jax.typeof(value)
     kind: tuple[object, ...] = (

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
+import hijax
 from hijax.typing import Value
 from hijax_testing._subject import Subject
 
@@ -12,6 +13,19 @@ F = TypeVar("F", bound=Callable[..., None])
 T = TypeVar("T")
 Scope = Literal["operation", "type", "rules"]
 Values = Callable[[int], Value]
+
+
+class Need(NamedTuple):
+    """What a case, or a type, must have for a check to have anything to test, and why it may not."""
+
+    is_met: Callable[[Any], bool]
+    otherwise: str
+
+
+NOTHING = Need(lambda _: True, "")
+HI_TANGENTS = Need(
+    lambda ty: isinstance(ty.to_tangent_aval(), hijax.HiType), "its tangents are arrays"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +37,7 @@ class Check:
             seeds to values. For rules, it takes a `Suite`.
         suspects: The code that a failure points to.
         each_value: Whether a type that has passed is checked again on another case's values.
+        needs: Of the type, for a check of types, and otherwise of the case.
     """
 
     name: str
@@ -30,6 +45,7 @@ class Check:
     suspects: str
     scope: Scope
     each_value: bool = False
+    needs: Need = NOTHING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,19 +76,21 @@ def reused(key: str | tuple[object, ...], make: Callable[[], T]) -> T:
     return REUSED[key]
 
 
-def _register(suspects: str, scope: Scope, each_value: bool = False) -> Callable[[F], F]:
+def _register(
+    suspects: str, scope: Scope, each_value: bool = False, needs: Need = NOTHING
+) -> Callable[[F], F]:
     def add(function: F) -> F:
         prefix = {"operation": "", "type": "type_", "rules": "rule_"}[scope]
         name = prefix + function.__name__.rstrip("_")
-        CHECKS[name] = Check(name, function, suspects, scope, each_value)
+        CHECKS[name] = Check(name, function, suspects, scope, each_value, needs)
         return function
 
     return add
 
 
-def operation_check(suspects: str) -> Callable[[F], F]:
+def operation_check(suspects: str, needs: Need = NOTHING) -> Callable[[F], F]:
     """Register a check of a case's operation. `suspects` names the rules that a failure points to."""
-    return _register(suspects, "operation")
+    return _register(suspects, "operation", needs=needs)
 
 
 def rules_check(suspects: str) -> Callable[[F], F]:
@@ -80,7 +98,7 @@ def rules_check(suspects: str) -> Callable[[F], F]:
     return _register(suspects, "rules")
 
 
-def type_check(suspects: str, each_value: bool = False) -> Callable[[F], F]:
+def type_check(suspects: str, each_value: bool = False, needs: Need = NOTHING) -> Callable[[F], F]:
     """Register a check that runs for the type of each hi value in a case.
 
     One that only moves components about, or traces, would do the same for any value of the type.
@@ -93,7 +111,7 @@ def type_check(suspects: str, each_value: bool = False) -> Callable[[F], F]:
             with s.rounding_as(s.view, values(0)):
                 function(s, values)
 
-        _register(suspects, "type", each_value)(check)
+        _register(suspects, "type", each_value, needs)(check)
         return function
 
     return add

@@ -9,21 +9,21 @@ import hijax
 from hijax.typing import Tree
 from hijax_testing import _platform, _trees
 from hijax_testing._checks.evaluation import compare_declared_types
-from hijax_testing._checks.registry import operation_check
-from hijax_testing._platform import NotApplicable
+from hijax_testing._checks.registry import Need, operation_check
 from hijax_testing._subject import Subject, require_equal
 from hijax_testing._trees import stack
 
 SPLIT = jax.P("i")
 
 
-@operation_check("the sharding in out_aval, or in a derivative rule")
+@operation_check(
+    "the sharding in out_aval, or in a derivative rule",
+    needs=Need(lambda case: case.shardings is not None, "the case gives no shardings"),
+)
 def explicit_sharding(s: Subject) -> None:
     """The case's own shardings: declared types, results and gradients."""
-    if s.case.shardings is None:
-        raise NotApplicable("the case gives no shardings")
     with jax.set_mesh(_platform.mesh(2)):
-        args = hijax.device_put(s.args, tuple(s.case.shardings))
+        args = hijax.device_put(s.args, tuple(s.case.shardings or ()))
         compare_declared_types(s, args)
         s.close(
             "The sharded result", jax.jit(lambda *args: s.actual(*args))(*args), s.value(s.args)

@@ -9,7 +9,7 @@ import numpy as np
 import hijax
 from hijax.typing import Tree, Value
 from hijax_testing import _calculus, _trees
-from hijax_testing._checks.registry import Values, reused, several, type_check
+from hijax_testing._checks.registry import HI_TANGENTS, Values, reused, several, type_check
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Subject, require, require_equal
 
@@ -62,13 +62,14 @@ def apply_tangent(s: Subject, values: Values) -> None:
     )
 
 
-@type_check("apply_tangent, align_tangent, or the derivative rules behind the case's view")
+@type_check(
+    "apply_tangent, align_tangent, or the derivative rules behind the case's view",
+    needs=HI_TANGENTS,
+)
 def second_order(s: Subject, values: Values) -> None:
     """Where tangents are hi values: second derivatives, in all four orders, through two steps."""
-    value = values(0)
-    if not _trees.is_hi(dot := _trees.tangents(value)):
-        raise NotApplicable("its tangents are arrays")
-    _require_steps(value)
+    _require_steps(value := values(0))
+    dot = _trees.tangents(value)
     try:
         jax.eval_shape(
             lambda x, dot: jax.jvp(hijax.apply_tangent, (x, dot), (dot, dot)), value, dot

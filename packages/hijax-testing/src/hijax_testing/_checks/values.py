@@ -13,7 +13,7 @@ from jax.experimental import checkify
 import hijax
 from hijax.typing import Tree, Value
 from hijax_testing import _trees
-from hijax_testing._checks.registry import Values, several, type_check
+from hijax_testing._checks.registry import HI_TANGENTS, Need, Values, several, type_check
 from hijax_testing._platform import NotApplicable
 from hijax_testing._subject import Subject, require, require_equal, require_identical
 from hijax_testing._trees import grad, stack
@@ -135,12 +135,12 @@ def custom_derivatives(s: Subject, values: Values) -> None:
         s.close(f"The gradient of {name}", jax.jit(grad(hijax.jit(function)))(value), expected)
 
 
-@type_check(_DERIVATIVES)
+@type_check(
+    _DERIVATIVES, needs=Need(lambda ty: not HI_TANGENTS.is_met(ty), "its tangents are hi values")
+)
 def jacobians(s: Subject, values: Values) -> None:
     """`jacfwd`, `jacrev`, `hessian` and `linear_transpose`, for a type with dense tangents."""
     value = values(0)
-    if isinstance(jax.typeof(value).to_tangent_aval(), hijax.HiType):
-        raise NotApplicable("JAX builds Jacobians only from array tangents")
     if not hasattr(value, "dtype"):
         raise NotApplicable("JAX builds Jacobians only for values that have a dtype")
     size, array = s.size, s.view(value)
@@ -169,11 +169,12 @@ def refs(s: Subject, values: Values) -> None:
     require_identical("what a ref held under jit", jax.jit(swap)(first, second), (first, second))
 
 
-@type_check(f"{_LOWERING}, describe or written")
+@type_check(
+    f"{_LOWERING}, describe or written",
+    needs=Need(lambda ty: isinstance(ty, hijax.DerivedType), "it is not a @hitype"),
+)
 def indexed_refs(s: Subject, values: Values) -> None:
     """Reading and writing a `@hitype` value's ref along a batch axis, directly and under `jit`."""
-    if not isinstance(jax.typeof(values(0)), hijax.DerivedType):
-        raise NotApplicable("only the ref of a @hitype value can be indexed")
     first, second, third = several(values, 3)
 
     def edit(old: Tree, row: Tree, block: Tree, index: Any) -> Tree:
