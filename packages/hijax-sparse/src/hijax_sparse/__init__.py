@@ -28,14 +28,14 @@ has such a check.
 """
 
 from hijax_sparse import (  # noqa: F401  They register the rules.
+    _dense_products,
     _entrywise,
     _indexing,
     _joins,
-    _matmul,
     _operators,
-    _products,
     _reductions,
     _solving,
+    _sparse_products,
     _writes,
 )
 from hijax_sparse._construct import from_coo, sparse

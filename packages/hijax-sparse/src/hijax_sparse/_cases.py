@@ -56,7 +56,7 @@ def _pair(key: Array) -> tuple[SparseMatrix, ...]:
     return tuple(map(_single, jax.random.split(key)))
 
 
-# SciPy does these on the host.
+# SciPy does these on the host. JAX cannot export such a call, or lower it for an absent device.
 _ON_HOST = {"export": "host_callbacks", "lowers_for_accelerators": "lowering platform"}
 _strict = functools.partial(hijax.lift, strict=True)
 
@@ -82,7 +82,6 @@ CASES = [
         _dense_sample,
         primitive=_bilinear.sampled_product,
     ),
-    Case("sparse_matmul", _strict(jnp.matmul), _pair, jnp.matmul, unsupported=_ON_HOST),
     Case(
         "matmul_within",
         functools.partial(matmul, capacity=16),

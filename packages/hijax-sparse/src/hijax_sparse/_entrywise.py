@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from types import NotImplementedType
 
 import jax
 import jax.numpy as jnp
@@ -113,10 +114,10 @@ def _applied(op: ops.Operation, pattern: SparseMatrix, entries: Sequence[Array])
 
 
 @hijax.overload(SparseMatrix, ops.Elementwise)
-def elementwise(op: ops.Elementwise, *operands: Operand) -> SparseMatrix | None:
+def elementwise(op: ops.Elementwise, *operands: Operand) -> SparseMatrix | NotImplementedType:
     shape = jnp.broadcast_shapes(*(jax.typeof(x).shape for x in operands))
     if not all(is_array(x) or (is_sparse(x) and x.shape[-2:] == shape[-2:]) for x in operands):
-        return None
+        return NotImplemented
     operands = tuple(_broadcast(x, shape) if is_sparse(x) else x for x in operands)
     matrices = [x for x in operands if is_sparse(x)]
     # As in SciPy, an entry that is not stored stays zero whatever it is multiplied or divided by.
@@ -125,7 +126,7 @@ def elementwise(op: ops.Elementwise, *operands: Operand) -> SparseMatrix | None:
     elif _keeps_zero(op, operands):
         pattern, entries = _union(matrices)
     else:
-        return None
+        return NotImplemented
     stored = iter(entries)
     arguments = [_sampled(x, pattern) if is_array(x) else next(stored) for x in operands]
     result = _applied(op, pattern, arguments)
@@ -140,18 +141,20 @@ def cast(op: ops.Cast, a: SparseMatrix) -> SparseMatrix:
 
 
 @hijax.overload(SparseMatrix, ops.Scale)
-def scale(op: ops.Scale, a: Operand, factor: Operand) -> SparseMatrix | None:
+def scale(op: ops.Scale, a: Operand, factor: Operand) -> SparseMatrix | NotImplementedType:
     return elementwise(ops.Elementwise("mul"), a, factor)
 
 
 @hijax.overload(SparseMatrix, ops.ScaleAxis)
-def scale_axis(op: ops.ScaleAxis, a: SparseMatrix, vector: Array) -> SparseMatrix | None:
+def scale_axis(
+    op: ops.ScaleAxis, a: SparseMatrix, vector: Array
+) -> SparseMatrix | NotImplementedType:
     others = [axis for axis in range(a.ndim) if axis != op.axis]
     return elementwise(ops.Elementwise("mul"), a, jnp.expand_dims(vector, others))
 
 
 @hijax.overload(SparseMatrix, ops.Add)
-def add(op: ops.Add, left: Operand, right: Operand) -> SparseMatrix | None:
+def add(op: ops.Add, left: Operand, right: Operand) -> SparseMatrix | NotImplementedType:
     return elementwise(ops.Elementwise("add"), left, right)
 
 

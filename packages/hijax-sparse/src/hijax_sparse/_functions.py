@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 import hijax
 from hijax_sparse._construct import checked_shape, from_coo, sparse
 from hijax_sparse._host import are_known
-from hijax_sparse._matmul import matmul_within, product_of
+from hijax_sparse._sparse_products import matmul_within, product_of
 from hijax_sparse._type import SparseMatrix, checked_capacity
 
 if TYPE_CHECKING:

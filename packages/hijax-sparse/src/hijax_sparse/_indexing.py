@@ -1,6 +1,7 @@
 """Transposing a matrix, and reading parts of it. Core moves batch axes itself."""
 
 import functools
+from types import NotImplementedType
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,9 @@ from hijax_sparse._type import SparseMatrix, entries_at, entries_of, matrix_of
 
 
 @hijax.overload(SparseMatrix, ops.Transpose)
-def transpose(op: ops.Transpose, a: SparseMatrix) -> SparseMatrix | None:
+def transpose(op: ops.Transpose, a: SparseMatrix) -> SparseMatrix | NotImplementedType:
     if op.permutation[-2:] != (a.ndim - 1, a.ndim - 2):
-        return None
+        return NotImplemented
     moved = lambda x: jnp.transpose(x, (*op.permutation[:-2], a.ndim - 2))
     return SparseMatrix(moved(a.values), moved(a.cols), moved(a.rows), a.n, a.m)
 
@@ -44,10 +45,10 @@ def reverse(op: ops.Reverse, a: SparseMatrix) -> SparseMatrix:
 
 
 @hijax.overload(SparseMatrix, ops.Take)
-def take(op: ops.Take, a: SparseMatrix, indices: Array) -> Array | None:
+def take(op: ops.Take, a: SparseMatrix, indices: Array) -> Array | NotImplementedType:
     """Rows or columns as an array, since how many entries they have is not known in advance."""
     if op.axis < a.ndim - 2:
-        return None
+        return NotImplemented
     axis, count = op.axis - (a.ndim - 2), len(indices)
 
     def run(indices: Array, *fields: Array) -> Array:
@@ -67,9 +68,9 @@ def take(op: ops.Take, a: SparseMatrix, indices: Array) -> Array | None:
 
 
 @hijax.overload(SparseMatrix, ops.Gather)
-def gather(op: ops.Gather, a: SparseMatrix, *indices: Array) -> Array | None:
+def gather(op: ops.Gather, a: SparseMatrix, *indices: Array) -> Array | NotImplementedType:
     if sorted(op.axes) != [a.ndim - 2, a.ndim - 1]:
-        return None
+        return NotImplemented
     rows, cols = (
         jnp.broadcast_to(index.astype(jnp.int32), (*a.shape[:-2], len(index)))
         for index in (indices if op.axes[0] < op.axes[1] else indices[::-1])
@@ -92,8 +93,8 @@ def diagonals(a: SparseMatrix) -> Array:
 
 
 @hijax.overload(SparseMatrix, (jnp.diag, jnp.diagonal))
-def diagonal(a: SparseMatrix) -> Array | None:
-    return diagonals(a) if a.ndim == 2 else None
+def diagonal(a: SparseMatrix) -> Array | NotImplementedType:
+    return diagonals(a) if a.ndim == 2 else NotImplemented
 
 
 @hijax.overload(SparseMatrix, _traces)
@@ -102,5 +103,5 @@ def traces(a: SparseMatrix) -> Array:
 
 
 @hijax.overload(SparseMatrix, jnp.trace)
-def trace(a: SparseMatrix) -> Array | None:
-    return traces(a) if a.ndim == 2 else None
+def trace(a: SparseMatrix) -> Array | NotImplementedType:
+    return traces(a) if a.ndim == 2 else NotImplemented

@@ -1,6 +1,7 @@
 """Matrices that are put together from others: joins, borders and Kronecker products."""
 
 import itertools
+from types import NotImplementedType
 
 import jax
 import jax.numpy as jnp
@@ -41,14 +42,14 @@ def placed(x: Operand, row: Array | int, col: Array | int, m: int, n: int) -> En
 
 
 @hijax.overload(SparseMatrix, ops.Concatenate)
-def concatenate(op: ops.Concatenate, *operands: Operand) -> SparseMatrix | None:
+def concatenate(op: ops.Concatenate, *operands: Operand) -> SparseMatrix | NotImplementedType:
     *batch, m, n = op.result_type(*map(jax.typeof, operands)).shape
     if not are_blocks(*operands) or max(m, n) > LARGEST:
-        return None
+        return NotImplemented
     if op.axis < len(batch):
         matrices = [x for x in operands if is_sparse(x)]
         if len(matrices) < len(operands):
-            return None
+            return NotImplemented
         # Core has joined stacks of one capacity already.
         capacity = max(x.capacity for x in matrices)
         fields = zip(*(resized(entries_of(x), m, n, capacity) for x in matrices))
@@ -61,13 +62,13 @@ def concatenate(op: ops.Concatenate, *operands: Operand) -> SparseMatrix | None:
 
 
 @hijax.overload(SparseMatrix, ops.Pad)
-def pad(op: ops.Pad, a: Operand, fill: Operand) -> SparseMatrix | None:
+def pad(op: ops.Pad, a: Operand, fill: Operand) -> SparseMatrix | NotImplementedType:
     *batch, m, n = op.result_type(jax.typeof(a), jax.typeof(fill)).shape
     widens_batch = any(any(widths[: len(batch)]) for widths in (op.low, op.high, op.interior))
     if not is_sparse(a) or isinstance(fill, jax.core.Tracer) or np.asarray(fill) != 0:
-        return None
+        return NotImplemented
     if widens_batch or max(m, n) > LARGEST:
-        return None
+        return NotImplemented
     values, *places = entries_of(a)
     rows, cols = (op.low[k] + (op.interior[k] + 1) * index for k, index in zip((-2, -1), places))
     inside = (places[0] < a.m) & (rows >= 0) & (rows < m) & (cols >= 0) & (cols < n)
@@ -75,12 +76,12 @@ def pad(op: ops.Pad, a: Operand, fill: Operand) -> SparseMatrix | None:
 
 
 @hijax.overload(SparseMatrix, jnp.kron)
-def kron(a: Operand, b: Operand) -> SparseMatrix | None:
+def kron(a: Operand, b: Operand) -> SparseMatrix | NotImplementedType:
     if not are_blocks(a, b) or (a.ndim, b.ndim) != (2, 2):
-        return None
+        return NotImplemented
     (m, n), (p, q), dtype = a.shape, b.shape, jnp.result_type(a.dtype, b.dtype)
     if max(m * p, n * q) > LARGEST:
-        return None
+        return NotImplemented
     outer = Entries(*(x[:, None] for x in stored(a)))
     inner = Entries(*(x[None, :] for x in stored(b)))
     check_capacity(outer.rows.size * inner.rows.size, "This Kronecker product")

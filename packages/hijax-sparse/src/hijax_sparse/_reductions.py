@@ -2,6 +2,7 @@
 
 import functools
 import math
+from types import NotImplementedType
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,15 @@ import hijax
 from hijax import operations as ops
 from hijax_sparse._bilinear import positions, spread, summed
 from hijax_sparse._construct import summing_duplicates
+from hijax_sparse._dense_products import contract
 from hijax_sparse._entries import LARGEST, accumulator, by_xla, masked
-from hijax_sparse._products import contract
 from hijax_sparse._type import SparseMatrix, entries_of, matrix_of
 
 
 @hijax.overload(SparseMatrix, ops.Reduce)
-def sum_(op: ops.Reduce, a: SparseMatrix) -> Array | SparseMatrix | None:
+def sum_(op: ops.Reduce, a: SparseMatrix) -> Array | SparseMatrix | NotImplementedType:
     if op.name != "sum":
-        return None
+        return NotImplemented
     kept = [axis for axis in range(a.ndim) if axis not in op.axes]
     if kept[-2:] != [a.ndim - 2, a.ndim - 1]:
         one = jnp.ones((), a.dtype)
@@ -34,14 +35,14 @@ def sum_(op: ops.Reduce, a: SparseMatrix) -> Array | SparseMatrix | None:
 
 
 @hijax.overload(SparseMatrix, ops.Reduce)
-def extreme(op: ops.Reduce, a: SparseMatrix) -> Array | None:
+def extreme(op: ops.Reduce, a: SparseMatrix) -> Array | NotImplementedType:
     name = {"max": "max", "any": "max", "min": "min", "all": "min"}.get(op.name)
     kept = [axis for axis in range(a.ndim) if axis not in op.axes]
     out, length = op.result_type(jax.typeof(a)), math.prod(a.shape[axis] for axis in op.axes)
     if name is None or jnp.issubdtype(a.dtype, jnp.complexfloating):
-        return None
+        return NotImplemented
     if kept[-2:] == [a.ndim - 2, a.ndim - 1] or out.size > LARGEST:
-        return None
+        return NotImplemented
     if not out.size or not length:
         return op(jnp.zeros(a.shape, a.dtype))
 

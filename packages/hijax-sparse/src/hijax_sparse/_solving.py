@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import TYPE_CHECKING
 
 import jax
@@ -110,9 +111,9 @@ def _(axis_data: AxisData, args: Sequence[Array], dims: Sequence[int | None]) ->
 
 
 @hijax.overload(SparseMatrix, (jnp.linalg.solve, jax.scipy.linalg.solve))
-def solve(a: SparseMatrix | Array, b: SparseMatrix | Array) -> Array | None:
+def solve(a: SparseMatrix | Array, b: SparseMatrix | Array) -> Array | NotImplementedType:
     if not (is_sparse(a) and are_blocks(a, b)):
-        return None
+        return NotImplemented
     if is_sparse(b):  # The solution is dense, and as large.
         b = dense(entries_of(b), b.m, b.n)
     dtype = jax.eval_shape(

@@ -1,5 +1,7 @@
 """`.at[]`. Each place that is written gets a slot, unless the write can only clear or scale it."""
 
+from types import NotImplementedType
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,9 +16,9 @@ from hijax_sparse._type import SparseMatrix, entries_of, is_sparse, matrix_of, s
 @hijax.overload(SparseMatrix, ops.UpdateSlice)
 def update_slice(
     op: ops.UpdateSlice, a: Operand, block: Operand, *starts: Array
-) -> SparseMatrix | None:
+) -> SparseMatrix | NotImplementedType:
     if not is_sparse(a) or not are_blocks(a, block) or a.shape[:-2] != block.shape[:-2]:
-        return None
+        return NotImplemented
     height, width = block.shape[-2:]
     top = jnp.clip(jnp.asarray(starts[-2], int), 0, a.m - height).astype(jnp.int32)
     left = jnp.clip(jnp.asarray(starts[-1], int), 0, a.n - width).astype(jnp.int32)
@@ -27,11 +29,13 @@ def update_slice(
 
 
 @hijax.overload(SparseMatrix, ops.Scatter)
-def scatter(op: ops.Scatter, a: Operand, updates: Operand, *indices: Array) -> SparseMatrix | None:
+def scatter(
+    op: ops.Scatter, a: Operand, updates: Operand, *indices: Array
+) -> SparseMatrix | NotImplementedType:
     if not is_sparse(a) or not are_blocks(a, updates) or min(op.axes) < a.ndim - 2:
-        return None
+        return NotImplemented
     if is_sparse(updates) and (a.ndim > 2 or op.combine not in ("set", "add", "subtract")):
-        return None
+        return NotImplemented
     # An index that is too large for int32 must still be out of range afterwards.
     narrow = {
         axis - a.ndim: jnp.where(i.astype(int) < a.shape[axis], i.astype(jnp.int32), a.shape[axis])

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from types import NotImplementedType
 
 import jax
 import jax.numpy as jnp
@@ -121,27 +122,31 @@ def matmul_within(a: Array, b: Array, room: Array) -> Array:
 
 
 @hijax.overload(SparseMatrix, matmul_within)
-def with_capacity(a: Array, b: Array, room: Array) -> SparseMatrix | None:
-    return product_of(a, b, len(room), may_grow=False) if is_sparse(a) and is_sparse(b) else None
+def within_room(a: Array, b: Array, room: Array) -> SparseMatrix | NotImplementedType:
+    return (
+        product_of(a, b, len(room), may_grow=False)
+        if is_sparse(a) and is_sparse(b)
+        else NotImplemented
+    )
 
 
 @hijax.overload(SparseMatrix, ops.Dot)
-def sparse_dot(op: ops.Dot, left: Array, right: Array) -> SparseMatrix | Array | None:
+def sparse_dot(op: ops.Dot, left: Array, right: Array) -> SparseMatrix | Array | NotImplementedType:
     if not (is_sparse(left) and is_sparse(right)):
-        return None
+        return NotImplemented
     out = op.result_type(jax.typeof(left), jax.typeof(right))
     own, other = op.free(0, left.ndim), op.free(1, right.ndim)
     is_split = any(any(jax.typeof(x).sharding.spec.partitions) for x in (left, right))
     if is_split or op.out_sharding is not None:
-        return None
+        return NotImplemented
     if not own and not other:
         return _inner(op, left, right, out.dtype)
     summed = [axis - x.ndim for x, axes in zip((left, right), op.contracting) for axis in axes]
     # The result's last two axes must be the matrix axes that are not summed.
     if len(summed) != 2 or min(summed) < -2 or len(other) != 1 or other[0] < right.ndim - 2:
-        return None
+        return NotImplemented
     if not own or own[-1] < left.ndim - 2:
-        return None
+        return NotImplemented
 
     def arranged(x: SparseMatrix, order: Sequence[int], flip: bool) -> Entries:
         fields = (jnp.transpose(field, (*order, x.ndim - 2)) for field in entries_of(x))
@@ -158,14 +163,16 @@ def sparse_dot(op: ops.Dot, left: Array, right: Array) -> SparseMatrix | Array |
     )
 
 
-def _inner(op: ops.Dot, left: SparseMatrix, right: SparseMatrix, dtype: np.dtype) -> Array | None:
+def _inner(
+    op: ops.Dot, left: SparseMatrix, right: SparseMatrix, dtype: np.dtype
+) -> Array | NotImplementedType:
     """A product in which every axis has a partner, such as `einsum("ij,ji", a, b)`."""
     pairs = dict(zip(op.batch[0] + op.contracting[0], op.batch[1] + op.contracting[1]))
     order, wide = [pairs[axis] for axis in range(left.ndim)], accumulator(dtype)
     if min(order[-2:]) < left.ndim - 2 or op.batch[0] != tuple(range(len(op.batch[0]))):
-        return None
+        return NotImplemented
     if len(op.batch[0]) == left.ndim:
-        return None
+        return NotImplemented
 
     def total(a: Array, b: Array) -> Array:
         products = a.astype(wide) * b.astype(wide).transpose(order)

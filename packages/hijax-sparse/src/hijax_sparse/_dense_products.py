@@ -1,6 +1,7 @@
 """Products with a dense array."""
 
 import math
+from types import NotImplementedType
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from hijax_sparse._type import SparseMatrix, is_array, is_sparse
 
 def contract(
     a: SparseMatrix, op: ops.Dot, side: int, x: Array, out: hijax.ShapedArray
-) -> Array | None:
+) -> Array | NotImplementedType:
     """`op` with `a` as operand `side`. Axes of `a` that `x` has no partner for are summed."""
     own, other = op.free(side, a.ndim), op.free(1 - side, x.ndim)
     kept = (*op.batch[side], *own)
@@ -23,7 +24,7 @@ def contract(
     paired = (*op.batch[side], *op.contracting[side])[: len(partners)]
     size, length = (math.prod(a.shape[axis] for axis in axes) for axes in (kept, paired))
     if {a.ndim - 2, a.ndim - 1} <= set(kept) or max(size, length) > LARGEST:
-        return None
+        return NotImplemented
     columns, dtype = [x.shape[axis] for axis in other], accumulator(out.dtype)
 
     def run(values: Array, rows: Array, cols: Array, x: Array) -> Array:
@@ -39,8 +40,10 @@ def contract(
 
 
 @hijax.overload(SparseMatrix, ops.Dot)
-def dot(op: ops.Dot, left: Array, right: Array) -> Array | None:
+def dot(op: ops.Dot, left: Array, right: Array) -> Array | NotImplementedType:
     out = op.result_type(jax.typeof(left), jax.typeof(right))
     if is_sparse(left) and is_array(right):
         return contract(left, op, 0, right, out)
-    return contract(right, op, 1, left, out) if is_sparse(right) and is_array(left) else None
+    return (
+        contract(right, op, 1, left, out) if is_sparse(right) and is_array(left) else NotImplemented
+    )
