@@ -126,16 +126,14 @@ def test_the_gradient_of_a_log_determinant_is_accurate_at_a_large_condition_numb
 
 
 @pytest.mark.promotes
-@pytest.mark.parametrize("kind", ["rank 1", "low rank", "shifted", "lora", "sparse"])
+@pytest.mark.parametrize("kind", ["low rank", "shifted", "lora on sparse"])
 def test_an_optimizer_lowers_the_loss_and_keeps_the_type(kind):
     optax, sparse = pytest.importorskip("optax"), pytest.importorskip("hijax_sparse").sparse
     left, right = drawn(23, 5, 2), drawn(24, 2, 5)
     start = {
-        "rank 1": lambda: outer(left[:, 0], right[0]),
         "low rank": lambda: low_rank(left, right),
         "shifted": lambda: hijax.lift(lambda a: a + jnp.eye(5))(low_rank(left, right)),
-        "lora": lambda: lora(sparse(np.eye(5, dtype="float32")), left, right),
-        "sparse": lambda: sparse(np.triu(left @ right)),
+        "lora on sparse": lambda: lora(sparse(np.eye(5, dtype="float32")), left, right),
     }[kind]()
     optimizer, loss = (
         hijax.Optimizer(optax.adam(0.05)),

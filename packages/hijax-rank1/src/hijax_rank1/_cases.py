@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import hijax
 from hijax import operations
-from hijax_rank1 import _algebra, _linalg, _products, _systems, _tangents, _truncation, _types
+from hijax_rank1 import _algebra, _norms, _products, _systems, _tangents, _truncation, _types
 from hijax_rank1._lora import lora
 from hijax_rank1._products import inner, matmul_r1
 from hijax_rank1._types import low_rank, outer
@@ -175,17 +175,17 @@ CASES = [
     ),
     Case(
         "diagonal",
-        _linalg.diagonal_p,
+        _norms.diagonal_p,
         lambda key: (_rank2(key),),
         jnp.diagonal,
-        primitive=_linalg.diagonal_p,
+        primitive=_norms.diagonal_p,
     ),
     Case(
         "norm",
-        _linalg.norm,
+        _norms.norm,
         lambda key: (_several(_rank2, key),),
         functools.partial(jnp.linalg.norm, axis=(1, 2)),
-        primitive=_linalg.norm_p,
+        primitive=_norms.norm_p,
     ),
     Case(
         "solve",

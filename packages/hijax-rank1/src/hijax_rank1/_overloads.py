@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 import hijax
 from hijax import operations
-from hijax_rank1 import _algebra, _linalg, _systems
+from hijax_rank1 import _algebra, _norms, _systems
 from hijax_rank1._parts import Shifted, Structured, is_shifted, is_structured
 from hijax_rank1._products import Operand, product_p
 from hijax_rank1._ranges import keeps_range, working_dtype
@@ -159,7 +159,7 @@ def diagonal_of_one(a: Structured) -> Result:
 
 @structured(jnp.linalg.diagonal)
 def diagonal(a: Structured) -> Result:
-    return NotImplemented if _is_split(a) else _linalg.diagonal_p(a)
+    return NotImplemented if _is_split(a) else _norms.diagonal_p(a)
 
 
 # The offset is traced if it is given, as `a.trace()` and `jnp.linalg.trace` do. For one
@@ -170,7 +170,7 @@ def diagonal(a: Structured) -> Result:
 def trace(a: Structured, offset: ArrayLike = 0) -> Result:
     if _is_split(a) or isinstance(offset, jax.core.Tracer) or offset != 0:
         return NotImplemented
-    return _linalg.diagonal_p(a).sum(-1)
+    return _norms.diagonal_p(a).sum(-1)
 
 
 @structured(
@@ -183,7 +183,7 @@ def trace(a: Structured, offset: ArrayLike = 0) -> Result:
 )
 def norm_of_each(a: Structured) -> Result:
     if (is_factored(a) or is_shifted(a)) and not _is_split(a):
-        return _linalg.norm_p(a)
+        return _norms.norm_p(a)
     return NotImplemented
 
 
@@ -192,7 +192,7 @@ def norm_of_all(a: Structured) -> Result:
     norms = norm_of_each(a)
     if not isinstance(norms, jax.Array) or not norms.ndim:
         return norms
-    return _linalg.length(norms.ravel()).astype(a.dtype)
+    return _norms.length(norms.ravel()).astype(a.dtype)
 
 
 def _no_diagonal(a: Shifted) -> jax.Array:

@@ -5,8 +5,8 @@ from typing import Any
 import hijax
 from hijax_rank1 import (
     _algebra,
-    _linalg,
     _lora,
+    _norms,
     _parts,
     _products,
     _systems,
@@ -32,7 +32,7 @@ def hijax_primitives() -> list[Any]:
         *(_types.outer_p, _types.low_rank_p, _products.product_p, _tangents.tangent_product),
         *(_algebra.transpose, _algebra.cast, _algebra.scale, _algebra.add),
         *(_algebra.slice_, _algebra.take, _truncation.truncate_p),
-        *(_linalg.diagonal_p, _linalg.norm_p, _systems.solve_p, _systems.slogdet_p),
+        *(_norms.diagonal_p, _norms.norm_p, _systems.solve_p, _systems.slogdet_p),
         _systems.inverse_p,
     ]
 

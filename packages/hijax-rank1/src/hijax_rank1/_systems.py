@@ -11,7 +11,7 @@ import hijax
 from hijax.operations import Dot
 from hijax_rank1._algebra import transpose
 from hijax_rank1._anchors import Anchors
-from hijax_rank1._linalg import diagonal_p
+from hijax_rank1._norms import diagonal_p
 from hijax_rank1._parts import Anchored, Parts, Shifted, diagonal_matrix
 from hijax_rank1._products import entrywise
 from hijax_rank1._ranges import fitted, is_per_device, widened

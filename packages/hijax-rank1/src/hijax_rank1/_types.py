@@ -120,8 +120,8 @@ def matrix_product(result: jax.Array) -> operations.Dot:
 
 
 def explicit_sharding(x: jax.Array) -> jax.NamedSharding | None:
-    """The sharding of a value or type, if its mesh has explicit axes, and otherwise None."""
-    sharding = (x if isinstance(x, hijax.ShapedArray) else jax.typeof(x)).sharding
+    """The sharding of a value, if its mesh has explicit axes, and otherwise None."""
+    sharding = jax.typeof(x).sharding
     return sharding if sharding.mesh.explicit_axes else None
 
 
