@@ -97,6 +97,8 @@ def gappy(rng):
 
 
 def compare(names, mode, rng):
+    """With no mode, the value is the one that comes with the gradient."""
+
     def program(xp, x, y):
         for name in names:
             x, y = STEPS[name](xp, x, y), x
@@ -109,12 +111,16 @@ def compare(names, mode, rng):
 
     x, y = (gappy(rng).astype("float32").astype(float) for _ in range(2))
     f, expected = lambda x, y: program(jnp, x, y), in_numpy(x, y)
-    found = MODES[mode](f, masked(x), masked(y)).to_numpy()
+
+    def loss(x, y):
+        result = hijax.lift(f)(x, y)
+        return (result.filled(0) * PLAIN).sum(), result
+
+    gradients, found = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(masked(x), masked(y))
+    found = (MODES[mode](f, masked(x), masked(y)) if mode else found).to_numpy()
     np.testing.assert_array_equal(found.mask, np.ma.getmaskarray(expected))
     np.testing.assert_allclose(found.filled(0), expected.filled(0), rtol=1e-3, atol=1e-4)
 
-    loss = lambda x, y: (hijax.lift(f)(x, y).filled(0) * PLAIN).sum()
-    gradients = jax.jit(jax.grad(loss, (0, 1)))(masked(x), masked(y))
     for gradient, array in zip(gradients, (x, y)):
         assert np.isfinite(gradient.data).all() and not np.asarray(gradient.data)[array.mask].any()
     dots, step = rng.standard_normal((2, N, N)), 1e-7
@@ -126,7 +132,7 @@ def compare(names, mode, rng):
 
 @pytest.mark.parametrize("name", STEPS)
 def test_each_step(name):
-    compare([name], "jit outside", np.random.default_rng(list(name.encode())))
+    compare([name], None, np.random.default_rng(list(name.encode())))
 
 
 @pytest.mark.parametrize(

@@ -148,10 +148,13 @@ OPERATIONS = {
 }
 
 
+SOUND_PRODUCT = product_case()  # A case keeps its compiled reference from one check to the next.
+
+
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_broken_primitive(name):
     methods, message = OPERATIONS[name]
-    assert check(product_case(), [name])[0].status == "passed"
+    assert check(SOUND_PRODUCT, [name])[0].status == "passed"
     with pytest.raises(
         ConformanceError, match=f"(?s)'product' fails the check '{name}'.*{message}"
     ):
@@ -256,11 +259,14 @@ TYPES = {
 }
 
 
+SOUND_PAIRS = {tangent: pair_case(tangent) for tangent in ("dense", "self")}
+
+
 @pytest.mark.parametrize("name", TYPES)
 def test_a_broken_type(name):
     methods, message = TYPES[name]
     if methods:
-        sound = pair_case(methods.get("tangent", "dense"))
+        sound = SOUND_PAIRS[methods.get("tangent", "dense")]
         assert check(sound, [f"type_{name}"])[0].status == "passed"
     with pytest.raises(ConformanceError, match=f"(?s)fails the check 'type_{name}'.*{message}"):
         check(pair_case(**methods), [f"type_{name}"])

@@ -81,6 +81,23 @@ def _no_mesh() -> Any:
     return jax.set_mesh(None) if is_set else contextlib.nullcontext()
 
 
+def _viewed(view: Callable[[Value], Tree] | None, tree: Tree) -> Tree:
+    def one(leaf: Value) -> Value:
+        if not _trees.is_hi(leaf):
+            return leaf
+        seen = (view or hijax.materialize)(leaf)
+        if _trees.hi_leaves(seen):
+            raise TypeError(f"{jax.typeof(leaf)} does not materialize. Give the case a `view`.")
+        return seen
+
+    return jax.tree.map(one, tree)
+
+
+def size_in(view: Callable[[Value], Tree] | None, value: Value) -> jax.Array:
+    """A scalar function of a hi value, which is not linear."""
+    return _trees.weighted_sum([jnp.sin(x) for x in _trees.floats(_viewed(view, value))])
+
+
 class Subject:
     """`actual`, `expected` and `smooth` all take the case's arguments, and return arrays."""
 
@@ -109,15 +126,7 @@ class Subject:
         return self.sample(0)
 
     def view(self, tree: Tree) -> Tree:
-        def one(leaf: Value) -> Value:
-            if not _trees.is_hi(leaf):
-                return leaf
-            seen = (self.case.view or hijax.materialize)(leaf)
-            if _trees.hi_leaves(seen):
-                raise TypeError(f"{jax.typeof(leaf)} does not materialize. Give the case a `view`.")
-            return seen
-
-        return jax.tree.map(one, tree)
+        return _viewed(self.case.view, tree)
 
     def actual(self, *args: Tree) -> Tree:
         return self.view(self.case.operation(*args))
@@ -142,8 +151,7 @@ class Subject:
         return _trees.weighted_sum(self.actual(*args))
 
     def size(self, value: Value) -> jax.Array:
-        """A scalar function of a hi value, which is not linear."""
-        return _trees.weighted_sum([jnp.sin(x) for x in _trees.floats(self.view(value))])
+        return size_in(self.case.view, value)
 
     def size_gradient(self, value: Value) -> Tree:
         with _no_mesh():

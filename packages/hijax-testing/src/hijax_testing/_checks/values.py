@@ -1,6 +1,7 @@
 """Hi values as arguments, results, carries and constants of JAX's transformations."""
 
 import contextlib
+import functools
 import io
 from typing import Any
 
@@ -13,9 +14,9 @@ from jax.experimental import checkify
 import hijax
 from hijax.typing import Tree, Value
 from hijax_testing import _trees
-from hijax_testing._checks.registry import HI_TANGENTS, Need, Values, several, type_check
+from hijax_testing._checks.registry import HI_TANGENTS, Need, Values, reused, several, type_check
 from hijax_testing._platform import NotApplicable
-from hijax_testing._subject import Subject, require, require_equal, require_identical
+from hijax_testing._subject import Subject, require, require_equal, require_identical, size_in
 from hijax_testing._trees import grad, stack
 
 _LOWERING = "lower_val or raise_val"
@@ -223,13 +224,16 @@ def export(s: Subject, values: Values) -> None:
 )
 def debug_modes(s: Subject, values: Values) -> None:
     """A gradient under x64, `debug_nans`, `enable_checks`, `checking_leaks` and `checkify`."""
-    value, gradient = values(0), grad(s.size)
-    expected = (s.size_gradient(value),)
+    value, gradient = values(0), grad(functools.partial(size_in, s.case.view))
+    checked = checkify.checkify(gradient, checkify.nan_checks)
+    compiled = lambda: (jax.jit(gradient), hijax.jit(gradient), jax.jit(checked))
+    plain, lifted, checking = reused(("debug modes", s.case.view), compiled)
+    expected = plain(value)
     with jax.enable_x64(True):
-        s.close("The gradient under x64", hijax.jit(gradient)(value), expected)
+        s.close("The gradient under x64", lifted(value), expected)
     with jax.debug_nans(True), jax.enable_checks(True), jax.checking_leaks():
         s.close("The gradient under the debugging options", gradient(value), expected)
-    error, result = jax.jit(checkify.checkify(gradient, checkify.nan_checks))(value)
+    error, result = checking(value)
     require(error.get() is None, f"checkify reports: {error.get()}")
     s.close("The gradient under checkify", result, expected)
 
