@@ -660,6 +660,27 @@ def test_an_expert_out_of_bounds_gives_no_other_a_derivative(make):
     agrees(lambda w: jnp.where((i < 3)[:, None], products(w), 0), make(), strict=False)
 
 
+@pytest.mark.parametrize("mode", [None, "clip"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: quantize(normal(3, 4), axis=1),
+        lambda: quantize(normal(3, 4, 4), axis=1),
+        lambda: Diagonal(normal(3, 4)),
+    ],
+    ids=["rows", "experts", "own tangent"],
+)
+def test_an_index_out_of_bounds_has_the_gradient_that_jax_gives(make, mode):
+    w, i = make(), jnp.array([[1, 7], [-9, 2]])
+    f = lambda w, i: (w.at[i].get(mode=mode) @ normal(4)).sum()
+    lifted = hijax.lift(f, strict=not isinstance(w, Diagonal))
+    found, expected = (
+        jax.jit(jax.vmap(jax.value_and_grad(g), (None, 0)))(w, i)
+        for g in (lifted, lambda w, i: f(hijax.materialize(w), i))
+    )
+    close(hijax.materialize(found), hijax.materialize(expected))
+
+
 @pytest.mark.parametrize("name", ["early", "zealous"])
 def test_a_hook_is_asked_before_a_types_own_rules(name):
     class Hooks:

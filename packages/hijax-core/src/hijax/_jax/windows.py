@@ -107,7 +107,10 @@ class Windows(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """A gather. A window that does not fit, and is not clamped, is all `fill`."""
+    """A gather. A window that does not fit, and is not clamped, gets no gradient.
+
+    It is all `fill` or, if that is None, the nearest window that fits.
+    """
 
     windows: Windows
     fill: Any
@@ -122,9 +125,10 @@ class Lookup(NamedTuple):
             n.operand_batching_dims,
             n.start_indices_batching_dims,
         )
-        clamps = p["mode"] != lax.GatherScatterMode.FILL_OR_DROP
+        clamps = p["mode"] == lax.GatherScatterMode.CLIP
+        fill = p["fill_value"] if p["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
         windows = Windows.of(e, e.out_types[0].shape, numbers, clamps)
-        return cls(windows, p["fill_value"]) if windows.cut else None
+        return cls(windows, fill) if windows.cut else None
 
 
 class Write(NamedTuple):

@@ -27,7 +27,7 @@ def find(operation: ops.Operation, types: tuple[Type, ...]) -> Rule:
     return _find(operation, *types) if any(isinstance(t, DerivedType) for t in types) else None
 
 
-def _componentwise(template: Type, change: Callable[..., Value], *operands: Value) -> Value:
+def componentwise(template: Type, change: Callable[..., Value], *operands: Value) -> Value:
     """Apply `change(axes, *arrays)` to the operands' matching components and carriers."""
     ty, carry = values.typeof(operands[0]), tracing.may_be_differentiated()
     components, carriers = zip(*(split_join.split(x, carry) for x in operands))
@@ -85,7 +85,7 @@ def _transpose(op: ops.Transpose, ty: Type) -> Rule:
 def _take(op: ops.Take, ty: Type, _: Type) -> Rule:
     if not _are_batch(ty, [op.axis]):
         return None
-    return lambda x, i: _componentwise(ty, lambda axes, c: ops.Take(axes.index(op.axis))(c, i), x)
+    return lambda x, i: componentwise(ty, lambda axes, c: ops.Take(axes.index(op.axis))(c, i), x)
 
 
 @_find.register
@@ -98,13 +98,13 @@ def _slice(op: ops.Slice, ty: Type) -> Rule:
             array = lax.slice_in_dim(array, *cut, axis=axes.index(axis))
         return array
 
-    return functools.partial(_componentwise, ty, change) if _are_batch(ty, cuts) else None
+    return functools.partial(componentwise, ty, change) if _are_batch(ty, cuts) else None
 
 
 @_find.register
 def _reverse(op: ops.Reverse, ty: Type) -> Rule:
     change = lambda axes, array: lax.rev(array, [axes.index(axis) for axis in op.axes])
-    return functools.partial(_componentwise, ty, change) if _are_batch(ty, op.axes) else None
+    return functools.partial(componentwise, ty, change) if _are_batch(ty, op.axes) else None
 
 
 @_find.register
@@ -113,14 +113,14 @@ def _broadcast(op: ops.Broadcast, ty: Type) -> Rule:
     if not _are_batch(ty, (axis for axis, size in enumerate(grown) if size is not None)):
         return None
     change = lambda axes, c: jnp.broadcast_to(c, _along(axes, grown, c.shape.__getitem__))
-    return functools.partial(_componentwise, ty, change)
+    return functools.partial(componentwise, ty, change)
 
 
 @_find.register
 def _concatenate(op: ops.Concatenate, *types: Type) -> Rule:
     change = lambda axes, *arrays: lax.concatenate(arrays, axes.index(op.axis))
     can = _are_alike(types, [op.axis])
-    return functools.partial(_componentwise, types[0], change) if can else None
+    return functools.partial(componentwise, types[0], change) if can else None
 
 
 @_find.register
@@ -137,7 +137,7 @@ def _where(op: ops.Where, condition: Type, *types: Type) -> Rule:
             shape = [condition.shape[axis] if axis in varying else 1 for axis in axes]
             return jnp.where(jnp.reshape(mask, shape), first, second)
 
-        return _componentwise(types[0], change, x, y)
+        return componentwise(types[0], change, x, y)
 
     return apply
 
@@ -152,7 +152,7 @@ def _update_slice(op: ops.UpdateSlice, ty: Type, update: Type, *_: Type) -> Rule
         zero = np.zeros((), values.typeof(starts[0]).dtype if starts else int)
         moved = [start if axis in cut else None for axis, start in enumerate(starts)]
         change = lambda axes, old, new: op(old, new, *_along(axes, moved, lambda _: zero))
-        return _componentwise(ty, change, x, block)
+        return componentwise(ty, change, x, block)
 
     return apply
 
@@ -171,7 +171,7 @@ def _gather(op: ops.Gather, ty: Type, *indices: Type) -> Rule:
 
     def apply(x: Value, *indices: Value) -> Value:
         change = lambda axes, c: ops.Gather(tuple(map(axes.index, op.axes)))(c, *indices)
-        return _componentwise(template, change, x)
+        return componentwise(template, change, x)
 
     return apply
 
@@ -189,7 +189,7 @@ def _scatter(op: ops.Scatter, ty: Type, updates: Type, *_: Type) -> Rule:
         def change(axes: Axes, old: Value, new: Value) -> Value:
             return ops.Scatter(tuple(map(axes.index, op.axes)))(old, new, *indices)
 
-        return _componentwise(ty, change, x, updates)
+        return componentwise(ty, change, x, updates)
 
     return apply
 
@@ -228,5 +228,5 @@ def _reshape(op: ops.Reshape, ty: Type) -> Rule:
         return lax.reshape(array, (*array.shape[:first], *sizes, *array.shape[first + len(run) :]))
 
     return functools.partial(
-        _componentwise, ty.restructured(sources, dict(enumerate(shape))), change
+        componentwise, ty.restructured(sources, dict(enumerate(shape))), change
     )

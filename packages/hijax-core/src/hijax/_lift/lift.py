@@ -38,8 +38,8 @@ def lift(f: Callable[P, T], *, strict: bool = False) -> Callable[P, T]:
     - If a type has no rule for a transposition, a cast to a wider dtype, or a scaling of rows or
       columns, the operation is put off and folded into the next product. A scaling in float16 is
       not.
-    - An index that is out of bounds is clamped, and the clamped row gets the gradient. For a plain
-      array, JAX drops that gradient.
+    - As for an array, an index that is out of bounds reads the nearest row and drops its gradient.
+      If the lookup keeps its type, what all the rows share, such as a scalar factor, still gets one.
     - `dots_saveable` and the other checkpoint policies for products also save a type's products.
     - For a Flax NNX model, it keeps the changes that `nnx.jit` keeps: statistics, random streams,
       caches, `eval()`, and attributes that are added or removed.

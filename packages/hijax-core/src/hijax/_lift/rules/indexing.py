@@ -11,7 +11,7 @@ import numpy as np
 from hijax import operations as ops
 from hijax._jax import tracing, values, windows
 from hijax._jax.values import Type, Value
-from hijax._lift import deferred, lazy
+from hijax._lift import deferred, lazy, out_of_bounds
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules import entrywise, layout
 from hijax._lift.site import Site, rewrite, skips_zeros
@@ -122,6 +122,8 @@ def _gather(site: Site, lookup: windows.Lookup, x: Lazy, starts: Value) -> Value
     if rows is None:
         return None
     rows = _as_rows(x, rows, is_lookup=True) if is_rows else rows
+    if counts is not None and lookup.fill is None:
+        rows, counts = out_of_bounds.without_gradient(rows, counts.ravel(), place), None
     labels = [*whole[:place], *grid, *whole[place:]]
     shape = [grid[label] if label in grid else x.shape[label] for label in labels]
     result = layout.reshape(site, rows, shape)
