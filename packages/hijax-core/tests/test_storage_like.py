@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import warnings
 
 import equinox as eqx
 import jax
@@ -140,7 +141,11 @@ def test_nnx_state_from_a_float_template(path):
     expected = nnx.merge(graph, hijax.materialize(state))
     x = jnp.ones((5, 4))
     np.testing.assert_allclose(hijax.lift(lambda m: m(x))(model), expected(x), rtol=1e-5)
-    assert isinstance(hijax.load(path)["layers"][0]["kernel"]["value"], QArray)
+    with pytest.warns(UserWarning, match=r"'layers/0/bias'.*nnx.update.*like=nnx.state\(model\)"):
+        assert isinstance(hijax.load(path)["layers"][0]["kernel"]["value"], QArray)
+    hijax.save(path, {"attention": {"key": x, "value": x}})
+    with warnings.catch_warnings(action="error"):
+        hijax.load(path)
 
 
 @pytest.mark.parametrize("template", [mlp, quantized_mlp, lambda s: eqx.filter_eval_shape(mlp, s)])

@@ -55,6 +55,8 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     with container.reading(path) as file:
         tree = contents.read(file)
         stored = dict(paths.leaves(tree))
+        if like is None:
+            ties.warn_of_unboxed_variables(stored)
         wanted = dict.fromkeys(stored) if like is None else template.pair(stored, like)
         # Every leaf is checked before any data is read, so that a mistake shows at once.
         types = NamedTypes()

@@ -1,5 +1,6 @@
-"""Filling a template with a file's leaves, so that the Flax NNX objects it shares stay shared."""
+"""Filling a template with a file's leaves, with care for Flax NNX variables and their ties."""
 
+import collections
 import functools
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from hijax._jax.values import Tree, Value
 from hijax._storage import paths
 from hijax._storage.contents import StoredArray, StoredValue
 from hijax._storage.paths import Path
-from hijax._trees.graph import ROOT, Place
+from hijax._trees.graph import ROOT, Place, loaded_nnx
 
 
 def is_record(leaf: object) -> bool:
@@ -54,6 +55,22 @@ def filled(
         for path, value in (item for own in copies for item in own.items()):
             graph[graph.untie(path)] = value
     return graph.build()
+
+
+def warn_of_unboxed_variables(stored: Mapping[Path, object]) -> None:
+    """For a load with no template. `nnx.update` takes anything for a variable's value, unchecked."""
+    if loaded_nnx() is None:
+        return
+    sizes = collections.Counter(path[:-1] for path in stored)
+    for path in (path for path, leaf in stored.items() if is_record(leaf) and len(path) > 1):
+        if path[-1] == "value" and sizes[path[:-1]] == 1:
+            warnings.warn(
+                f'{paths.shown(path[:-1])} loads as the dict {{"value": ...}}. If it is a Flax NNX '
+                "variable, nnx.update and nnx.merge would take that dict for its value. Call "
+                "hijax.load(path, like=model), or pass like=nnx.state(model) for a state.",
+                stacklevel=3,
+            )
+            return
 
 
 def _were_saved_untied(copies: list[dict[Path, object]]) -> bool:
