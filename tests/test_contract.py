@@ -91,8 +91,21 @@ def test_a_sum_that_is_no_step_is_allowed():
     dense = hijax.materialize(q)
     close(q + x[:1], dense + x[:1])
     close(hijax.lift(lambda x: q - x)(x), dense - x)
-    with pytest.raises(hijax.MaterializationError, match="hijax.apply_tangent"):
-        x - q
+    close(jax.jit(lambda x, q: x[:1] + q)(x, q), dense + x[:1])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, hijax.jit], ids=["eager", "jax", "hijax"])
+def test_a_step_with_the_array_on_the_left_is_refused_too(wrap):
+    for f in (lambda x, q: x + q), (lambda x, q: x - q):
+        with pytest.raises(hijax.MaterializationError, match="hijax.apply_tangent"):
+            wrap(f)(normal(8, 8), VALUES["quantized"]())
+
+
+def test_a_sum_that_keeps_its_type_is_allowed_with_the_array_on_the_left():
+    a = VALUES["rank 1"]()
+    found = hijax.jit(lambda s, a: s * jnp.eye(8) + a)(jnp.float32(2), a)
+    assert not isinstance(found, jax.Array)
+    close(found, hijax.materialize(a) + 2 * jnp.eye(8))
 
 
 def test_orbaxs_own_checkpointer_refuses_a_value(tmp_path):
@@ -205,8 +218,9 @@ def test_lifting_takes_a_type_that_is_not_implicit():
         close(theirs(Box(normal(3))).v, jnp.sin(normal(3)))
         with pytest.raises(hijax.MaterializationError):
             jax.jit(lambda x: jnp.sum(x))(Box(normal(3)))
-    with pytest.raises(TypeError):
-        theirs(Box(normal(3)))
+    for f in theirs, jnp.mean, hijax.jit(jnp.sort):
+        with pytest.raises(hijax.MaterializationError, match="Box.*hijax.lift"):
+            f(Box(normal(3)))
 
 
 def test_lifting_runs_a_flax_model_that_changes():

@@ -19,7 +19,7 @@ from hijax._lift.lift import lift
 from hijax._trees.arrays import nbytes
 from hijax._types import stand_ins
 from hijax._types.base import HiType
-from hijax._types.materialize import convert, materialize_value, refusal
+from hijax._types.materialize import Summand, convert, dense_sum_refusal, materialize_value, refusal
 from hijax._types.permute import transpose as permute
 
 BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
@@ -44,9 +44,12 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
         ):
             return NotImplemented
         operands = (other, self) if reflected else (self, other)
-        if name in ("add", "sub") and _looks_like_a_step(self, other):
-            return _sum_that_keeps_its_type(function, *operands)
-        return lift(function)(*operands)
+        if name not in ("add", "sub") or not _looks_like_a_step(self, other):
+            return lift(function)(*operands)
+        try:
+            return lift(function, strict=True)(*operands)
+        except MaterializationError:
+            raise dense_sum_refusal(values.typeof(self)) from None
 
     return method
 
@@ -56,19 +59,6 @@ def _looks_like_a_step(value: Value, other: Value) -> bool:
     is_users_code = not stand_ins.is_inside_lift() and not scope.is_expanding()
     ty = values.typeof(value)
     return is_users_code and ty.is_implicit and bool(ty.shape) and np.shape(other) == ty.shape
-
-
-def _sum_that_keeps_its_type(function: Callable[..., Value], left: Value, right: Value) -> Value:
-    try:
-        return lift(function, strict=True)(left, right)
-    except MaterializationError:
-        first, second = (values.typeof(x).str_short() for x in (left, right))
-        raise MaterializationError(
-            f"The {function.__name__} of a {first} and a {second} would be a dense array. To take a "
-            "step and keep the type, use hijax.apply_tangent, or hijax.Optimizer or "
-            "hijax.nnx.Optimizer in place of the library's own update. For the dense result, call "
-            "hijax.materialize first, or run this code under hijax.lift."
-        ) from None
 
 
 def _unary(name: str) -> Callable[[Any], Any]:
@@ -128,6 +118,21 @@ def _jax_array(self: Value) -> Callable[[], jax.Array]:
     if is_stored or not _may_convert(values.typeof(self)):
         return functools.partial(_refuse_conversion, self)
     return functools.partial(convert, self)
+
+
+def _jax_array_of_tracers(ty: HiType) -> object:
+    if _may_convert(ty):
+        return values.aval_method(_convert_tracer)
+    if stands_for_array(ty) and frames.is_argument_check(sys._getframe(1)):
+        raise refusal(ty)  # JAX's own error names neither the type nor `lift`.
+    return None
+
+
+def _convert_tracer(tracer: Value) -> jax.Array:
+    other = frames.summed_with(sys._getframe(1))
+    if other is not None and _looks_like_a_step(tracer, other):
+        return Summand(values.typeof(tracer))(tracer)
+    return convert(tracer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,9 +205,7 @@ def for_tracers(value_class: type, hidden: Container[str]) -> dict[str, Any]:
         if name.strip("_") in (*OPERATORS, "len", "iter") and name.startswith("__"):
             found[name[1:-2]] = staticmethod(attribute)
         elif attribute is EVERY_VALUE["__jax_array__"]:
-            found[name] = property(
-                lambda ty: values.aval_method(convert) if _may_convert(ty) else None
-            )
+            found[name] = property(_jax_array_of_tracers)
         elif name == "__jax_array__":
             found[name] = values.aval_method(attribute)
         elif name.startswith("_"):

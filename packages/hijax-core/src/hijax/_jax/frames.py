@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
+import jax
 from jax._src import core, stages
-from jax._src.numpy import array_constructors, array_methods
+from jax._src.numpy import array_constructors, array_methods, util
 from jax._src.state import primitives
 
 from hijax._jax import values
@@ -44,6 +45,21 @@ def is_in_optax_update() -> bool:
 def is_array_operator(frame: FrameType) -> bool:
     """Whether this is an operator of JAX's arrays, which defers to an operand that it cannot take."""
     return frame.f_globals.get("__name__") == array_methods.__name__
+
+
+def summed_with(frame: FrameType) -> jax.Array | None:
+    """If this is `array + other` or `array - other`, taking the array of a tracer: the first array."""
+    caller = frame.f_back  # The tracer's `__jax_array__` lies between.
+    if caller is None or not is_array_operator(caller):
+        return None
+    is_sum = caller.f_code.co_name in ("_operator_add", "_operator_sub")
+    return caller.f_locals.get("self") if is_sum else None
+
+
+def is_argument_check(frame: FrameType) -> bool:
+    """Whether `jax.numpy` is asking a tracer for `__jax_array__`, and will raise if it has none."""
+    caller = frame.f_back  # The tracer's `__jax_array__` lies between.
+    return caller is not None and caller.f_code is util._arraylike.__code__
 
 
 def is_array_constructor(frame: FrameType) -> bool:

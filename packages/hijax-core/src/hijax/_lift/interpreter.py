@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hijax._errors import MaterializationError
 from hijax._jax import calls, equations, records, tracing, values
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import Program
@@ -14,7 +15,7 @@ from hijax._lift.rules import calls as bodies
 from hijax._lift.rules import custom_derivatives, functions, own_primitives
 from hijax._lift.site import Site, rewrite
 from hijax._primitives.dispatch import Application
-from hijax._types.materialize import Convert, Materialize
+from hijax._types.materialize import Convert, Materialize, Summand, dense_sum_refusal
 from hijax._types.permute import Permute
 from hijax._types.stand_ins import Expose, Marker, Unlift
 
@@ -25,7 +26,9 @@ def _primitive_of(equation: Equation) -> object:
 
 
 _search = equations.Search(
-    lambda e: type(_primitive_of(e)) in (Materialize, Convert) or calls.cannot_be_lowered(e)
+    lambda e: (
+        type(_primitive_of(e)) in (Materialize, Convert, Summand) or calls.cannot_be_lowered(e)
+    )
 )
 is_needed = _search.finds_in
 
@@ -80,7 +83,14 @@ class Pass:
         if equation.rules is not None:
             return self._own(equation, operands, Lazy in kinds)
         if Lazy in kinds:
-            return self._on_lazy(Site(equation), operands)
+            summand = next((x for x in operands if type(x) is Lazy and x.origin.is_summand), None)
+            if summand is None:
+                return self._on_lazy(Site(equation), operands)
+            try:
+                with report.changed(strict=True):
+                    return self._on_lazy(Site(equation), operands)
+            except MaterializationError:
+                raise dense_sum_refusal(summand.type) from None
         if Deferred in kinds or records.builds_from_little(equation):
             if (result := deferred.defer(equation, operands)) is not None:
                 return [result]
@@ -120,6 +130,8 @@ class Pass:
         """An application of a hijax primitive."""
         primitive = _primitive_of(equation)
         first: Any = operands[0] if operands else None
+        if isinstance(primitive, Summand):
+            return [self._array_of(first).noting(is_summand=True)]
         if isinstance(primitive, Convert):
             return [self._array_of(first)]
         if isinstance(primitive, Materialize) and values.typeof(first).is_implicit:

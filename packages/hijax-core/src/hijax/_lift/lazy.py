@@ -25,12 +25,14 @@ class Origin:
         is_asked: Whether it comes from `hijax.materialize`, and so must be returned as an array.
         is_rows: Whether it is rows that were looked up, which may be computed without a report.
         scaled_by: The equation of the first scaling that waits.
+        is_summand: Whether it is the value in `update + value`, which must not become dense.
     """
 
     path: str = ""
     is_asked: bool = False
     is_rows: bool = False
     scaled_by: Equation | None = None
+    is_summand: bool = False
 
     # Two lazy arrays are the same pytree wherever each came from.
     def __eq__(self, other: object) -> bool:

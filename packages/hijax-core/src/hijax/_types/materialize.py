@@ -5,6 +5,7 @@ import contextvars
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
 
 from hijax._errors import DenseWarning, MaterializationError
 from hijax._jax import frames, lowering, scope, values
@@ -79,6 +80,25 @@ class Convert(Materialize):
         if isinstance(array.size, int) and array.size * array.dtype.itemsize >= _LARGE:
             _warn_of_dense(value.__class__)
         return super().expand(value)
+
+
+class Summand(Convert):
+    """The array that `update + value` took. As in `value + update`, a dense sum is refused.
+
+    Python asks only the left operand when both are tracers, so the value's own operator never runs.
+    """
+
+    def expand(self, value: Value) -> NoReturn:
+        raise dense_sum_refusal(self.in_avals[0])
+
+
+def dense_sum_refusal(ty: Type) -> MaterializationError:
+    return MaterializationError(
+        f"The sum or difference of a {ty} and something of its shape would be a dense array. To take "
+        "a step and keep the type, use hijax.apply_tangent, or hijax.Optimizer or "
+        "hijax.nnx.Optimizer in place of the library's own update. For the dense result, call "
+        "hijax.materialize first, or run this code under hijax.lift."
+    )
 
 
 @functools.cache
