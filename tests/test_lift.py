@@ -128,6 +128,12 @@ def test_while_loop_also_with_a_batched_condition():
     close(hijax.lift(f, strict=True)(x, w), f(x, dequantize(w)))
 
 
+def test_jit_does_not_go_through_a_lifted_lookup_again(monkeypatch):
+    monkeypatch.delattr("hijax._lift.interpreter.evaluate_for_jit")
+    q, i = quantize(normal(4, 8)), jnp.array([3, 1])
+    close(hijax.jit(hijax.lift(lambda w, i: w[i]))(q, i), dequantize(q)[i])
+
+
 def test_indices_out_of_bounds_are_filled():
     f, q = lambda w: jnp.take(w, jnp.array([1, 9, -9]), axis=0), quantize(normal(4, 3))
     close(hijax.lift(f, strict=True)(q), f(dequantize(q)))

@@ -36,7 +36,8 @@ def _as_rows(source: Lazy, rows: Value, is_lookup: bool) -> Value:
     if not isinstance(rows, Lazy) or not rows.type.is_implicit:
         return rows
     if not _is_entrywise(source.type):
-        return rows.dense() if is_lookup else rows.noting(is_rows=True)
+        rows = rows.noting(is_rows=True)
+        return rows.dense() if is_lookup else rows
     # Such a value has no rows to decode: a piece of it is just a smaller value.
     return rows if _is_vector(source.shape) else rows.noting(is_rows=True)
 
