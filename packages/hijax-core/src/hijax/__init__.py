@@ -88,6 +88,8 @@ from hijax._types.stand_ins import unlift
 if _typing.TYPE_CHECKING:
     from hijax import equinox as equinox
     from hijax import export as export
+    from hijax import keras as keras
+    from hijax import lineax as lineax
     from hijax import nnx as nnx
     from hijax import orbax as orbax
     from hijax._storage.browsing import read_contents

@@ -8,9 +8,9 @@ from typing import Any, Self
 import jax
 
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree
 from hijax._transforms.callbacks import on_arrays
 from hijax._types.stand_ins import unlift
+from hijax.typing import Tree
 
 __all__ = ["callback", "print"]
 

@@ -16,9 +16,10 @@ import jax
 
 from hijax._jax import values
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, TreeDef
+from hijax._jax.values import TreeDef
 from hijax._jit.jitted import Jitted, jit
 from hijax._training.parameters import has_derivatives
+from hijax.typing import Tree
 
 __all__ = ["filter_grad", "filter_jit", "filter_value_and_grad", "is_array", "is_inexact_array"]
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 import jax
 
 from hijax._jax import lowering, values
-from hijax._jax.values import Tree, Type
 from hijax._jit.arguments import Arguments
 from hijax._jit.jitted import choices_of, jit
 from hijax._storage import contents, encoding
 from hijax._storage.named import NamedTypes
 from hijax._trees.arrays import from_arrays, to_arrays
 from hijax._types.parts import Kind, Parts
+from hijax.typing import Tree, Type
 
 __all__ = ["Exported", "deserialize", "export"]
 

@@ -8,8 +8,8 @@ import keras
 from hijax._errors import MaterializationError
 from hijax._jax import interception, tracing
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, Value
 from hijax._jit.lifting import lifting
+from hijax.typing import Tree, Value
 
 __all__ = ["functional", "get_weights", "set_weights"]
 

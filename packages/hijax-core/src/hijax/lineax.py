@@ -17,10 +17,10 @@ from jax.extend.core import Primitive
 
 from hijax._jax import tracing, values
 from hijax._jax.lowering import is_hi, stands_for_array
-from hijax._jax.values import Tree, Value
 from hijax._lift.lift import lift
 from hijax._trees.arrays import materialize
 from hijax._types.parts import close_tree, open_tree
+from hijax.typing import Tree, Value
 
 __all__ = ["operator"]
 

@@ -14,11 +14,11 @@ import optax
 from flax import nnx
 
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree
 from hijax._training import optimize, parameters
 from hijax._trees.graph import is_variable, path_name
 from hijax._trees.select import Select
 from hijax._types import stand_ins
+from hijax.typing import Tree
 
 __all__ = ["Optimizer"]
 

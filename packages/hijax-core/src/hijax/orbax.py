@@ -23,13 +23,13 @@ import orbax.checkpoint as ocp
 
 from hijax._jax import lowering, values
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree
 from hijax._storage import contents, dtypes, encoding, paths, template
 from hijax._storage.named import NamedTypes
 from hijax._storage.upgrading import upgraded
 from hijax._trees import graph as _graphs
 from hijax._trees.arrays import from_arrays
 from hijax._types.parts import Parts
+from hijax.typing import Tree
 
 if TYPE_CHECKING:
     from etils.epath import Path

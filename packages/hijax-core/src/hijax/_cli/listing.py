@@ -4,11 +4,11 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from hijax._jax.values import Tree
 from hijax._storage import container, contents, paths, readers
 from hijax._storage.contents import Omitted, StoredArray, StoredType, StoredValue
 from hijax._tables import format_table, printable
 from hijax._types.base import HiType
+from hijax.typing import Tree
 
 
 def render(path: str) -> str:

@@ -9,7 +9,7 @@ import jax
 
 from hijax._jax import batching, binding, lowering, values
 from hijax._jax.auxiliary import with_aux
-from hijax._jax.values import Tree, TreeDef, Type, Value, fill
+from hijax._jax.values import TreeDef, fill
 from hijax._primitives import autodiff, checks, rules
 from hijax._primitives.autodiff import is_zero
 from hijax._primitives.base import application_of
@@ -19,13 +19,13 @@ from hijax._primitives.rule_helpers import Static
 from hijax._transforms.rule_mapping import vmap_rule
 from hijax._types import batch_dims
 from hijax._types.parts import move_batch_axis
-from hijax.typing import Spec
+from hijax.typing import AxisData, Spec, Tree, Type, Value
 
 Values = Sequence[Any]
 
 
 def batch_by_mapping(
-    applied: Application, axis: batching.AxisData, args: Tree, dims: Tree
+    applied: Application, axis: AxisData, args: Tree, dims: Tree
 ) -> tuple[Any, Any]:
     flat, flat_dims = (applied.in_tree.flatten_up_to(tree) for tree in (args, dims))
     mask = tuple(dim is not None for dim in flat_dims)
@@ -36,14 +36,14 @@ def batch_by_mapping(
 
 
 def _batch_by_dim_rule(
-    applied: Application, axis: batching.AxisData, args: Tree, dims: Tree
+    applied: Application, axis: AxisData, args: Tree, dims: Tree
 ) -> tuple[Any, Any]:
     """Map every rule, and put each result's batch axis where `batch_dim_rule` says."""
     answer = applied.primitive.batch_dim_rule(axis, dims)
     wanted = checks.per_leaf(applied, "batch_dim_rule", "batch axes", applied.out_tree, answer)
     outputs = applied.out_tree.flatten_up_to(batch_by_mapping(applied, axis, args, dims)[0])
 
-    def placed(stack: values.Value, ty: values.Type, dim: object) -> tuple[values.Value, object]:
+    def placed(stack: Value, ty: Type, dim: object) -> tuple[Value, object]:
         if lowering.is_hi_type(ty):
             return stack, _leading(ty)
         return stack[0] if dim is None else move_batch_axis(axis, stack, 0, dim), dim
@@ -72,11 +72,11 @@ class Mapped(Builtin):
 
     _applied_as = _MappedApplication
     inner: Application
-    _axis: batching.AxisData
+    _axis: AxisData
     _mask: tuple[bool, ...]
 
     def __init__(
-        self, inner: Application, axis: batching.AxisData, mask: tuple[bool, ...], avals: Values
+        self, inner: Application, axis: AxisData, mask: tuple[bool, ...], avals: Values
     ) -> None:
         outputs = [batch_dims.batched_type(axis, aval) for aval in inner.out_types]
         self.effects = inner.effects
@@ -165,5 +165,5 @@ class Mapped(Builtin):
         arrays, mask = [arg for arg, _ in known], [batched for _, batched in known]
         return self._map_backward(rule, arrays, self._dims(arrays, mask), cotangents, linear, args)
 
-    def batch(self, axis_data: batching.AxisData, args: Tree, dims: Tree) -> tuple[Tree, Tree]:
+    def batch(self, axis_data: AxisData, args: Tree, dims: Tree) -> tuple[Tree, Tree]:
         return batch_by_mapping(application_of(self), axis_data, args, dims)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from hijax._jax import lowering, scope, tracing, values
-from hijax._jax.values import Tree, Value, fill
+from hijax._jax.values import fill
 from hijax._lift import interpreter
 from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import is_zero, nonzero
@@ -14,6 +14,7 @@ from hijax._primitives.dispatch import Application
 from hijax._trees.arrays import materialize
 from hijax._types import facts, pack_unpack, retraction, transposition
 from hijax._types.derived import DerivedType
+from hijax.typing import Tree, Type, Value
 
 Values = Sequence[Any]
 
@@ -34,7 +35,7 @@ def from_partials(
     applied: Application,
     primals: Values,
     tangents: Values,
-    partials: Sequence[Callable[..., values.Tree] | None],
+    partials: Sequence[Callable[..., Tree] | None],
 ) -> tuple[Values, Values]:
     """Sum one term for each argument that is differentiated."""
     args, dots = map(applied.in_tree.unflatten, (primals, tangents))
@@ -140,7 +141,7 @@ def _has_own_tangent(x: Value) -> bool:
     return lowering.is_hi_type(ty := values.typeof(x)) and _is_own_tangent(ty)
 
 
-def _is_own_tangent(ty: values.Type) -> bool:
+def _is_own_tangent(ty: Type) -> bool:
     return facts.of(ty).has_hi_tangent and facts.of(ty).tangent_kind != "other"
 
 

@@ -5,14 +5,13 @@ from typing import Any
 
 from hijax._define.auto_batch import batch_by_mapping
 from hijax._jax import tracing, values
-from hijax._jax.batching import AxisData
-from hijax._jax.values import Tree, Value
 from hijax._primitives import accumulators, autodiff
 from hijax._primitives.autodiff import any_nonzero, zero_tangents
 from hijax._primitives.base import application_of
 from hijax._primitives.builtin import Builtin
 from hijax._primitives.dispatch import Application
 from hijax._types import transposition
+from hijax.typing import AxisData, Tree, Value
 
 Values = Sequence[Any]
 

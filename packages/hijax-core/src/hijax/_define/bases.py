@@ -1,6 +1,6 @@
 """Base classes that tell a type checker what `@hitype` adds to a class. They add nothing themselves.
 
-`surface.py` has the code. Were it inherited from here, a dataclass would take a method as the
+`operators.py` has the code. Were it inherited from here, a dataclass would take a method as the
 default of a field with the same name.
 """
 
@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from hijax._jax.values import Value
 from hijax._types.derived import DerivedType
+from hijax.typing import Value
 
 if TYPE_CHECKING:
     _Array = jax.Array

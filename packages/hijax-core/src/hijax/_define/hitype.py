@@ -13,12 +13,12 @@ from hijax._define import operators
 from hijax._define.rule_runner import RuleRunner
 from hijax._errors import UnreadableComponentError
 from hijax._jax import lowering, scope, values
-from hijax._jax.values import Value
 from hijax._primitives import checks
 from hijax._types import base, pack_unpack, tangents
 from hijax._types.derived import Declaration, DerivedType
 from hijax._types.layout import Pattern
 from hijax._types.materialize import noticing
+from hijax.typing import Value
 
 T = TypeVar("T")
 
@@ -209,7 +209,7 @@ def _vspace_zero(self: DerivedType) -> Value:
 
 
 def _vspace_add(self: DerivedType, x: Value, y: Value) -> Value:
-    def add(a: values.Value, b: values.Value) -> values.Value:
+    def add(a: Value, b: Value) -> Value:
         if lowering.is_integer(aval := values.typeof(a)):
             return tangents.Union(aval)(a, b)
         return a if lowering.is_float0(aval) else values.add_tangents(a, b)

@@ -14,13 +14,13 @@ import numpy as np
 from hijax._errors import MaterializationError, refuse_jacobian
 from hijax._jax import frames, interception, scope, tracing, values
 from hijax._jax.lowering import is_hi, stands_for_array
-from hijax._jax.values import Value
 from hijax._lift.lift import lift
 from hijax._trees.arrays import nbytes
 from hijax._types import stand_ins
 from hijax._types.base import HiType
 from hijax._types.materialize import Summand, convert, dense_sum_refusal, materialize_value, refusal
 from hijax._types.permute import transpose as permute
+from hijax.typing import Value
 
 BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
 COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]

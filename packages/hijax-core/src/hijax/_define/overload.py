@@ -13,10 +13,11 @@ import numpy as np
 from hijax import operations
 from hijax._define.rule_runner import RuleRunner, run_traced
 from hijax._jax import matching
-from hijax._jax.values import ShapedArray, Tree, Type, Value
+from hijax._jax.values import ShapedArray
 from hijax._lift import registry
 from hijax._lift.registry import Target
 from hijax._types.base import HiType
+from hijax.typing import Tree, Type, Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 

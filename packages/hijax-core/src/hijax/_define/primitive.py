@@ -12,12 +12,13 @@ from hijax._define.auto_batch import batch_by_mapping
 from hijax._define.auto_transpose import transpose_by_body
 from hijax._jax import lowering, refs, scope, tracing, values
 from hijax._jax.auxiliary import with_aux
-from hijax._jax.values import Tree, TreeDef, Value
+from hijax._jax.values import TreeDef
 from hijax._plugins import manager
 from hijax._primitives import autodiff, checks, rule_helpers
 from hijax._primitives.builtin import Builtin, BuiltinApplication
 from hijax._primitives.static import kinds_of
 from hijax._types import stand_ins
+from hijax.typing import Tree, Value
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -167,7 +168,7 @@ class Primitive(Generic[P, R]):
         self._rules["jvp"] = rule, symbolic_zeros
         return rule
 
-    def defjvps(self, *partials: Callable[..., values.Tree] | None) -> None:
+    def defjvps(self, *partials: Callable[..., Tree] | None) -> None:
         """Set the forward rule as one `partial(tangent, result, *primals, **params)` per argument.
 
         Each gives that argument's term of the result's tangent, and the terms are summed. One is

@@ -17,11 +17,11 @@ import numpy as np
 from hijax._define.auto_jvp import readable
 from hijax._define.primitive import primitive
 from hijax._jax import lowering, scope, tracing, values
-from hijax._jax.values import Tree, Type, Value
 from hijax._lift import deferred, report
 from hijax._lift.site import PRODUCTS
 from hijax._types import facts, materialize
 from hijax.operations import Operation
+from hijax.typing import Tree, Type, Value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hijax._jax.values import Tree
+from hijax.typing import Tree
 
 Aux = TypeVar("Aux")
 R = TypeVar("R")

@@ -6,8 +6,7 @@ from typing import Any
 from jax._src import core
 from jax._src.interpreters import batching
 
-from hijax._jax.values import Spec, Type, Value
-from hijax.typing import AxisData
+from hijax.typing import AxisData, Spec, Type, Value
 
 
 def current_axis() -> AxisData:

@@ -16,9 +16,8 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.state.types import AbstractRef
 
 from hijax._jax import tracing
-from hijax._jax.batching import AxisData
-from hijax._jax.values import Tree, Value
 from hijax._jax.version import JAX
+from hijax.typing import AxisData, Tree, Value
 
 Values = Sequence[Any]
 Linearization = tuple[Values, Sequence[bool], Values, Callable[..., Values]]

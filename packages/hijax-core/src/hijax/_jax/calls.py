@@ -14,8 +14,8 @@ from jax._src.lax.control_flow import conditionals
 from hijax._jax import equations, tracing
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import FlatFunction, Program, as_program
-from hijax._jax.values import Tree, Value
 from hijax._jax.version import JAX
+from hijax.typing import Tree, Value
 
 Values = Sequence[Value]
 _SOFTMAX = f"_softmax at {inspect.getfile(inspect.unwrap(jax.nn.softmax))}:"

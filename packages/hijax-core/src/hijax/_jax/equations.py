@@ -13,8 +13,8 @@ from jax._src import core, source_info_util
 
 from hijax._jax.binding import Rules, hijax_p, rules_of
 from hijax._jax.tracing import Program, as_program
-from hijax._jax.values import Type, Value
 from hijax._jax.version import JAX
+from hijax.typing import Type, Value
 
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr"}
 

@@ -7,7 +7,7 @@ from jax._src.interpreters import partial_eval as pe
 from hijax._jax import calls, equations
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import Program
-from hijax._jax.values import Value
+from hijax.typing import Value
 
 
 def tracer_sources() -> Callable[[Value], Value]:

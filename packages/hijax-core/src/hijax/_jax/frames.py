@@ -17,7 +17,7 @@ from jax._src.numpy import array_constructors, array_methods, util
 from jax._src.state import primitives
 
 from hijax._jax import values
-from hijax._jax.values import Type, Value
+from hijax.typing import Type, Value
 
 _SWAP = primitives._swap_to_lojax.__code__
 _COMPILED = stages.Compiled.call.__code__

@@ -14,7 +14,7 @@ from jax._src import core, pjit, sharding_impls, source_info_util
 from jax.experimental.layout import Format
 
 from hijax._jax.tracing import FlatFunction, Program, as_program
-from hijax._jax.values import Value
+from hijax.typing import Value
 
 # Makes what runs in the place of a call, from a function that gives the call's program, the options
 # of `jax.jit`, and whether the results must have the types that the program declares.

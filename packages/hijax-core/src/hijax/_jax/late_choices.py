@@ -12,7 +12,8 @@ from jax._src.lib.mlir.dialects import sdy
 
 from hijax._jax import tracing
 from hijax._jax.tracing import FlatFunction, Program
-from hijax._jax.values import Type, Value, fill
+from hijax._jax.values import fill
+from hijax.typing import Type, Value
 
 _BACKWARD = 2  # Shardy's number for this direction of propagation.
 

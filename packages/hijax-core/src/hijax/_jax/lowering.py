@@ -10,8 +10,7 @@ import jax.numpy as jnp
 
 from hijax._jax import scope, tracing, values
 from hijax._jax.auxiliary import with_aux
-from hijax._jax.values import Mesh, Type, Value
-from hijax.typing import Spec
+from hijax.typing import Mesh, Spec, Type, Value
 
 
 class OwnType(values.HiType):

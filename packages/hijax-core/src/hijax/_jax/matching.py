@@ -18,7 +18,8 @@ from jax._src import api_util, core
 from hijax._jax import equations, structure, tracing
 from hijax._jax.equations import Equation, Run
 from hijax._jax.tracing import Program, as_program
-from hijax._jax.values import ShapedArray, Tree, Type, Value
+from hijax._jax.values import ShapedArray
+from hijax.typing import Tree, Type, Value
 
 Function = Callable[..., Tree]
 Options = tuple[tuple[str, Hashable], ...]

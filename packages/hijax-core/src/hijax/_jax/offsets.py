@@ -12,7 +12,7 @@ from jax._src import core
 from hijax._jax import calls, equations
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import Program
-from hijax._jax.values import Value
+from hijax.typing import Value
 
 
 class _Kind(enum.Enum):

@@ -12,8 +12,8 @@ from jax._src.lax import lax as lax_internal
 
 from hijax import operations as ops
 from hijax._jax import binding, tracing
-from hijax._jax.values import Value
 from hijax._jax.version import JAX
+from hijax.typing import Value
 
 
 def is_in_checkpoint() -> bool:

@@ -17,7 +17,7 @@ from hijax import operations as ops
 from hijax._jax import windows
 from hijax._jax.equations import Equation, walk
 from hijax._jax.tracing import Program
-from hijax._jax.values import Tree, Value
+from hijax.typing import Tree, Value
 
 
 class Iota(NamedTuple):

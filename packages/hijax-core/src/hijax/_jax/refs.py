@@ -8,7 +8,8 @@ from jax._src import tree_util
 from jax._src.state import indexing, primitives, types
 
 from hijax._jax.tracing import Program
-from hijax._jax.values import TreeDef, Type, Value
+from hijax._jax.values import TreeDef
+from hijax.typing import Type, Value
 
 # One index for each axis. It holds types in place of arrays while JAX asks for a result's type.
 Indexer: TypeAlias = indexing.NDIndexer

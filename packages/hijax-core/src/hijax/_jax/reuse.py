@@ -12,7 +12,7 @@ import jax
 
 from hijax._jax import equations, structure, tracing
 from hijax._jax.equations import Equation
-from hijax._jax.values import Tree, Value
+from hijax.typing import Tree, Value
 
 _MOST_PROGRAMS = 256
 

@@ -11,8 +11,8 @@ from jax._src import linear_util as lu
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
-from hijax._jax.values import Tree, Value
 from hijax._jax.version import JAX
+from hijax.typing import Tree, Value
 
 FlatFunction = Callable[..., Sequence[Any]]
 

@@ -8,9 +8,6 @@ from jax._src.interpreters import ad
 from jax._src.state import types
 from jax.experimental import hijax as public
 
-from hijax.typing import Mesh as Mesh
-from hijax.typing import Spec as Spec
-from hijax.typing import Tree as Tree
 from hijax.typing import Type, Value
 
 # The structure of a pytree. JAX binds `PyTreeDef` to a variable, which is no type to a checker.

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from hijax._jax.equations import Equation
-from hijax._jax.values import Value
+from hijax.typing import Value
 
 
 def widened(indices: Value) -> jax.Array:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from hijax._jax import calls, lowering, scope, tracing, values
-from hijax._jax.values import Tree, TreeDef, Type, Value
+from hijax._jax.values import TreeDef
 from hijax._jit import siblings
 from hijax._jit.arguments import Arguments
 from hijax._lift import interpreter
@@ -21,6 +21,7 @@ from hijax._transforms import placement
 from hijax._types.base import HiType
 from hijax._types.derived import Structure
 from hijax._types.parts import Parts, close_tree, is_opened, open_tree
+from hijax.typing import Tree, Type, Value
 
 # What makes a hi value from a tuple of its arrays, or None for a leaf that needs no making.
 Builder = Structure | HiType | None

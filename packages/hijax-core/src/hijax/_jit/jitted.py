@@ -14,13 +14,13 @@ import jax
 
 from hijax._jax import argnums, interception, tracing, values
 from hijax._jax.lowering import value_classes
-from hijax._jax.values import Tree
 from hijax._jit.arguments import Arguments, Choices, Static
 from hijax._jit.boundary import Body, Crossing, Results, parts_of, spread, taken_apart
 from hijax._jit.stages import Stage, signature_of
 from hijax._transforms.through import has_explicit_axes
 from hijax._trees.arrays import abstract_value
 from hijax._types.parts import open_tree
+from hijax.typing import Tree
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from hijax._jax import interception
 from hijax._jax.tracing import FlatFunction, Program
-from hijax._jax.values import Value
 from hijax._jit.jitted import jit
 from hijax._lift import interpreter
+from hijax.typing import Value
 
 
 @contextlib.contextmanager

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from hijax._jax import equations
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import Program
-from hijax._jax.values import Tree
 from hijax._lift import misses
 from hijax._plugins import manager
 from hijax._primitives import kernels
 from hijax._primitives.base import HiPrim, application_of
 from hijax._primitives.builtin import Builtin
 from hijax._primitives.dispatch import Application
+from hijax.typing import Tree
 
 
 class Siblings(Builtin):

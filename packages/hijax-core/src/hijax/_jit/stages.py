@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from hijax._jax.values import Tree
 from hijax._jit.boundary import Results, taken_apart
+from hijax.typing import Tree
 
 
 def signature_of(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, list[Any]]:

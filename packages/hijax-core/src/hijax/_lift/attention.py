@@ -20,11 +20,11 @@ from jax import lax
 
 from hijax import operations as ops
 from hijax._jax import records
-from hijax._jax.values import Value
 from hijax._lift import deferred
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules import layout
 from hijax._lift.rules.layout import shape_of
+from hijax.typing import Value
 
 
 class Made(NamedTuple):

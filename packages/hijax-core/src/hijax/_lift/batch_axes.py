@@ -14,9 +14,9 @@ from jax import lax
 
 from hijax import operations as ops
 from hijax._jax import lowering, tracing, values
-from hijax._jax.values import Tree, Type, Value
 from hijax._types import permute, split_join
 from hijax._types.derived import DerivedType
+from hijax.typing import Tree, Type, Value
 
 # For each axis of a component, the axis of the value that it follows.
 Axes = Sequence[int | None]

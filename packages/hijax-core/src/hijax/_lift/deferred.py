@@ -18,7 +18,7 @@ from hijax import operations
 from hijax._jax import matching, records, values
 from hijax._jax.equations import Equation
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Value
+from hijax.typing import Value
 
 Thunk = Callable[[], Value]
 # Index arrays are constants of at most one entry for each axis.

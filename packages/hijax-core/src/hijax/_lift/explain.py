@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from hijax import _tables
 from hijax._jax import tracing
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Value
 from hijax._lift import misses, report, stateful
 from hijax._lift.lift import lift
 from hijax._lift.misses import Miss
 from hijax._lift.report import Step
 from hijax._trees import graph as _graphs
+from hijax.typing import Value
 
 
 class Explanation(list[Step]):

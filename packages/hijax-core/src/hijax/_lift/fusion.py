@@ -10,10 +10,8 @@ import jax.numpy as jnp
 
 from hijax import operations as ops
 from hijax._jax import calls, equations, lowering, records, tracing, values
-from hijax._jax.batching import AxisData
 from hijax._jax.equations import Equation, Step
 from hijax._jax.tracing import Program
-from hijax._jax.values import Tree, Value
 from hijax._lift import attention, misses, report
 from hijax._lift.attention import Made
 from hijax._lift.lazy import Lazy
@@ -21,6 +19,7 @@ from hijax._lift.rules import layout
 from hijax._plugins import manager
 from hijax._primitives import autodiff, kernels
 from hijax._primitives.builtin import Builtin
+from hijax.typing import AxisData, Tree, Value
 
 # Runs a program on arrays and lazy arrays, looking for what to fuse if the last argument says so.
 Evaluate = Callable[[Program, Sequence[Any], bool], list[Any]]

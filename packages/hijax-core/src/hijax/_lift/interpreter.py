@@ -7,7 +7,6 @@ from hijax._errors import MaterializationError
 from hijax._jax import calls, equations, records, tracing, values
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import Program
-from hijax._jax.values import Value
 from hijax._lift import deferred, fusion, lazy, report
 from hijax._lift.deferred import Deferred
 from hijax._lift.lazy import Lazy, Origin
@@ -18,6 +17,7 @@ from hijax._primitives.dispatch import Application
 from hijax._types.materialize import Convert, Materialize, Summand, dense_sum_refusal
 from hijax._types.permute import Permute
 from hijax._types.stand_ins import Expose, Marker, Unlift
+from hijax.typing import Value
 
 
 def _primitive_of(equation: Equation) -> object:

@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 from hijax import operations
 from hijax._jax import lowering, values
 from hijax._jax.equations import Equation
-from hijax._jax.values import Type, Value
 from hijax._lift import registry, report
 from hijax._types.materialize import Materialize, Rows
+from hijax.typing import Type, Value
 
 
 @dataclasses.dataclass(frozen=True)

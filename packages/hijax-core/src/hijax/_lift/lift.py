@@ -9,11 +9,11 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from hijax._jax import batching, equations, lowering, tracing, values
-from hijax._jax.values import Tree, Type, Value
-from hijax._lift import interpreter, lazy, names, report, stateful
+from hijax._lift import argument_paths, interpreter, lazy, report, stateful
 from hijax._lift.lazy import Lazy, Origin
 from hijax._primitives import sharing
 from hijax._types import stand_ins
+from hijax.typing import Tree, Type, Value
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,7 +57,9 @@ def lift(f: Callable[P, T], *, strict: bool = False) -> Callable[P, T]:
         def call(owner: Any, args: Sequence[Tree], kwargs: Any) -> T:
             return owner(*args, **kwargs) if function is None else function(owner, *args, **kwargs)
 
-        run = functools.partial(_call_lazily, lambda: names.paths(f, owner, args, kwargs))
+        run = functools.partial(
+            _call_lazily, lambda: argument_paths.by_leaf(f, owner, args, kwargs)
+        )
         with report.changed(strict=strict or report.settings().strict):
             return stateful.call_with_state(run, call, (owner, args, kwargs))
 

@@ -6,10 +6,10 @@ import jax
 
 from hijax._jax import equations, late_choices, lowering, tracing
 from hijax._jax.tracing import Program
-from hijax._jax.values import Type, Value
 from hijax._plugins import manager
 from hijax._primitives import kernels
 from hijax._primitives.dispatch import Application
+from hijax.typing import Type, Value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from hijax._jax import lowering, tracing, values
-from hijax._jax.batching import AxisData
-from hijax._jax.values import GradAccum, Spec, Tree, Type, Value
+from hijax._jax.values import GradAccum
 from hijax._lift import batch_axes
 from hijax._lift.lazy import Lazy
 from hijax._primitives.builtin import Builtin
 from hijax._types import split_join
 from hijax._types.parts import move_batch_axis
+from hijax.typing import AxisData, Spec, Tree, Type, Value
 
 
 class MaskGradient(Builtin):

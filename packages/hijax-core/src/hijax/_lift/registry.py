@@ -9,13 +9,13 @@ import jax
 
 from hijax import operations
 from hijax._jax import lowering, tracing, values
-from hijax._jax.values import Tree, Type, Value
 from hijax._lift import batch_axes, report
 from hijax._plugins import manager
 from hijax._primitives import checks
 from hijax._primitives.inspection import can_transpose
 from hijax._types.base import HiType
 from hijax.operations import Operation
+from hijax.typing import Tree, Type, Value
 
 BY_CORE = "core"
 Target = type[Operation] | Callable[..., Tree]

@@ -9,7 +9,7 @@ from typing import Any
 from hijax._errors import MaterializationError
 from hijax._jax import lowering
 from hijax._jax.equations import Equation
-from hijax._jax.values import Type
+from hijax.typing import Type
 
 
 @dataclasses.dataclass(frozen=True)

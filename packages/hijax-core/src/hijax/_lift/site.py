@@ -12,11 +12,11 @@ from hijax import operations
 from hijax._errors import MaterializationError
 from hijax._jax import lowering, records, tracing, values
 from hijax._jax.equations import Equation
-from hijax._jax.values import Tree, Type, Value
 from hijax._lift import deferred, lazy, misses, registry, report, stacks
 from hijax._lift.lazy import Lazy, Origin
 from hijax._types import materialize
 from hijax.operations import Operation
+from hijax.typing import Tree, Type, Value
 
 PRODUCTS = (
     operations.Dot,

@@ -12,10 +12,10 @@ import numpy as np
 
 from hijax import operations as ops
 from hijax._jax import lowering, tracing, values
-from hijax._jax.values import Value
 from hijax._lift import registry
 from hijax._lift.lazy import Lazy, Source
 from hijax._transforms import control
+from hijax.typing import Value
 
 
 def is_stack(x: object) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hijax._jax import values
-from hijax._jax.values import Tree, Value
 from hijax._primitives import checks
 from hijax._primitives.rules import Resolved
+from hijax.typing import Tree, Value
 
 
 class _Checked(values.GradAccum):

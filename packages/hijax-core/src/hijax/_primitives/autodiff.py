@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import jax
 
 from hijax._jax import batching, binding, lowering, refs, tracing, values
-from hijax._jax.batching import AxisData
-from hijax._jax.values import Tree, Value, fill
+from hijax._jax.values import fill
 from hijax._primitives import accumulators, checks, prefixes, rules
 from hijax._primitives.rules import Resolved
+from hijax.typing import AxisData, Tree, Value
 
 Values = Sequence[Any]
 

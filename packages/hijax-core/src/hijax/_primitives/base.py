@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import jax
 
 from hijax._jax import binding
-from hijax._jax.batching import AxisData
-from hijax._jax.values import Tree, TreeDef, Type
+from hijax._jax.values import TreeDef
 from hijax._primitives import autodiff, checks, rules
 from hijax._primitives.dispatch import Application
+from hijax.typing import AxisData, Tree, Type
 
 
 class HiPrim:

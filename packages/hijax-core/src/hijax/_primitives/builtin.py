@@ -4,10 +4,10 @@ import functools
 import re
 from typing import Any, ClassVar
 
-from hijax._jax.values import Type
 from hijax._primitives import autodiff
 from hijax._primitives.base import HiPrim
 from hijax._primitives.dispatch import Application
+from hijax.typing import Type
 
 
 @functools.cache

@@ -9,10 +9,11 @@ from jax import lax
 
 from hijax._jax import binding, lowering, values
 from hijax._jax.lowering import same_type
-from hijax._jax.values import Tree, TreeDef, Type, Value
+from hijax._jax.values import TreeDef
 from hijax._jax.version import JAX_VERSION
 from hijax._primitives import prefixes
 from hijax._primitives.rules import Resolved
+from hijax.typing import Tree, Type, Value
 
 _RESERVED = frozenset(
     [

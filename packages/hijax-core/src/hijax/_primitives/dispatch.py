@@ -10,12 +10,11 @@ import jax
 from jax import lax
 
 from hijax._jax import binding, late_choices, lowering, scope, tracing, values
-from hijax._jax.batching import AxisData
 from hijax._jax.tracing import FlatFunction
-from hijax._jax.values import Tree, Value
 from hijax._plugins import manager
 from hijax._primitives import accumulators, autodiff, checks, kernels, sharing
 from hijax._primitives.rules import Resolved
+from hijax.typing import AxisData, Tree, Value
 
 Values = Sequence[Any]
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from hijax._jax import equations, lowering, tracing
-from hijax._jax.values import Tree
 from hijax._primitives.base import HiPrim, application_of
 from hijax._primitives.rules import METHODS, Resolved
+from hijax.typing import Tree
 
 
 def primitives_of(f: Callable[..., Any], *args: Tree) -> list[Any]:

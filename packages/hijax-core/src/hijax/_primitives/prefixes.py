@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from hijax._jax.values import Tree, TreeDef
+from hijax._jax.values import TreeDef
+from hijax.typing import Tree
 
 
 def _is_leaf(x: object) -> bool:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 
 from hijax._jax import binding, tracing, values
-from hijax._jax.values import Tree, Value, fill
+from hijax._jax.values import fill
 from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import is_zero, zero_tangents
 from hijax._primitives.base import application_of
 from hijax._primitives.rules import Resolved
+from hijax.typing import Tree, Value
 
 Values = Sequence[Any]
 

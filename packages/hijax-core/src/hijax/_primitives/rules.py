@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from hijax._errors import PluginConflictError
-from hijax._jax.values import Type
 from hijax._plugins import manager
 from hijax._primitives.static import kinds_of
+from hijax.typing import Type
 
 F = TypeVar("F", bound=Callable[..., Any])
 

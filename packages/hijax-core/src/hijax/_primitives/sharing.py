@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from hijax._jax import lowering, scope, tracing, values
-from hijax._jax.values import Tree, Value
+from hijax.typing import Tree, Value
 
 
 class _State(threading.local):

@@ -6,13 +6,13 @@ import os
 import jax
 import numpy as np
 
-from hijax._jax.values import Value
 from hijax._storage import container, contents, dtypes, paths, readers
 from hijax._storage.contents import StoredArray, StoredValue
 from hijax._storage.named import NamedTypes
 from hijax._storage.readers import Contents, Entry
 from hijax._storage.upgrading import upgraded
 from hijax._types.base import HiType
+from hijax.typing import Value
 
 
 def read_contents(path: str | os.PathLike[str]) -> Contents:

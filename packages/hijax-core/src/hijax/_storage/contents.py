@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hijax._jax.values import Tree
 from hijax._storage import dtypes, paths
 from hijax._storage.container import Reader, Tensor
 from hijax._storage.paths import MAX_DEPTH
+from hijax.typing import Tree
 
 # What `json.loads` gives. It comes from a file, so it is matched against patterns before use.
 Json: TypeAlias = Any

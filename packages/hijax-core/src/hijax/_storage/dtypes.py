@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._jax.auxiliary import with_aux
-from hijax._jax.values import Value
+from hijax.typing import Value
 
 # The dtypes that safetensors has, by its codes for them.
 NATIVE = {

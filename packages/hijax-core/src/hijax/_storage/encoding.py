@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from hijax._jax import lowering, values
-from hijax._jax.values import Tree, Type
 from hijax._storage import contents, dtypes, paths
 from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path
+from hijax.typing import Tree, Type
 
 
 def hi_type(ty: Type, arrays: Sequence[jax.Array], types: NamedTypes, path: Path) -> dict[str, Any]:

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._jax import lowering, values
-from hijax._jax.values import Tree, Type, Value
 from hijax._storage import container, contents, dtypes, paths, readers, template, ties
 from hijax._storage.contents import Omitted, StoredArray, StoredValue
 from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path
 from hijax._storage.upgrading import upgraded
+from hijax.typing import Tree, Type, Value
 
 
 def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:

@@ -8,10 +8,10 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from hijax._jax import values
-from hijax._jax.values import Type
 from hijax._plugins import manager
 from hijax._storage import dtypes, paths
 from hijax._storage.contents import StoredArrayType, StoredType
+from hijax.typing import Type
 
 
 class NamedTypes:

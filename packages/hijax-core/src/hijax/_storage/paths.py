@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, TreeDef
+from hijax._jax.values import TreeDef
 from hijax._trees import graph
+from hijax.typing import Tree
 
 Path = tuple[Hashable, ...]
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from hijax._jax import lowering, values
 from hijax._jax.lowering import is_hi, stands_for_array
-from hijax._jax.values import Tree, Type, Value
 from hijax._storage import container, contents, dtypes, encoding, paths, readers
 from hijax._storage.encoding import refusal
 from hijax._storage.named import NamedTypes
 from hijax._storage.paths import Path
 from hijax._types.derived import DerivedType
+from hijax.typing import Tree, Type, Value
 
 
 def save(path: str | os.PathLike[str], tree: Tree) -> None:

@@ -8,12 +8,12 @@ import numpy as np
 
 from hijax._jax import lowering, values
 from hijax._jax.lowering import is_hi, stands_for_array
-from hijax._jax.values import Tree, Type, Value
 from hijax._storage import paths
 from hijax._storage.contents import Omitted, StoredArray
 from hijax._storage.paths import Path
 from hijax._storage.ties import is_record
 from hijax._transforms import placement
+from hijax.typing import Tree, Type, Value
 
 
 def pair(stored: Mapping[Path, Any], like: Tree) -> dict[Path, Any]:

@@ -10,11 +10,11 @@ import numpy as np
 
 from hijax._jax import values
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, Value
 from hijax._storage import paths
 from hijax._storage.contents import StoredArray, StoredValue
 from hijax._storage.paths import Path
 from hijax._trees.graph import ROOT, Place, loaded_nnx
+from hijax.typing import Tree, Value
 
 
 def is_record(leaf: object) -> bool:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from hijax._jax import lowering, values
-from hijax._jax.values import Type
 from hijax._storage import paths
+from hijax.typing import Type
 
 
 def upgraded(ty: Type, arrays: Sequence[jax.Array | np.ndarray]) -> Type:

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from hijax._define.primitive import primitive
 from hijax._jax import lowering, values
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, Value
 from hijax._training import parameters
 from hijax._training.step import apply_tangent, takes_key
 from hijax._trees import graph
 from hijax._trees.select import Select
 from hijax._types import stand_ins
 from hijax._types.materialize import materialize_value
+from hijax.typing import Tree, Value
 
 T = TypeVar("T")
 

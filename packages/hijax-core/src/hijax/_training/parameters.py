@@ -10,13 +10,13 @@ from typing import TypeAlias
 import jax
 
 from hijax._jax import lowering, values
-from hijax._jax.lowering import Value, is_hi
-from hijax._jax.values import Tree, Type
+from hijax._jax.lowering import is_hi
 from hijax._training.step import apply_tangent, summed_over_uses
 from hijax._trees import graph
 from hijax._trees.select import Select, is_selected
 from hijax._types import facts, retraction, split_join
 from hijax._types.pack_unpack import repack, unpack
+from hijax.typing import Tree, Type, Value
 
 # A value, a dict of such parts, or None for what does not move.
 Opened: TypeAlias = "Value | Mapping[str, Opened] | None"

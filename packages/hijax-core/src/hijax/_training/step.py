@@ -15,13 +15,14 @@ from jax.typing import ArrayLike
 from hijax._define.primitive import primitive
 from hijax._jax import lowering, tracing, values
 from hijax._jax.auxiliary import with_aux
-from hijax._jax.values import Tree, Type, Value, fill
+from hijax._jax.values import fill
 from hijax._primitives import autodiff, sharing
 from hijax._transforms.control import stop_gradient
 from hijax._transforms.vmap import vmap
 from hijax._trees import graph
 from hijax._types import facts, pack_unpack, retraction, split_join, stand_ins
 from hijax._types.materialize import materialize_value
+from hijax.typing import Tree, Type, Value
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import jax
 
 from hijax._jax import tracing
-from hijax._jax.values import Tree
 from hijax._transforms.placement import reshard
 from hijax._types.parts import close_tree, open_tree
+from hijax.typing import Tree
 
 Axes = str | tuple[str, ...] | None
 

@@ -8,11 +8,11 @@ from jax import experimental
 
 from hijax._jax import lowering, values
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, Value
 from hijax._transforms.control import stop_gradient
 from hijax._trees.arrays import from_arrays, to_arrays
 from hijax._types.parts import Parts
 from hijax._types.stand_ins import unlift
+from hijax.typing import Tree, Value
 
 
 def on_arrays(

@@ -10,7 +10,6 @@ from jax import lax
 
 from hijax._jax import lowering, tracing, values
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, Type, Value
 from hijax._transforms.placement import spread_spec
 from hijax._transforms.through import through
 from hijax._trees.arrays import materialize
@@ -18,7 +17,7 @@ from hijax._types import batch_dims, split_join
 from hijax._types.derived import DerivedType
 from hijax._types.parts import Parts, open_value
 from hijax._types.stand_ins import unlift
-from hijax.typing import Spec
+from hijax.typing import Spec, Tree, Type, Value
 
 AxisName = Hashable
 Groups = Sequence[Sequence[int]] | None

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from hijax._jax import late_choices, lowering, scope, tracing, values
-from hijax._jax.values import Tree, Value
+from hijax.typing import Tree, Value
 
 
 def decode_late(

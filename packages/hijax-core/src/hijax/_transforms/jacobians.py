@@ -13,11 +13,12 @@ import jax.numpy as jnp
 
 from hijax._jax import lowering, values
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, Type, Value, fill
+from hijax._jax.values import fill
 from hijax._transforms.control import stop_gradient
 from hijax._transforms.vmap import vmap
 from hijax._types import facts, split_join, tangents
 from hijax._types.parts import open_value
+from hijax.typing import Tree, Type, Value
 
 Argnums = int | Sequence[int]
 

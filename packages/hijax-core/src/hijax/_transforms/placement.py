@@ -8,11 +8,11 @@ from jax import lax
 
 from hijax._jax import lowering, tracing, values
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Spec, Tree, Type, Value
 from hijax._trees.graph import with_ties
 from hijax._types import split_join
 from hijax._types.derived import DerivedType
 from hijax._types.parts import Parts, close_tree, open_value
+from hijax.typing import Spec, Tree, Type, Value
 
 T = TypeVar("T")
 

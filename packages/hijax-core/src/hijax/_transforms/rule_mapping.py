@@ -7,12 +7,12 @@ import jax
 
 from hijax._jax import batching, lowering, values
 from hijax._jax.auxiliary import with_aux
-from hijax._jax.batching import AxisData
-from hijax._jax.values import Spec, Tree, Type, Value, fill
+from hijax._jax.values import fill
 from hijax._primitives import prefixes
 from hijax._primitives.autodiff import is_zero, nonzero
 from hijax._types import batch_dims
 from hijax._types.parts import move_batch_axis
+from hijax.typing import AxisData, Spec, Tree, Type, Value
 
 
 def _flatten(tree: Tree, dims: Tree) -> tuple[list[Any], list[Any], Any]:

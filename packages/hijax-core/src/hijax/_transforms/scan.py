@@ -9,11 +9,11 @@ from jax import lax
 
 from hijax._jax import tracing, values
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, Type
 from hijax._transforms.through import Boundary, compiled_once, has_explicit_axes
 from hijax._types import batch_dims, facts
 from hijax._types.derived import DerivedType
 from hijax._types.parts import close_tree, is_opened
+from hijax.typing import Tree, Type
 
 Carry = TypeVar("Carry")
 X = TypeVar("X")

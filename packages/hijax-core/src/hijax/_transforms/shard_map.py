@@ -11,7 +11,7 @@ import jax
 from hijax._jax import equations, lowering, tracing, values
 from hijax._jax.auxiliary import with_aux
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Mesh, Spec, Tree, TreeDef, Type, Value
+from hijax._jax.values import TreeDef
 from hijax._transforms.placement import per_leaf, spread_spec
 from hijax._transforms.through import Boundary, compiled_once
 from hijax._types import partition
@@ -19,6 +19,7 @@ from hijax._types.base import HiType
 from hijax._types.derived import DerivedType
 from hijax._types.parts import Parts, close_tree, open_value
 from hijax._types.specs import ComponentSpec
+from hijax.typing import Mesh, Spec, Tree, Type, Value
 
 _INFER: Any = inspect.signature(jax.shard_map).parameters["in_specs"].default
 

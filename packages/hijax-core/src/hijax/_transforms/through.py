@@ -13,11 +13,10 @@ from typing import Any, TypeVar, cast
 import jax
 
 from hijax._jax import binding, lowering, reuse, tracing
-from hijax._jax.values import Tree, Value
 from hijax._plugins import manager
 from hijax._types.parts import close_tree, open_tree
 from hijax._types.stand_ins import unlift
-from hijax.typing import Type
+from hijax.typing import Tree, Type, Value
 
 F = TypeVar("F", bound=Callable[..., object])
 

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from hijax._jax import batching, values
 from hijax._jax.auxiliary import with_aux
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, TreeDef, Type, Value
+from hijax._jax.values import TreeDef
 from hijax._transforms.placement import per_leaf
 from hijax._types import batch_dims, facts
 from hijax._types.parts import move_batch_axis
 from hijax._types.specs import MappingSpec
+from hijax.typing import AxisData, Tree, Type, Value
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -164,9 +165,7 @@ class _Outputs:
         )
 
 
-def _finish(
-    axis: batching.AxisData, value: Value, source: Dim, destination: Dim, may_sum: bool
-) -> Value:
+def _finish(axis: AxisData, value: Value, source: Dim, destination: Dim, may_sum: bool) -> Value:
     ty = values.typeof(value)
     element = ty if source is None else ty.dec_rank(axis.size, source)
     destination = batch_dims.new_axis_spec(element, destination)

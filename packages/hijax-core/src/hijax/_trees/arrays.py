@@ -7,12 +7,11 @@ import numpy as np
 
 from hijax._jax import lowering, values
 from hijax._jax.lowering import is_hi, stands_for_array
-from hijax._jax.values import Tree, Type
 from hijax._trees import graph as _graphs
 from hijax._types import split_join, stand_ins
 from hijax._types.materialize import materialize_value
 from hijax._types.parts import Parts
-from hijax.typing import Value
+from hijax.typing import Tree, Type, Value
 
 
 def materialize(tree: Tree) -> Tree:

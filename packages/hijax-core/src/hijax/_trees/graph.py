@@ -17,7 +17,8 @@ import jax
 import numpy as np
 
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, TreeDef
+from hijax._jax.values import TreeDef
+from hijax.typing import Tree
 
 # JAX's keys, or the plain ones of another `Flatten`.
 KeyPath = tuple[Hashable, ...]

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Tree, Value
 from hijax._trees.graph import Builder, Graph, KeyPath, is_state, path_name
+from hijax.typing import Tree, Value
 
 # A regular expression for paths, or a function of a path and its leaf.
 Select = str | re.Pattern[str] | Callable[[str, Value], bool]

@@ -12,10 +12,10 @@ import numpy as np
 from hijax._errors import PluginConflictError, UnreadableComponentError, refuse_jacobian
 from hijax._jax import lowering, refs, scope, tracing, values
 from hijax._jax.lowering import records_varying_axes, retype, value_classes, varying_axes
-from hijax._jax.values import Mesh, Spec, Tree, Type, Value
 from hijax._types import batch_dims, blocks, facts, guards, indexed, partition, split_join, tangents
 from hijax._types import parts as opened
 from hijax._types.specs import ComponentSpec, HiPspec, missing
+from hijax.typing import Mesh, Spec, Tree, Type, Value
 
 BlockSpec = TypeVar("BlockSpec")
 

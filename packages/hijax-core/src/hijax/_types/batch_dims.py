@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hijax._jax import batching
-from hijax._jax.batching import AxisData
 from hijax._jax.lowering import lo_types, retype
-from hijax._jax.values import Spec, Type
+from hijax.typing import AxisData, Spec, Type
 
 # Stacking a type this many times reveals the new axis, since no real axis has such a size.
 MARKER = 1_000_000_007

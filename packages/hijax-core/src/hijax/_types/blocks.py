@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hijax._jax import lowering, values
-from hijax._jax.values import Type
+from hijax.typing import Type
 
 
 def resized(ty: Type, shape: Sequence[int]) -> Type:

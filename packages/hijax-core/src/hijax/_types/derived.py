@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from hijax._jax import lowering, scope, tracing, values
-from hijax._jax.values import Mesh, Spec, Type, Value
 from hijax._primitives.static import kinds_of
-from hijax._types import facts, layout, notes, pack_unpack, partition, retraction
+from hijax._types import facts, layout, pack_unpack, partition, printing, retraction
 from hijax._types.base import HiType, unreadable_component
 from hijax._types.layout import Layout, Pattern
 from hijax._types.specs import ComponentSpec, HiPspec, mesh_axes, padded, trimmed
+from hijax.typing import Mesh, Spec, Type, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,7 +187,7 @@ class DerivedType(HiType):
         text, cls = self.type_name() + dense[dense.index("[") :], type(self)
         if cls.str_short is not DerivedType.str_short:
             return text  # An override adds what it sees fit.
-        found = notes.of(self, spells_static=cls.type_name is not DerivedType.type_name)
+        found = printing.notes(self, spells_static=cls.type_name is not DerivedType.type_name)
         return text + ("{" + ",".join(found) + "}" if found else "")
 
     def __repr__(self) -> str:

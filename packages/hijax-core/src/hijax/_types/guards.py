@@ -8,7 +8,7 @@ from typing import TypeVar
 import jax
 
 from hijax._jax import frames, lowering, refs, scope, values
-from hijax._jax.values import Type, Value
+from hijax.typing import Type, Value
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hijax._jax import lowering, refs, scope, tracing, values
 from hijax._jax.refs import Indexer
-from hijax._jax.values import Type, Value
+from hijax.typing import Type, Value
 
 
 def select(ty: Type, indexers: Sequence[Indexer]) -> tuple[Type, list[list[Indexer]]]:

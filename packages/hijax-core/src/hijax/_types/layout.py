@@ -9,8 +9,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from hijax._jax import values
-from hijax._jax.values import Type
 from hijax._types.specs import mesh_axes
+from hijax.typing import Type
 
 
 @dataclasses.dataclass(frozen=True)

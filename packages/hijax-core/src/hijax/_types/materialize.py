@@ -9,12 +9,12 @@ from typing import NoReturn
 
 from hijax._errors import DenseWarning, MaterializationError
 from hijax._jax import frames, lowering, scope, values
-from hijax._jax.batching import AxisData
-from hijax._jax.values import GradAccum, Spec, Tree, Type, Value
+from hijax._jax.values import GradAccum
 from hijax._primitives import autodiff, checks
 from hijax._primitives.base import application_of
 from hijax._primitives.builtin import Builtin, BuiltinApplication
 from hijax._types import batch_dims, facts, pack_unpack, retraction, split_join, transposition
+from hijax.typing import AxisData, Spec, Tree, Type, Value
 
 _LARGE = 2**20  # Bytes.
 

@@ -6,13 +6,13 @@ from typing import Any
 from jax import lax
 
 from hijax._jax import lowering, scope, values
-from hijax._jax.batching import AxisData
 from hijax._jax.lowering import stands_for_array
-from hijax._jax.values import GradAccum, Spec, Tree, Type, Value
+from hijax._jax.values import GradAccum
 from hijax._primitives import autodiff
 from hijax._primitives.builtin import Builtin
 from hijax._types import parts as opened
 from hijax._types import retraction, split_join, stand_ins
+from hijax.typing import AxisData, Spec, Tree, Type, Value
 
 Values = Sequence[Any]
 

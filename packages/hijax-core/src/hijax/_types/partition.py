@@ -9,9 +9,9 @@ from jax.sharding import AbstractMesh, AxisType
 
 from hijax._jax import values
 from hijax._jax.lowering import is_hi_type, retype, tangent_or_none
-from hijax._jax.values import Mesh, Spec, Type
 from hijax._types.batch_dims import component_dims
 from hijax._types.specs import ComponentSpec, mesh_axes, padded, trimmed
+from hijax.typing import Mesh, Spec, Type
 
 
 def inferred_axes(ty: Type) -> tuple[tuple[int | None, ...], ...]:

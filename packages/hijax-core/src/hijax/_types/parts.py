@@ -7,11 +7,9 @@ import jax
 from jax import lax
 
 from hijax._jax import batching, lowering, tracing, values
-from hijax._jax.batching import AxisData
 from hijax._jax.lowering import is_hi
-from hijax._jax.values import Spec, Tree, Value
 from hijax._types import batch_dims, split_join
-from hijax.typing import Type
+from hijax.typing import AxisData, Spec, Tree, Type, Value
 
 
 class Kind:
@@ -104,8 +102,8 @@ def close_tree(tree: Tree) -> Tree:
 
 
 def _move_component(
-    axis_data: batching.AxisData, array: values.Value, source: int | None, destination: int | None
-) -> values.Value:
+    axis_data: AxisData, array: Value, source: int | None, destination: int | None
+) -> Value:
     if source is not None and destination is None and lowering.is_integer(values.typeof(array)):
         return lax.reduce_or(array, (source,))  # As in any sum of tangents.
     return batching.move_axis(axis_data, array, source, destination)

@@ -6,10 +6,10 @@ from typing import Any
 from jax import lax
 
 from hijax._jax import values
-from hijax._jax.batching import AxisData
-from hijax._jax.values import GradAccum, Spec, Tree, Type, Value
+from hijax._jax.values import GradAccum
 from hijax._primitives.builtin import Builtin
 from hijax._types.parts import move_batch_axis
+from hijax.typing import AxisData, Spec, Tree, Type, Value
 
 
 def transpose(value: Value, permutation: tuple[int, ...]) -> Value:

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable, Sequence
 
 from hijax._jax import lowering, scope, tracing, values
-from hijax._jax.values import Type, Value
 from hijax._primitives import autodiff
 from hijax._types import facts
+from hijax.typing import Type, Value
 
 Step = Callable[[Value, Value, Value], Value]
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from hijax._jax import values
-from hijax._jax.values import Spec
+from hijax.typing import Spec
 
 
 class MappingSpec(values.MappingSpec):

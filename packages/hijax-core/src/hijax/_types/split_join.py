@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from hijax._jax import batching, lowering, scope, values
-from hijax._jax.batching import AxisData
 from hijax._jax.lowering import components_of, stands_for_array
-from hijax._jax.values import GradAccum, Spec, Tree, Type, Value, fill
+from hijax._jax.values import GradAccum, fill
 from hijax._primitives import autodiff, checks
 from hijax._primitives.autodiff import any_nonzero, zero_tangents
 from hijax._primitives.builtin import Builtin
 from hijax._types import batch_dims, facts, retraction
+from hijax.typing import AxisData, Spec, Tree, Type, Value
 
 Values = Sequence[Any]
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn, Protocol
 
 from hijax._jax import values
-from hijax._jax.batching import AxisData
-from hijax._jax.values import GradAccum, Spec, Tree, Type, Value
+from hijax._jax.values import GradAccum
 from hijax._primitives.builtin import Builtin
 from hijax._types import facts
+from hijax.typing import AxisData, Spec, Tree, Type, Value
 
 
 class Lifting(Protocol):

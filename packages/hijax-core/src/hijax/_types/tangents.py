@@ -7,11 +7,11 @@ no coordinates: a zero has 0 there, and a sum has their bitwise or. What makes t
 
 from collections.abc import Sequence
 
-from hijax._jax import batching, lowering, values
-from hijax._jax.values import Tree, Type, Value
+from hijax._jax import lowering, values
 from hijax._primitives import autodiff
 from hijax._primitives.builtin import Builtin, BuiltinApplication
 from hijax._types.parts import move_batch_axis
+from hijax.typing import AxisData, Tree, Type, Value
 
 
 class _Unaligned(BuiltinApplication):
@@ -37,7 +37,7 @@ class Align(Builtin):
         is_known = not isinstance(value, values.GradAccum)
         total.accum(align(value, cotangent) if is_known else cotangent)
 
-    def batch(self, axis_data: batching.AxisData, args: Tree, dims: Tree) -> tuple[Value, object]:
+    def batch(self, axis_data: AxisData, args: Tree, dims: Tree) -> tuple[Value, object]:
         stacked = align(*(move_batch_axis(axis_data, *pair) for pair in zip(args, dims)))
         return stacked, self.out_aval.leading_axis_spec()
 
@@ -58,7 +58,7 @@ class Union(Builtin):
     def transpose(self, cotangent: Value, *args: Value) -> None:
         pass
 
-    def batch(self, axis_data: batching.AxisData, args: Tree, dims: Tree) -> tuple[Value, int]:
+    def batch(self, axis_data: AxisData, args: Tree, dims: Tree) -> tuple[Value, int]:
         x, y = (move_batch_axis(axis_data, *pair) for pair in zip(args, dims))
         return Union(values.typeof(x))(x, y), 0
 
@@ -79,7 +79,7 @@ class Relabel(Builtin):
     def transpose(self, cotangent: Value, total: values.GradAccum) -> None:
         total.accum(cotangent)
 
-    def batch(self, axis_data: batching.AxisData, args: Tree, dims: Tree) -> tuple[Value, object]:
+    def batch(self, axis_data: AxisData, args: Tree, dims: Tree) -> tuple[Value, object]:
         return relabel(args[0], self.out_aval.inc_rank(axis_data.size, dims[0])), dims[0]
 
 

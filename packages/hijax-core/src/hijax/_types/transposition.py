@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from hijax._jax import lowering, offsets, tracing, values
-from hijax._jax.values import Tree, Value, fill
+from hijax._jax.values import fill
 from hijax._primitives import accumulators, kernels
 from hijax._primitives.autodiff import is_zero, nonzero
 from hijax._primitives.dispatch import Application
 from hijax._types import facts, split_join
+from hijax.typing import Tree, Value
 
 Values = Sequence[Any]
 # The ValueError is JAX's for a `while_loop`.

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from hijax._jax import calls, lowering, tracing, values
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import Program
-from hijax._jax.values import Tree, Type, Value
 from hijax._lift import lazy, registry, report, stacks
 from hijax._lift.lazy import Lazy
 from hijax._transforms import control, placement
@@ -23,6 +22,7 @@ from hijax._transforms.through import Boundary
 from hijax._types import facts, split_join
 from hijax._types.derived import DerivedType
 from hijax._types.parts import close_tree, open_tree
+from hijax.typing import Tree, Type, Value
 
 T = TypeVar("T")
 Evaluate = Callable[[Program, Sequence[Any]], list[Any]]

@@ -19,7 +19,7 @@ from hijax._errors import MaterializationError
 from hijax._jax import binding, calls, lowering, records, tracing, values
 from hijax._jax.equations import Equation
 from hijax._jax.tracing import Program
-from hijax._jax.values import Tree, Type, Value, fill
+from hijax._jax.values import fill
 from hijax._lift import lazy, report
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules.calls import Evaluate
@@ -27,6 +27,7 @@ from hijax._primitives.rule_helpers import Static
 from hijax._transforms import control
 from hijax._types import facts, split_join
 from hijax._types.parts import close_tree, open_tree
+from hijax.typing import Tree, Type, Value
 
 Values = Sequence[Value]
 

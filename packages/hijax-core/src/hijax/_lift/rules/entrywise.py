@@ -11,11 +11,11 @@ from jax import lax
 
 from hijax import operations as ops
 from hijax._jax import lowering, records, values
-from hijax._jax.values import Value
 from hijax._lift import deferred, report
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules.layout import shape_of
 from hijax._lift.site import Site, rewrite, skips_zeros
+from hijax.typing import Value
 
 
 @rewrite.register

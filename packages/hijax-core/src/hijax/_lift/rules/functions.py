@@ -6,10 +6,10 @@ from hijax import operations as ops
 from hijax._errors import MaterializationError
 from hijax._jax import matching
 from hijax._jax.matching import Call
-from hijax._jax.values import Value
 from hijax._lift import deferred, registry
 from hijax._lift.lazy import Lazy
 from hijax._lift.site import Site
+from hijax.typing import Value
 
 
 def as_function(site: Site, operands: Sequence[Value], passed: set[int]) -> Sequence[Value] | None:

@@ -10,13 +10,13 @@ import numpy as np
 
 from hijax import operations as ops
 from hijax._jax import tracing, values, windows
-from hijax._jax.values import Type, Value
 from hijax._lift import deferred, lazy, out_of_bounds
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules import entrywise, layout
 from hijax._lift.site import Site, rewrite, skips_zeros
 from hijax._transforms import axis_types, control
 from hijax._types.derived import DerivedType
+from hijax.typing import Type, Value
 
 
 def _is_vector(sizes: Iterable[int]) -> bool:

@@ -11,12 +11,12 @@ from jax import lax
 
 from hijax import operations as ops
 from hijax._jax import lowering, records, tracing, values
-from hijax._jax.values import Tree, Value
 from hijax._lift import deferred, lazy
 from hijax._lift.lazy import Lazy
 from hijax._lift.site import Site, rewrite
 from hijax._transforms import control, placement
 from hijax._types.parts import close_tree, is_opened, open_tree
+from hijax.typing import Tree, Value
 
 
 def shape_of(x: Value) -> tuple[int, ...]:

@@ -2,10 +2,10 @@
 
 import importlib
 
-from hijax._jax.values import Tree, Value
 from hijax._lift import deferred
 from hijax._lift.lazy import Lazy
 from hijax._lift.site import Site, rewrite
+from hijax.typing import Tree, Value
 
 
 @rewrite.register

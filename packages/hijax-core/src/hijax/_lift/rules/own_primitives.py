@@ -8,11 +8,11 @@ import jax
 
 from hijax._jax import lowering, tracing, values
 from hijax._jax.equations import Equation
-from hijax._jax.values import Value
 from hijax._lift import deferred
 from hijax._lift.lazy import Lazy
 from hijax._primitives.base import HiPrim, application_of
 from hijax._primitives.dispatch import Application
+from hijax.typing import Value
 
 
 def unlifted(equation: Equation, operand: Lazy) -> Value:

@@ -11,12 +11,12 @@ from jax import lax
 
 from hijax import operations as ops
 from hijax._jax import lowering, policies, tracing, values
-from hijax._jax.values import Type, Value
 from hijax._lift import deferred, registry, report, stacks
 from hijax._lift.lazy import Lazy
 from hijax._lift.rules import entrywise, layout
 from hijax._lift.site import Site, rewrite, skips_zeros
 from hijax._types.stand_ins import Marker
+from hijax.typing import Type, Value
 
 # Where the axes of one operand of a product are in the other, and where in the result.
 Places = tuple[dict[int, int], dict[int, int]]

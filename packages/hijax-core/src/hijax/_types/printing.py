@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from hijax._jax import lowering, values
-from hijax._jax.values import Type
+from hijax.typing import Type
 
 
-def of(ty: Type, spells_static: bool) -> list[str]:
+def notes(ty: Type, spells_static: bool) -> list[str]:
     """All that tells `ty` from other types of its name and shape, unless it is the usual thing.
 
     Args:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 
 
-def paths(
+def by_leaf(
     f: Callable[..., object], owner: object, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> dict[int, str]:
     """The path of each leaf of a call, such as "params['w']", by the leaf's `id`."""
