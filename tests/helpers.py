@@ -5,8 +5,15 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import hijax
+
+
+def import_nnx():
+    """`flax.nnx`, or a skip of the test or module that asks for it."""
+    reason = "Flax 0.12.12 cannot import flax.nnx on JAX 0.12.2"
+    return pytest.importorskip("flax.nnx", reason=reason, exc_type=ImportError)
 
 
 def host_normal(*shape, seed=0):

@@ -14,7 +14,7 @@ import pytest
 
 import helpers
 import hijax
-from helpers import normal
+from helpers import import_nnx, normal
 from hijax import operations as ops
 from hijax_qarray import QArray, quantize
 from hijax_rank1 import outer
@@ -224,7 +224,7 @@ def test_lifting_takes_a_type_that_is_not_implicit():
 
 
 def test_lifting_runs_a_flax_model_that_changes():
-    nnx = pytest.importorskip("flax.nnx", reason="Flax 0.12 does not import on JAX 0.12.2")
+    nnx = import_nnx()
     from hijax_qarray import quantize_tree
 
     rngs = nnx.Rngs(0)

@@ -10,6 +10,8 @@ import tomllib
 
 import pytest
 
+from helpers import import_nnx
+
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
 
@@ -32,7 +34,7 @@ def test_the_examples_run(page, tmp_path):
     if page.parent.name == "hijax-qarray-cpu" and not importlib.util.find_spec("hijax_qarray_cpu"):
         pytest.skip("the optional kernels are not installed")
     if any("nnx" in block for block in blocks(page, "python")):
-        pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag behind the newest JAX.
+        import_nnx()
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page, "python")))
     # As a reader runs it: on one device, unless the page asks for more, and with XLA's own settings.

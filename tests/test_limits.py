@@ -172,6 +172,7 @@ def resharded(m, q):
     placed(m.reshard(q, P("i")))
 
 
+REASON = "JAX's own function cannot do this with a hi value, as docs/limits.md lists"
 # For each: what JAX's own function raises in this version, if anything.
 LIMITS = {
     mapped_constant: AttributeError if JAX < (0, 11) else ValueError,
@@ -211,7 +212,7 @@ def test_hijax_can(use, hijax_mesh):
 @pytest.mark.parametrize(
     "use",
     [
-        pytest.param(use, marks=pytest.mark.xfail(bool(error), raises=error, reason="use hijax's"))
+        pytest.param(use, marks=pytest.mark.xfail(bool(error), raises=error, reason=REASON))
         for use, error in LIMITS.items()
     ],
 )

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import hijax
+from helpers import import_nnx
 from hijax_qarray import QArray, quantize_tree
 
 TOKENS = np.array([[1, 5, 2, 7], [0, 3, 3, 9]])
@@ -81,7 +82,7 @@ def test_explain_names_the_line_that_called_a_librarys_model(wrap):
 
 @pytest.fixture
 def nnx():
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return import_nnx()
 
 
 def nnx_pair(nnx, format):

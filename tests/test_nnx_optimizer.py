@@ -10,11 +10,12 @@ import optax
 import pytest
 
 import hijax
+from helpers import import_nnx
 from hijax_qarray import QuantizedOptimizer, quantize, quantize_tree
 from hijax_rank1 import attach_adapters, init_adapters
 from hijax_tuple import make_tup
 
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+nnx = import_nnx()
 
 X = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
 

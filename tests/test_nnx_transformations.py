@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import hijax
+from helpers import import_nnx
 from hijax_qarray import QArray, quantize_tree
 from hijax_rank1 import attach_adapters, init_adapters
 
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+nnx = import_nnx()
 
 X = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32)
 

@@ -8,6 +8,7 @@ import pytest
 
 import hijax
 from helpers import host_normal as normal
+from helpers import import_nnx
 from hijax_qarray import QuantizedOptimizer, quantize, quantize_tree
 from hijax_rank1 import lora
 from hijax_sparse import sparse
@@ -79,7 +80,7 @@ def test_mistakes():
 
 @pytest.fixture
 def tied():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = import_nnx()
     first, second = (nnx.Linear(8, 8, rngs=nnx.Rngs(n)) for n in (0, 1))
     second.kernel = first.kernel
     return nnx.Sequential(first, second)

@@ -7,6 +7,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import hijax
+from helpers import import_nnx
 from hijax.orbax import Checkpointer, Restore, Save
 from hijax_qarray import quantize, quantize_tree
 from hijax_rank1 import lora
@@ -154,7 +155,7 @@ def test_nothing_is_written_for_a_type_that_no_plugin_names(checkpointer, tmp_pa
 
 
 def test_a_tied_nnx_model(checkpointer, tmp_path):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = import_nnx()
 
     def build(seed):
         rngs = nnx.Rngs(seed)

@@ -259,7 +259,9 @@ def test_a_pallas_kernel_writes_hi_values_along_a_squeezed_axis():
 
 
 @pytest.mark.parametrize("build", [quantize, lambda w: lora(w, normal(8, 1), normal(1, 4))])
-@pytest.mark.xfail(JAX < (0, 12), reason="use hijax.auto_axes", raises=AssertionError)
+@pytest.mark.xfail(
+    JAX < (0, 12), reason="Before 0.12, JAX reshards only arrays", raises=AssertionError
+)
 def test_jaxs_own_auto_axes(build, hijax_mesh):
     w = hijax.device_put(build(jnp.asarray(normal(8, 4))), P("i"))
     same = jax.sharding.auto_axes(lambda w: w, out_sharding=P())

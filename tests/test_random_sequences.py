@@ -14,6 +14,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from test_random_programs import FORMATS, Draw
 
@@ -26,7 +27,6 @@ from hijax_rank1 import LoRA, lora, low_rank, merge_adapters, outer
 from hijax_sparse import SparseMatrix, from_coo
 from hijax_tuple import make_tup
 
-optax = pytest.importorskip("optax")
 N, LENGTH = 8, 8
 
 

@@ -2,9 +2,12 @@
 
 import functools
 
+import diffrax
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
+import numpyro
 import pytest
 import scipy.linalg
 
@@ -14,8 +17,6 @@ from hijax_qarray import quantize
 from hijax_rank1 import low_rank
 from hijax_sparse import diags, sparse
 
-lx = pytest.importorskip("lineax")
-pytest.importorskip("hijax.lineax")
 pytestmark = pytest.mark.promotes
 
 N = 8
@@ -116,7 +117,6 @@ def test_a_solve_and_its_gradient_take_linear_memory(name):
 
 @pytest.mark.parametrize(("kind", "solver"), [("sparse", "Tsit5"), ("low rank", "Euler")])
 def test_a_diffrax_integration(kind, solver):
-    diffrax = pytest.importorskip("diffrax")
 
     def final(a):
         term = diffrax.ODETerm(lambda t, y, a: -(a @ y))
@@ -134,7 +134,6 @@ def test_a_diffrax_integration(kind, solver):
 
 
 def test_a_numpyro_model():
-    numpyro = pytest.importorskip("numpyro")
     from numpyro import distributions, infer
 
     def model(design, y):
@@ -148,7 +147,6 @@ def test_a_numpyro_model():
 
 
 def test_a_numpyro_density_with_a_low_rank_covariance():
-    numpyro = pytest.importorskip("numpyro")
 
     def model(covariance):
         u = numpyro.sample("u", numpyro.distributions.Normal().expand([N, 2]))

@@ -10,10 +10,11 @@ import safetensors
 import safetensors.numpy
 
 import hijax
+from helpers import import_nnx
 from hijax_qarray import QArray, quantize_tree
 from hijax_rank1 import attach_adapters, init_adapters
 
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+nnx = import_nnx()
 
 X = np.linspace(-1, 1, 16, dtype=np.float32).reshape(2, 8)
 

@@ -82,7 +82,6 @@ def test_a_file_opens_unchanged(release):
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_an_orbax_checkpoint_opens_unchanged(release, tmp_path):
-    pytest.importorskip("orbax.checkpoint")
     from hijax.orbax import Checkpointer
 
     stored = hijax.load(DATA / f"{release}.safetensors")

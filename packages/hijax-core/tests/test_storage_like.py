@@ -13,6 +13,7 @@ import pytest
 from jax.sharding import AxisType
 
 import hijax
+from helpers import import_nnx
 from hijax_qarray import QArray, quantize, quantize_tree
 from hijax_tuple import make_tup
 
@@ -127,7 +128,7 @@ def test_a_sharding_that_cuts_a_group_is_an_error(path, mesh):
 
 
 def test_nnx_state_from_a_float_template(path):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = import_nnx()
 
     def build(seed):
         rngs = nnx.Rngs(seed)
