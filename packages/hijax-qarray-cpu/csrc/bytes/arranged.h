@@ -47,8 +47,8 @@ HIJAX_INLINE Index units_in(const IntegerPlan& plan, Index k) {
 }
 
 inline Index steps_bytes(const IntegerPlan& plan, Index k) {
-  return are_nibbles(plan.codes) ? ceil_div(k, 2 * kWidth) * sizeof(Step<2>)
-                                 : ceil_div(k, kWidth) * sizeof(Step<1>);
+  return vectors_along(plan.codes) == 2 ? ceil_div(k, 2 * kWidth) * sizeof(Step<2>)
+                                        : ceil_div(k, kWidth) * sizeof(Step<1>);
 }
 
 inline Index arranged_bytes(const IntegerPlan& plan, Index k) {
@@ -137,7 +137,7 @@ inline void arrange(const Stored& w, const IntegerPlan& plan, const Activations&
   std::memset(codes + k, 0, padded - k);
   store(scales + blocks, Floats{});
   if (plan.method == IntegerPlan::Method::kDots) {
-    const auto as_steps = are_nibbles(plan.codes) ? arrange_steps<2> : arrange_steps<1>;
+    const auto as_steps = vectors_along(plan.codes) == 2 ? arrange_steps<2> : arrange_steps<1>;
     as_steps(w, plan, codes, scales, k, to + row * plan.row_bytes);
   } else {
     const auto as_groups = group_log(plan) == 4 ? arrange_groups<16> : arrange_groups<32>;

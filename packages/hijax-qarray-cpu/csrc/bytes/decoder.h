@@ -4,6 +4,7 @@
 // four bytes make one quad and the high nibbles the next, so x is arranged to match.
 #pragma once
 
+#include "bytes/split.h"
 #include "bytes/stream.h"
 
 namespace hijax::HIJAX_ISA::bytes {
@@ -13,6 +14,9 @@ using Codes = IntegerPlan::Codes;
 constexpr bool are_nibbles(Codes codes) {
   return codes == Codes::kNibbles || codes == Codes::kNibbleTable;
 }
+
+// The vectors of levels in a step along a row.
+constexpr int vectors_along(Codes codes) { return codes == Codes::kBytes ? 1 : 2; }
 
 // Transposes the 4 x 4 lanes that the vectors have in each quarter.
 HIJAX_INLINE void transpose_lanes(Bytes* v) {
@@ -44,23 +48,25 @@ HIJAX_INLINE void load_rows(const Byte* p, Index stride, Bytes* v) {
 template <Codes codes>
 class Decoder {
  public:
-  // The vectors of levels in a step along a row.
+  // The vectors of levels that `decode` makes of one.
   static constexpr int kVectors = are_nibbles(codes) ? 2 : 1;
 
   Decoder(const Stored& w, const IntegerPlan& plan)
       : bits_(w.format->bits),
         flip_(Bytes{} + Byte(plan.flip * (codes == Codes::kNibbles ? 0x11 : 1))),
         table_(quarters(plan.table, 0)),
-        stream_(bits_, plan.flip) {}
+        stream_(bits_, plan.flip),
+        split_(bits_, plan.flip) {}
 
   HIJAX_INLINE Index bits() const {
     return codes == Codes::kStream ? bits_ : codes == Codes::kBytes ? 8 : 4;
   }
 
-  // A step along a row. Nibbles give the even levels and then the odd ones.
+  // A step along a row. Codes under 8 bits give the even levels and then the odd ones.
+  template <Span span>
   HIJAX_INLINE void along(const Byte* p, Bytes* levels) const {
     if constexpr (codes == Codes::kStream) {
-      levels[0] = stream_.consecutive(p);
+      split_.consecutive<span>(p, levels);
     } else {
       decode(load<Bytes>(p), levels[0], levels[kVectors - 1]);
     }
@@ -116,6 +122,7 @@ class Decoder {
   int bits_;
   Bytes flip_, table_;
   Stream stream_;
+  Split split_;
 };
 
 }  // namespace hijax::HIJAX_ISA::bytes

@@ -24,12 +24,12 @@ HIJAX_INLINE Floats sum_lanes(const Floats* sums) {
 // Contracts whole rows of W: the task's, which are in the first band, and the same of each other.
 template <Codes codes, Span level_span>
 void dots(const Stored& w, const IntegerPlan& plan, const IntegerTask& t) {
-  constexpr int kVectors = Decoder<codes>::kVectors, kStep = kVectors * kWidth;
+  constexpr int kVectors = vectors_along(codes), kStep = kVectors * kWidth;
   constexpr Index kAhead = 512;
   const Decoder<codes> decoder(w, plan);
   const Index row0 = t.region.row0, count = t.region.row1 - row0, stride = w.code_stride;
   const Index steps = ceil_div(w.cols, kStep), step_bytes = kStep / 8 * decoder.bits();
-  const Index units = units_in(plan, w.cols), span = (steps - 1) * step_bytes + kWidth;
+  const Index units = units_in(plan, w.cols), span = (steps - 1) * step_bytes + kStep;
   const Index band = ceil_div(w.rows, kBands), log = plan.unit_log;
   const Ints which = lane_numbers() * (4 * kVectors) >> int(min(log, 30));
 
@@ -59,7 +59,7 @@ void dots(const Stored& w, const IntegerPlan& plan, const IntegerTask& t) {
         for (int j = 0; j < kBands; ++j, scale += apart) {
           Bytes levels[kVectors];
           __builtin_prefetch(displaced(rows[j] + at, kAhead));
-          decoder.along(rows[j] + at, levels);
+          decoder.template along<level_span>(rows[j] + at, levels);
           const Ints sum = dot<level_span>(x->start, levels, x->codes);
           sums[j] += to_floats(sum) * x->scale * pick(scale, which);
         }

@@ -106,7 +106,8 @@ void multiply(const Stored& w, const IntegerPlan& plan, const IntegerTask& t) {
       return plan.span == Span::kWide ? multiply_as<Codes::kNibbleTable, Span::kWide>(w, plan, t)
                                       : multiply_as<Codes::kNibbleTable, Span::kSmall>(w, plan, t);
     case Codes::kStream:
-      return multiply_as<Codes::kStream, Span::kNarrow>(w, plan, t);
+      return plan.span == Span::kSmall ? multiply_as<Codes::kStream, Span::kSmall>(w, plan, t)
+                                       : multiply_as<Codes::kStream, Span::kNarrow>(w, plan, t);
   }
 }
 

@@ -11,6 +11,7 @@
 // and, unless it defines HIJAX_NO_DOT,
 //
 //   pick(p, i)            the floats p[i], where each i is below kLanes / 2; it may read kLanes
+//   narrowed(a, b)        16-bit numbers below 256 as bytes: in each quarter a's, and then b's
 //   zip<bits>(a, b)       interleaves elements within each quarter, the first halves into `a`
 //   dot<span>(sum, w, x)  adds four products of bytes to each lane, for each of up to four pairs of
 //                         vectors; x is signed, and not -128

@@ -10,6 +10,9 @@ constexpr bool kSignedWide = true, kSpanMatters = false;
 HIJAX_INLINE Bytes look_up(Bytes table, Bytes i) {
   return Bytes(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(i)));
 }
+HIJAX_INLINE Bytes narrowed(Shorts a, Shorts b) {
+  return Bytes(vuzp1q_u8(uint8x16_t(a), uint8x16_t(b)));
+}
 HIJAX_INLINE Bytes quarters(const Byte* p, Index) { return load<Bytes>(p); }
 HIJAX_INLINE Floats permute(Floats v, Ints i) {
   return Floats(look_up(Bytes(v), Bytes(i * 0x04040404 + 0x03020100)));

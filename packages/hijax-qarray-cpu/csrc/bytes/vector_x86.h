@@ -56,6 +56,10 @@ HIJAX_INLINE Bytes look_up(Bytes table, Bytes i) {
   return Bytes(HIJAX_MM(shuffle_epi8)(Raw(table), Raw(i)));
 }
 
+HIJAX_INLINE Bytes narrowed(Shorts a, Shorts b) {
+  return Bytes(HIJAX_MM(packus_epi16)(Raw(a), Raw(b)));
+}
+
 HIJAX_INLINE Ints largest(Ints v) {
   HIJAX_UNROLL
   for (int step = kLanes / 2; step > 0; step /= 2) {
