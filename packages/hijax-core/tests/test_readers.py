@@ -124,6 +124,8 @@ def test_contents_of_safetensors(tmp_path):
     assert (found.metadata, found.entries["w"].nbytes) == ({"format": "pt"}, 256)
     assert found.entries["w"].type == jax.ShapeDtypeStruct((8, 8), np.float32)
     np.testing.assert_array_equal(found.entries["w"].read(), WEIGHT)
+    loaded = hijax.load(found)["w"]
+    assert isinstance(loaded, jax.Array) and np.array_equal(loaded, WEIGHT)
 
 
 def test_contents_of_a_checkpoint_until_it_is_replaced(tmp_path):

@@ -43,7 +43,10 @@ def load_model(path: PathLike) -> Model:
             f"There is no file or folder {path.absolute()}. Check the path. If it is a name on the "
             "Hub, download it first, as with huggingface_hub.snapshot_download(name), and pass its folder."
         )
-    contents = hijax.read_contents(path)
+    return model_in(path, hijax.read_contents(path))
+
+
+def model_in(path: pathlib.Path, contents: hijax.Contents) -> Model:
     with _files.naming("load", path):
         if reading.is_gguf(path):
             return _from_gguf(path, contents)
@@ -70,7 +73,7 @@ def _from_gguf(path: pathlib.Path, contents: hijax.Contents) -> Model:
     config.check({name: contents.entries[theirs].type for name, theirs in names.items()})
     tokenizer = vocabulary.to_tokenizer(contents.metadata)
 
-    tensors, weights = hijax.load(path), {}
+    tensors, weights = hijax.load(contents), {}
     for name, theirs in names.items():
         value = tensors.pop(theirs)
         if not isinstance(order := architectures.row_order(config, theirs), slice):

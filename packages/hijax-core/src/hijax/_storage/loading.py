@@ -18,7 +18,7 @@ from hijax._storage.upgrading import upgraded
 from hijax.typing import Tree, Type, Value
 
 
-def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
+def load(path: str | os.PathLike[str] | readers.Contents, like: Tree = None) -> Tree:
     """Read a tree that `save` wrote, or any other safetensors file as a dict of arrays.
 
     Plugins add other formats, which load as flat dicts: hijax-hub reads GGUF files, and a model's
@@ -38,7 +38,8 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     size.
 
     Args:
-        path: The file or folder.
+        path: The file or folder. What `read_contents` found in one loads as a flat dict, without
+            reading its header again.
         like: A tree with the saved tree's paths and shapes, which gives the result its classes, its
             shardings and the leaves that are code. Values, dtypes and hi types always come from the
             file, so a float model can be the template of a quantized one. Its leaves may be arrays,
@@ -48,6 +49,8 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     Raises:
         ValueError: The file is damaged, needs a plugin or a newer hijax, or does not match `like`.
     """
+    if isinstance(path, readers.Contents):
+        return _load_entries(path, like)
     path = os.fsdecode(path)
     if (found := readers.ask(path)) is not None:
         with container.naming(path):

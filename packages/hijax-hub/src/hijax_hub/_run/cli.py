@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -71,13 +72,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@functools.cache
+def _imported() -> Callable[[argparse.Namespace], int]:
+    """JAX takes a second to import, which --help and a mistyped option should not wait for."""
+    # Modules live until the end, and searching them for garbage would take half a second more.
+    gc.disable()
+    try:
+        from hijax_hub._run.conversation import run
+    finally:
+        gc.freeze()
+        gc.enable()
+    return run
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        # JAX takes a second to import, which --help and a mistyped option should not wait for.
-        from hijax_hub._run.conversation import run
-
-        return run(options)
+        return _imported()(options)
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130

@@ -12,7 +12,7 @@ from hijax_hub import _files, _tokenizer, _usage
 from hijax_hub._described import Section
 from hijax_hub._family import EMBEDDING, Config
 from hijax_hub._gguf import reading, vocabulary
-from hijax_hub._models import load_model
+from hijax_hub._models import model_in
 from hijax_hub._peft.loading import load_adapters
 from hijax_hub._run import download
 from hijax_hub._run.budget import Budget, calibrated
@@ -45,7 +45,7 @@ def load(name: str, adapter: str | None, format: str | Budget | None, activation
     if not (is_gguf := reading.is_gguf(path)):
         path = path if path.is_dir() else path.parent
         _config_of(path / "config.json")
-    stored, config, source = load_model(path)
+    stored, config, source = model_in(path, contents := hijax.read_contents(path))
     with _files.naming("run", path):
         names = Config.read(Section(config, "config.json")).check(stored)
         weights: Weights = {name: stored.pop(name) for name in names}
@@ -56,7 +56,7 @@ def load(name: str, adapter: str | None, format: str | Budget | None, activation
             raise ValueError("it has no tokenizer that hijax-hub can read. Use the model's folder.")
         text = Text(source)
         if is_gguf:
-            usage = vocabulary.to_usage(hijax.read_contents(path).metadata)
+            usage = vocabulary.to_usage(contents.metadata)
         else:
             usage = _usage.of_folder(path, text.number_of)
         if adapted is not None:
