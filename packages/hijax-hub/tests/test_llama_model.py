@@ -76,6 +76,23 @@ def test_logits_with_and_without_a_cache(changes, expected):
     assert_allclose(last, wanted[-1:], atol=2e-4)
 
 
+def test_tokens_past_the_end_of_the_cache_give_no_wrong_logits():
+    model, weights = Llama.from_config(PLAIN), tiny_llama.weights(2)
+    run = jax.jit(lambda start: model(weights, TOKENS[:2], model.empty_cache(4), start)[0])
+    assert np.isfinite(run(2)).all() and np.isnan(run(3)).all()
+    with pytest.raises(ValueError, match="5 tokens do not fit in a cache of 4"):
+        model(weights, TOKENS[:2], model.empty_cache(4), 3)
+
+
+def test_other_names_and_batches_are_refused():
+    model, weights = Llama.from_config(PLAIN), tiny_llama.weights(2)
+    with pytest.raises(ValueError, match="load_model"):
+        model({"token_embd.weight": np.ones((2, 2))}, TOKENS)
+    for tokens in TOKENS[None], TOKENS[0], TOKENS[:0]:
+        with pytest.raises(ValueError, match="one sequence"):
+            model(weights, tokens)
+
+
 def test_a_mistral_has_a_window_unless_its_config_says_null():
     assert Llama.from_config(PLAIN | {"model_type": "mistral"}).windows == (4096, 4096)
     changes = {"model_type": "mistral", "sliding_window": None}

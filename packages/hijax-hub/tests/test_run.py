@@ -133,6 +133,11 @@ def test_refusals_take_one_line(run, tmp_path, arguments, config, message):
     assert re.search(message, err)
 
 
+def test_a_lone_file_of_weights_is_named(run, tmp_path):
+    (file := tmp_path / "lone.safetensors").touch()
+    assert "lone.safetensors is no GGUF file" in run(file, "-p", "Hello")[2]
+
+
 def test_a_budget_is_calibrated_once_and_kept(run, model, prompts, monkeypatch, tmp_path):
     calls = []
 

@@ -18,8 +18,8 @@ from hijax_hub._schemes.layer import is_embedding
 from hijax_qarray import QArray, to_codes
 
 _ADVICE = (
-    'Quantize it with axis=-1, in "int2" to "int8" or "fp8_e4m3" with no group_size or one that '
-    'divides the row, or in "mxfp4" or "mxfp8"'
+    'Quantize it along its last axis, in "int2" to "int8" or "fp8_e4m3" with no group_size or one '
+    'that divides the row, or in "mxfp4" or "mxfp8"'
 )
 _COMPANIONS = (
     *("generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),

@@ -78,9 +78,13 @@ class Llama:
     ) -> tuple[Array, list[Past]]:
         """Logits for tokens that begin at position `start`, or for the `last` one; and the cache.
 
+        `tokens` is one sequence, and must end within the cache. Past its end, a Python `start` is an
+        error, and a traced one makes the logits NaN.
+
         `wrap` transforms each part that reads weights: the embedding, a layer, and the head. With
         `jax.jit`, say, layers that are alike are traced once.
         """
+        _check(weights, tokens, cache, start)
         positions = jnp.arange(len(tokens)) + start
         angles = positions.astype(jnp.float32)[:, None, None] * jnp.array([[self.frequencies]])
         turn = jnp.cos(angles), jnp.sin(angles)
@@ -93,6 +97,8 @@ class Llama:
         }
 
         x = wrap(_embed)(weights[EMBEDDING], tokens)
+        if cache is not None:
+            x = jnp.where(positions[-1] < len(seen), x, jnp.nan)
         layer, written = wrap(self._layer), []
         for n in range(self.layers):
             at = f"model.layers.{n}."
@@ -144,6 +150,24 @@ class Llama:
     def _norm(self, weights: Weights, x: Array, name: str) -> Array:
         x = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
         return x * _spread(weights[f"{name}.weight"], x)
+
+
+def _check(weights: Weights, tokens: Array, cache: Sequence[Past] | None, start: ArrayLike) -> None:
+    if EMBEDDING not in weights:
+        raise ValueError(
+            f"The weights have no {EMBEDDING!r}. Read them with hijax_hub.load_model, which gives "
+            "a GGUF file's tensors the names that Transformers uses."
+        )
+    if len(shape := jnp.shape(tokens)) != 1 or not shape[0]:
+        raise ValueError(
+            f"The tokens must be one sequence, of shape [length], but have the shape {list(shape)}. "
+            "For a batch, use vmap."
+        )
+    end = len(tokens) + (start if isinstance(start, int) else 0)
+    if cache is not None and end > (room := cache[0][0].shape[1]):
+        raise ValueError(
+            f"{end} tokens do not fit in a cache of {room}. Give empty_cache a greater length."
+        )
 
 
 def _embed(embedding: Array, tokens: Array) -> Array:

@@ -16,8 +16,8 @@ from hijax_hub._gguf.blocks import NVFP4_CODES, PLAIN, TQ2, TYPES, BlockType, Fa
 from hijax_qarray import QArray, to_codes
 
 _ADVICE = (
-    'Quantize it with axis=-1, group_size=32 and scale_dtype="float16", in "int4", "int5", "int8", '
-    '"uint4", "uint5" or "iq4_nl"; or in "mxfp4" with axis=-1'
+    'Quantize it along its last axis with group_size=32 and scale_dtype="float16", in "int4", '
+    '"int5", "int8", "uint4", "uint5" or "iq4_nl"; or in "mxfp4"'
 )
 # For the scales and any offsets: a number for each block, and any small codes that it multiplies.
 Factors = list[tuple[np.ndarray, np.ndarray | None]]

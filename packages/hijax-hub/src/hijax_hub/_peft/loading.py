@@ -11,11 +11,12 @@ import jax.numpy as jnp
 
 import hijax
 from hijax_hub import _files
+from hijax_hub._family import HEAD
 from hijax_hub._files import PathLike
 from hijax_hub._peft import config as described
 from hijax_hub._peft import names
 from hijax_hub._peft.config import CONFIG, MERGE, WEIGHTS, Config
-from hijax_hub._peft.names import HEAD, Key, Origin
+from hijax_hub._peft.names import Key, Origin
 from hijax_hub._scaled import Scaled
 from hijax_hub._schemes.layer import is_embedding
 from hijax_rank1 import LoRA, lora

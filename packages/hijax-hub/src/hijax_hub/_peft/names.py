@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Self
 
-from hijax_hub._family import Shaped
+from hijax_hub._family import HEAD, Shaped
 from hijax_hub._files import Json
 
-PREFIX, HEAD = "base_model.model.", "lm_head.weight"
+PREFIX = "base_model.model."
 # The names of the factors A and B, for a linear layer and for an embedding.
 LINEAR = ".lora_A.weight", ".lora_B.weight"
 EMBEDDING = ".lora_embedding_A", ".lora_embedding_B"

@@ -12,11 +12,12 @@ import numpy as np
 import hijax
 from hijax_hub import _exact, _files
 from hijax_hub._described import Section
+from hijax_hub._family import HEAD
 from hijax_hub._files import Json, PathLike
 from hijax_hub._peft import names
 from hijax_hub._peft.config import CONFIG, WEIGHTS, Config
 from hijax_hub._peft.loading import lengths
-from hijax_hub._peft.names import HEAD, Key, Origin
+from hijax_hub._peft.names import Key, Origin
 from hijax_hub._scaled import Scaled
 from hijax_hub._schemes.layer import is_embedding
 from hijax_rank1 import LoRA

@@ -43,6 +43,11 @@ def load(name: str, adapter: str | None, format: str | Budget | None, activation
     path = download.model(name, _config_of)
     adapted = None if adapter is None else download.adapter(adapter)
     if not (is_gguf := reading.is_gguf(path)):
+        if path.is_file() and not path.with_name("config.json").is_file():
+            raise ValueError(
+                f"{path} is no GGUF file, and has no config.json beside it to say what model it is. "
+                "Give a model's folder, or one GGUF file."
+            )
         path = path if path.is_dir() else path.parent
         _config_of(path / "config.json")
     stored, config, source = model_in(path, contents := hijax.read_contents(path))
@@ -55,10 +60,11 @@ def load(name: str, adapter: str | None, format: str | Budget | None, activation
         if source is None:
             raise ValueError("it has no tokenizer that hijax-hub can read. Use the model's folder.")
         text = Text(source)
-        if is_gguf:
-            usage = vocabulary.to_usage(contents.metadata)
-        else:
-            usage = _usage.of_folder(path, text.number_of)
+        usage = (
+            vocabulary.to_usage(contents.metadata)
+            if is_gguf
+            else _usage.of_folder(path, text.number_of)
+        )
         if adapted is not None:
             usage = _updated(usage, _usage.of_folder(adapted, text.number_of))
         model = Llama.from_config(config)
