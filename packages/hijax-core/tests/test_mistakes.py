@@ -231,6 +231,55 @@ def test_a_field_of_an_array():
         hijax.lift(lambda x: x.numbers)(Wrapped(jnp.ones(2)))
 
 
+def diagonal():
+    @hijax.hitype("n n", tangent="self")
+    class Diagonal:
+        d: jax.Array = hijax.component("n")
+        materialize = lambda self: jnp.diag(self.d)
+
+    return Diagonal(X(3))
+
+
+def test_a_rule_without_the_record():
+    a = diagonal()
+    with pytest.raises(TypeError, match=r"\(a, x\) has too few.*MatMul takes the record first"):
+        hijax.overload(type(a), hijax.operations.MatMul)(lambda a, x: x)
+    hijax.overload(type(a), hijax.operations.Elementwise)(lambda a, b: a)
+    with pytest.raises(TypeError, match="takes the record first.*2 operands"):
+        a * a
+
+
+@pytest.mark.parametrize(
+    ("rule", "error", "message"),
+    [
+        (lambda op, a, x: a @ x, RecursionError, "MatMul, the rule .*<lambda> calls itself"),
+        (lambda op, a, x: None, hijax.MaterializationError, "declined by the rule .*`return`"),
+    ],
+)
+def test_a_rule_that_gives_no_answer_is_named(rule, error, message):
+    a = diagonal()
+    hijax.overload(type(a), hijax.operations.MatMul)(rule)
+    with pytest.raises(error, match=message):
+        hijax.lift(lambda a: a @ X((3, 2)), strict=True)(a)
+
+
+def test_an_array_as_the_cotangent_of_a_hi_value():
+    trace = hijax.primitive(name="trace")(lambda a: a.d.sum())
+    trace.defvjp(lambda a: (trace(a), None), lambda _, g: (g * X(3),))
+    with pytest.raises(TypeError, match="trace.defvjp gave a cotangent.*from its components"):
+        jax.grad(trace)(diagonal())
+
+
+def test_an_array_in_a_static_field():
+    @hijax.hitype("n")
+    class Shifted:
+        data: jax.Array = hijax.component("n")
+        shift: jax.Array
+
+    with pytest.raises(TypeError, match="Shifted.shift is a static field.*hijax.component"):
+        Shifted(X(2), X(2))
+
+
 def test_a_list_of_names_to_select():
     with pytest.raises(TypeError, match="`select` is a regular expression"):
         hijax.map_selected(lambda _, x: x, {"up": jnp.ones(2)}, ["up"])

@@ -221,3 +221,29 @@ def test_an_integer_and_an_equal_float_are_different_params():
         run = lambda x, f=f: [f(x, factors=factors) for factors in both]
         close([run(x), jax.jit(run)(x)], [[-56, 200]] * 2)
     assert Times(jax.typeof(x), both[0]) != Times(jax.typeof(x), both[1])
+
+
+@hijax.hitype("... n", tangent="self")
+class Pair:
+    first: jax.Array = hijax.component("... n")
+    second: jax.Array = hijax.component("... n")
+
+
+@pytest.mark.parametrize("kind", ["defjvp", "defjvps", "defvjp"])
+def test_a_rule_reads_fields_and_constructs_in_every_mode(kind):
+    f = hijax.primitive(lambda p: Pair(p.first, p.second**2))
+    # The rule's slope is not the body's, and what it constructs must survive a `jit`.
+    term = lambda dot, p: jax.jit(lambda x: x)(Pair(dot.first, second=3 * p.second * dot.second))
+    if kind == "defjvp":
+        f.defjvp(lambda primals, dots: (f(*primals), term(*dots, *primals)))
+    elif kind == "defjvps":
+        f.defjvps(lambda dot, _, p: term(dot, p))
+    else:
+        f.defvjp(lambda p: (f(p), p), lambda p, g: (term(g, p),))
+    outer = hijax.primitive(lambda x: hijax.unpack(f(Pair(x[None], x[None])))[1][0])
+    plain = lambda x: hijax.unpack(f(hijax.pack(Pair, x[None], x[None])))[1][0]
+    for g in plain, outer:
+        close(slope(g, 2.0), 6)
+        close(jax.grad(g)(2.0), 6)
+        close(jax.jit(jax.vmap(jax.grad(g)))(jnp.array([1.0, 2.0])), [3, 6])
+        close(jax.jit(jax.grad(jax.grad(g)))(2.0), 3)

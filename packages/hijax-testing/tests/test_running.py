@@ -224,6 +224,12 @@ def test_a_rule_is_blamed_for_those_derived_from_it():
     assert "In wrong, look at the jvp rule, from which" in block
 
 
+def test_an_error_may_be_jaxs_own():
+    operation = lambda x: 2 * x if x.sum() > 0 else x + x
+    (block,) = failure_blocks(dataclasses.replace(CASE, operation=operation), ["jit"])
+    assert "on plain arrays too" in block and "list 'jit' in the case's `unsupported`" in block
+
+
 def test_a_derived_method_of_a_type_is_never_blamed():
     @hijax.hitype("... n")
     class Centred:

@@ -220,6 +220,11 @@ def _judge(case: Case, check: Check, failure: _Failure | None) -> Outcome:
     advice = _blame.of_operation(case, check) if is_of_operation else _blame.of_type(ty, check)
     if isinstance(error, NotImplementedError):
         advice += f" If it is meant not to work, list {check.name!r} in the case's `unsupported`."
+    elif is_of_operation and not isinstance(error, AssertionError):
+        advice += (
+            " The operation's body may fail in this way on plain arrays too. If JAX itself cannot "
+            f"do this, list {check.name!r} in the case's `unsupported`."
+        )
     return outcome("failed", f"{advice}\n{kind}{said}")
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, TypeVar, dataclass_transform
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from hijax._define import operators
 from hijax._define.rule_runner import RuleRunner
 from hijax._errors import UnreadableComponentError
-from hijax._jax import lowering, scope, values
+from hijax._jax import lowering, scope, tracing, values
 from hijax._primitives import checks
 from hijax._types import base, pack_unpack, tangents
 from hijax._types.derived import Declaration, DerivedType
@@ -161,7 +161,12 @@ def _complete_value_class(declared: Declaration) -> None:
             for name in declared.components:
                 state[name] = _as_component(cls.__name__, name, state[name])
         for name in declared.static:
-            checks.check_hashable(cls.__name__, name, state[name])
+            if not isinstance(x := state[name], Hashable) and isinstance(x, jax.Array | np.ndarray):
+                raise TypeError(
+                    f"{cls.__name__}.{name} is a static field, so it cannot hold an array. Declare "
+                    f'it as a component, as in `{name}: jax.Array = hijax.component("... n")`.'
+                )
+            checks.check_hashable(cls.__name__, name, x)
         values.typeof(self)
 
     def __getstate__(self: Value) -> dict[str, Any]:
@@ -169,6 +174,8 @@ def _complete_value_class(declared: Declaration) -> None:
         return {name: self.__dict__[name] for name in names if name in self.__dict__}
 
     cls.__init__ = __init__
+    if cls.__new__ is object.__new__:
+        cls.__new__ = staticmethod(_packing_in_rules(initialize))
     if hasattr(cls, "materialize") and not declared.dense_tangent:
         cls.materialize = _refusing_gradients(cls.materialize)
     extras = {"__getstate__": __getstate__, **operators.EVERY_VALUE}
@@ -179,6 +186,20 @@ def _complete_value_class(declared: Declaration) -> None:
     for name, attribute in extras.items():
         if name not in taken and name not in (*declared.components, *declared.static):
             setattr(cls, name, attribute)
+
+
+def _packing_in_rules(initialize: Callable[..., None]) -> Callable[..., Value]:
+    """A `__new__` that gives a primitive's rule one tracer, which JAX can follow wherever it goes."""
+
+    @functools.wraps(initialize)  # `inspect` takes the class's signature from here.
+    def __new__(cls: type, /, *args: object, **kwargs: object) -> Value:
+        packs = scope.is_in_rule() and tracing.keeps_hi_values()
+        if not (packs and any(map(tracing.is_hi_level_tracer, jax.tree.leaves((args, kwargs))))):
+            return object.__new__(cls)
+        with scope.expanding():
+            return lowering.as_one_value(cls(*args, **kwargs))
+
+    return __new__
 
 
 def _refusing_gradients(materialize: Callable[..., T]) -> Callable[..., T]:

@@ -75,6 +75,9 @@ def overload(
     def register(function: F) -> F:
         name = getattr(function, "__name__", type(function).__name__)
         title = f"the rule {getattr(function, '__module__', cls.__module__)}.{name}"
+        for one in targets:
+            if isinstance(one, type) and issubclass(one, operations.Operation):
+                _check_room(function, one, _fewest_operands(one))
         parameters = matching.parameters(function)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         options = [*matching.STATIC_OPTIONS, *matching.ARRAY_OPTIONS] if takes_any else parameters
@@ -137,12 +140,39 @@ def overloads_of(ty: Type) -> dict[Target, tuple[str, ...]]:
     return found
 
 
+def _fewest_operands(record: type[operations.Operation]) -> int:
+    call = inspect.getattr_static(record, "__call__", None)
+    parameters = list(matching.parameters(call).values())[1:] if inspect.isfunction(call) else []
+    return max(
+        1, sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+    )
+
+
+def _check_room(function: Callable[..., Tree], record: type, operands: int) -> None:
+    """Refuse a rule that has too few parameters for a record and this many operands."""
+    if not inspect.isfunction(function):
+        return
+    signature = inspect.signature(function, follow_wrapped=False)
+    try:
+        signature.bind_partial(*range(1 + operands))
+    except TypeError:
+        raise TypeError(
+            f"The rule {function.__name__}({', '.join(signature.parameters)}) has too few "
+            f"parameters. A rule for {record.__name__} takes the record first, as in "
+            f"`(op, *operands)`, and here {operands} operand{'s follow' if operands > 1 else ' follows'} it."
+        ) from None
+
+
 def _as_rule(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """`function`, taking a record in any case and returning None to decline."""
 
     def rule(operation: operations.Operation, *operands: Value) -> Tree:
         if not isinstance(operation, operations.Function):
-            result = function(operation, *operands)
+            try:
+                result = function(operation, *operands)
+            except TypeError:
+                _check_room(function, type(operation), len(operands))
+                raise
         else:
             # A call may pass an option as an array, as `x.trace()` does its offset.
             args, kwargs = operation.arguments(*operands)

@@ -50,7 +50,8 @@ def primitive(
 
     Positional arguments are traced, and may be pytrees. Keyword-only arguments are static params,
     which every rule receives too. In the body, hi arguments are instances of their value classes,
-    and the body may construct one.
+    and the body may construct one. A rule may get tracers instead, but it too may read the fields of
+    a `@hitype` value and call its constructor. There these mean `unpack` and `pack`.
 
     Rules are derived as follows. Where that is not possible, the transformation raises an error.
 
@@ -260,6 +261,10 @@ class _FunctionApplication(BuiltinApplication):
             return super().has_kernel()
         return _has_kernel(self, manager.generation())
 
+    def name_of(self, method: str) -> str:
+        transformation = method.partition("_")[0]
+        return f"def{transformation}" if transformation in self.owner._rules else method
+
     def own_rule(self, transformation: str) -> Any:
         owner = self.owner
         if transformation not in owner._rules:
@@ -267,14 +272,15 @@ class _FunctionApplication(BuiltinApplication):
                 return auto_jvp.on_trees(auto_jvp.from_dense, self, owner._like)
             return None
         rule, symbolic_zeros = owner._rules[transformation]
-        bind = lambda function: lambda *args: function(*args, **self.primitive.params)
+        as_rule = scope.running_rule()
+        bind = lambda function: as_rule(lambda *args: function(*args, **self.primitive.params))
         if transformation == "vjp":
             fwd, bwd = map(bind, rule)
             if symbolic_zeros:
                 return fwd, bwd
             return lambda _, *args: fwd(*args), lambda saved, ct: bwd(saved, _filled(ct))
         if isinstance(rule, tuple):
-            return auto_jvp.on_trees(auto_jvp.from_partials, self, rule)
+            return as_rule(auto_jvp.on_trees(auto_jvp.from_partials, self, rule))
         if symbolic_zeros:
             return bind(rule)
         return lambda primals, tangents: bind(rule)(primals, _filled(tangents))

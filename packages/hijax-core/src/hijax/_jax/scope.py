@@ -11,6 +11,7 @@ from hijax._jax import tracing
 class _State(threading.local):
     depth = 0
     running = 0
+    depth_of_rule: int | None = None
 
 
 _state = _State()
@@ -35,6 +36,21 @@ def running_primitive() -> Iterator[None]:
         _state.running -= 1
 
 
+@contextlib.contextmanager
+def running_rule() -> Iterator[None]:
+    """Mark a rule of a `@primitive`, in which a field means `unpack` and a constructor `pack`."""
+    outer, _state.depth_of_rule = _state.depth_of_rule, _state.depth
+    try:
+        yield
+    finally:
+        _state.depth_of_rule = outer
+
+
+def is_in_rule() -> bool:
+    """False again in the body of a primitive that the rule calls."""
+    return _state.depth_of_rule == _state.depth
+
+
 def level() -> tuple[object, int]:
     """What differs between some code and the bodies of the primitives or functions that it calls."""
     return tracing.current_trace(), _state.running
@@ -54,6 +70,7 @@ def check_no_tracers(cls: type, components: Iterable[Any]) -> None:
             f"A {cls.__name__} was constructed around traced arrays, outside a primitive. JAX "
             "treats it as one constant, so the transformation would lose track of them. Call "
             f"hijax.pack({cls.__name__}, ...) with the same arguments if it is a @hitype, or a primitive "
-            f"that returns a {cls.__name__}. Only a primitive's body (its `expand`), or a rule, may "
-            "call the constructor on traced arrays."
+            f"that returns a {cls.__name__}. Only a primitive's body (its `expand`) or an @overload "
+            "rule may call the constructor on traced arrays. So may a rule of a @primitive, if the "
+            "class is a @hitype."
         )

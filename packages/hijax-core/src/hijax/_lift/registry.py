@@ -75,9 +75,26 @@ def apply(operation: Operation, operands: Sequence[Value]) -> Answer | None:
     for name, function in _offers(operation, types):
         if report.settings().is_linear and not can_transpose(function, *operands):
             continue
-        if (result := function(*operands)) is not None:
+        try:
+            result = function(*operands)
+        except RecursionError as error:
+            _name_the_cycle(error, name, operation)
+            raise
+        if result is not None:
             return Answer(_checked(name, operation, types, result), name)
     return None
+
+
+def _name_the_cycle(error: RecursionError, name: str, operation: Operation) -> None:
+    """A rule may rightly be entered twice at the same types, so a cycle shows only in the end."""
+    passed = vars(error).setdefault("rules_passed", [])
+    passed.append(name)
+    if passed.count(name) == 2:
+        error.args = (
+            f"For {type(operation).__name__}, {name} calls itself without end: an operator or a "
+            "lifted function that it applies to a hi value leads back to it. Compute from the "
+            "value's fields, or from hijax.materialize of it.",
+        )
 
 
 def accepts(operation: Operation, types: Sequence[Type]) -> bool:

@@ -44,7 +44,7 @@ class Site:
     def __init__(self, equation: Equation) -> None:
         self.equation = equation
         self._fused: tuple[Lazy, str] | None = None
-        self._declined: list[str] = []
+        self._declined: list[tuple[Operation, list[Type]]] = []
         self.obstacle: str | None = None
 
     @property
@@ -80,7 +80,7 @@ class Site:
         with self._watching(lazies):
             answer = registry.apply(operation, plain)
         if answer is None:
-            self._declined.append(_title(operation))
+            self._declined.append((operation, [x.type for x in lazies]))
             return self._with_promotion(operation, plain, lazies[0])
         first, results = lazies[0], jax.tree.leaves(answer.result)
         is_copy = operation._keeps_entries and not is_rows and any(map(_holds_numbers, results))
@@ -172,8 +172,22 @@ class Site:
         """An operand as an array, because nothing took it."""
         if not isinstance(x, Lazy):
             return deferred.whole(x)
-        reason = f"no rule takes {' or '.join(dict.fromkeys(self._declined)) or 'this'} here"
-        return lazy.force(x, self.equation, self.obstacle or reason)
+        titles = dict.fromkeys(_title(operation) for operation, _ in self._declined)
+        reason = f"no rule takes {' or '.join(titles) or 'this'} here"
+        try:
+            return lazy.force(x, self.equation, self.obstacle or reason)
+        except MaterializationError as error:
+            if asked := dict.fromkeys(
+                rule.name
+                for operation, types in self._declined
+                for rule in registry.rules_for(types)
+                if rule.takes(operation)
+            ):
+                error.add_note(
+                    f"It was declined by {' and '.join(asked)}. A rule declines when it returns "
+                    "NotImplemented, or None as one without `return` does."
+                )
+            raise
 
     def report_success(self) -> None:
         if self._fused is not None:

@@ -68,8 +68,9 @@ def call_jvp(applied: Resolved, primals: Values, tangents: Values) -> tuple[Valu
     """The primitive's forward rule, on flat lists."""
     unflatten = applied.in_tree.unflatten
     answer = applied.require("jvp")(unflatten(primals), unflatten(tangents))
-    result, tangent = checks.pair(applied, "jvp", "result, tangent", answer)
-    return checks.outputs(applied, "jvp", result), checks.tangents(applied, "jvp", tangent)
+    method = applied.name_of("jvp")
+    result, tangent = checks.pair(applied, method, "result, tangent", answer)
+    return checks.outputs(applied, method, result), checks.tangents(applied, method, tangent)
 
 
 def with_structured(residuals: Tree, rest: Values) -> Tree:
@@ -87,7 +88,7 @@ def call_forward(
     applied: Resolved, transformation: str, mask: Sequence[bool], args: Values
 ) -> tuple[Values, Any, list[bool]]:
     """`vjp_fwd` or `lin`: the outputs, the residuals, and which outputs have derivatives."""
-    method, unflatten = rules.METHODS[transformation][0], applied.in_tree.unflatten
+    method, unflatten = applied.name_of(rules.METHODS[transformation][0]), applied.in_tree.unflatten
     forward, _ = applied.require(transformation)
     answer = forward(unflatten(list(mask)), *unflatten(args))
     result, residuals, *rest = checks.pair(applied, method, "result, residuals", answer, extra=2)
@@ -122,7 +123,7 @@ def call_backward(
         answer = backward.function(*as_arguments(residuals), cotangent, *sums)
         advice = "To return cotangents, not pass them to `.accum`, name it `vjp_bwd_retval`."
         return checks.logs(applied, "vjp_bwd", answer, advice)
-    method = "vjp_bwd_retval"
+    method = applied.name_of("vjp_bwd_retval")
     sums = accumulators.checked(applied, method, targets)
     accumulate(applied, method, backward(residuals, cotangent), sums)
     return None

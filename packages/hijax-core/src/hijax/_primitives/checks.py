@@ -178,9 +178,12 @@ def pair(
 def check(applied: Resolved, method: str, what: str, declared: Type, actual: Type) -> None:
     if not same_type(declared, actual):
         expected, got = _contrast(declared, actual)
+        advice = f"Correct `{method}`, or the declaration."
+        if lowering.is_declared(declared) and not lowering.is_hi_type(actual):
+            advice = f"In `{method}`, build that value from its components."
         raise TypeError(
             f"{applied.name}.{method} gave {what} of type {got}, but the primitive's declared "
-            f"types call for {expected}. Correct `{method}`, or the declaration."
+            f"types call for {expected}. {advice}"
         )
 
 

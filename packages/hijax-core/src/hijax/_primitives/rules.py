@@ -104,6 +104,10 @@ class Resolved:
         """Whether, with no argument differentiated, the forward rules are left out."""
         return bool(self.primitive.skip_linearization_on_zero_tangents)
 
+    def name_of(self, method: str) -> str:
+        """What the primitive's author knows a `HiPrim` method as."""
+        return method
+
     def defines(self, method: str) -> bool:
         return not hasattr(getattr(type(self.primitive), method), "is_placeholder")
 

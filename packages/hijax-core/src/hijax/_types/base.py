@@ -279,7 +279,8 @@ def unreadable_component(name: str) -> Any:
         raise UnreadableComponentError(
             f"Cannot read `.{name}` of a traced {tracer.aval}. Under a transformation a hi value "
             "is a tracer, which has no components. Apply a primitive to it, and read components "
-            "only in that primitive's `expand`, which for a @hijax.primitive is its body."
+            "only in that primitive's `expand`, which for a @hijax.primitive is its body. For a "
+            "@hitype, hijax.unpack(value) gives the components anywhere."
         )
 
     return values.aval_property(explain)

@@ -159,7 +159,10 @@ class DerivedType(HiType):
         if name in self._declaration.static:
             return self.static[name]
         if name in self._declaration.components:
-            return unreadable_component(name)
+            if not scope.is_in_rule():
+                return unreadable_component(name)
+            position = list(self._declaration.components).index(name)
+            return values.aval_property(lambda tracer: pack_unpack.unpack(tracer)[position])
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __hash__(self) -> int:
