@@ -96,6 +96,21 @@ def test_weights_that_are_loaded_later_are_not_overwritten():
     np.testing.assert_allclose(dense(model) + optimizer.residuals["kernel"][...], loaded, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "options", [{"wrt": nnx.LoRAParam}, {"wrt": nnx.Param, "frozen": "^(?!.*(left|right))"}]
+)
+def test_an_optimizer_with_nothing_to_train_is_refused(options):
+    with pytest.raises(ValueError, match="nothing.*base"):
+        hijax.nnx.Optimizer(adapted()[0], optax.sgd(1.0), **options)
+
+
+def test_flaxs_own_optimizer_is_told_of_ours():
+    model, _ = adapted()
+    with pytest.raises(TypeError, match="hijax.nnx.Optimizer"):
+        optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+        optimizer.update(model, nnx.grad(hijax.lift(total))(model))
+
+
 @pytest.mark.promotes
 def test_adapters_train_in_place_as_they_do_in_a_dict():
     (model, adapters), tx = adapted(), optax.adamw(1e-2, weight_decay=0.5)

@@ -257,12 +257,21 @@ def test_the_default_is_more_accurate_than_plain_rounding_in_the_same_groups():
         ({"format": "mxfp4", "group_size": 64}, ValueError, "groups of 32"),
         ({"f": lambda p, x: x}, ValueError, "(?s)found no weight.*feeds no product"),
         ({"f": {}}, TypeError, "first argument is a dict"),
+        ({"batch": "int4"}, TypeError, "`batch` is missing"),
+        ({"f": lambda x: x, "batch": "int4"}, TypeError, "`f` is missing"),
+        ({"f": lambda p, a, b: a}, TypeError, "two arguments.*is a tuple"),
+        ({"format": np.ones(2)}, TypeError, "`format` is an array.*is a tuple"),
     ],
 )
 def test_bad_arguments_are_named(arguments, error, message):
     usual = {"f": lambda p, x: x @ p["w"], "tree": {"w": normal(64, 64)}, "batch": normal(1, 64)}
     with pytest.raises(error, match=message):
         quantize_model(**usual | arguments)
+
+
+def test_a_second_input_is_shown_its_place():
+    with pytest.raises(TypeError, match=r"too many.*\(f, tree, batch, format\).*\(a, b\)"):
+        quantize_model(lambda w, a, b: a @ w + b, normal(64, 64), normal(64), normal(64), "int4")
 
 
 def test_quantize_tree_refuses_an_axis_that_multiplies_the_bits():

@@ -5,7 +5,7 @@ import pytest
 
 import hijax
 from helpers import close, fused, normal, wide
-from hijax_rank1 import LoRA, attach_adapters, init_adapters, lora, merge_adapters
+from hijax_rank1 import LoRA, attach_adapters, detach_adapters, init_adapters, lora, merge_adapters
 
 KEY = jax.random.key(0)
 
@@ -66,6 +66,24 @@ def test_adapters_of_another_tree():
         attach_adapters({"v": jnp.ones((2, 3))}, adapters)
     with pytest.raises(TypeError, match="components of LoRA disagree"):
         attach_adapters({"w": jnp.ones((3, 3))}, adapters)
+
+
+def test_detaching_undoes_attaching(tied):
+    adapters = trained(init_adapters(KEY, tied, select="kernel", rank=2))
+    base, found = detach_adapters(attach_adapters(tied, adapters, scale=2))
+    jax.tree.map(np.testing.assert_array_equal, (base, found), (tied, adapters))
+    assert base.a.kernel is base.b.kernel
+    with pytest.raises(ValueError, match="no adapters"):
+        detach_adapters(base)
+    with pytest.raises(ValueError, match=r"scales \[1.0, 2.0\]"):
+        detach_adapters([lora(normal(2, 2), normal(2, 1), normal(1, 2), n) for n in (1, 2)])
+
+
+def test_a_base_of_floats_stays_floats_in_a_quantized_merge():
+    convert = pytest.importorskip("hijax_qarray").quantize_like
+    w = lora(normal(4, 3, dtype="float16"), normal(4, 2), normal(2, 3))
+    found = merge_adapters(w, convert=convert)
+    np.testing.assert_array_equal(found, merge_adapters(w).astype("float16"), strict=True)
 
 
 def test_a_kernel_with_several_axes_is_stored_and_scanned(tmp_path):

@@ -50,8 +50,19 @@ class Optimizer(nnx.Optimizer):
         self.frozen = frozen
         variables = nnx.state(model, wrt, graph=graph)
         params = nnx.as_pure(variables)
+        if not jax.tree.leaves(params):
+            raise ValueError(
+                f"wrt={wrt!r} matches no variable, so nothing would be trained. An adapter is part "
+                "of its weight's nnx.Param, so pass wrt=nnx.Param, and name what must stay in "
+                '`frozen`, as in frozen="base|bias|scale".'
+            )
         parameters.check_frozen(params, frozen)
         parts = parameters.opened(params, frozen)
+        if frozen is not None and not jax.tree.leaves(parts):
+            raise ValueError(
+                f"frozen={frozen!r} leaves nothing to train. Matching a weight's own path freezes "
+                'its adapter too. To freeze only the weight under an adapter, match "base".'
+            )
         seen = parts if hasattr(tx, "step") else optimize.as_arrays(parts)
         # The state of a whole variable takes its metadata, such as the names of its sharded axes.
         boxed = jax.tree.map(_boxed_like, variables, seen, is_leaf=is_variable)

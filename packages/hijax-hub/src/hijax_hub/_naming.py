@@ -68,7 +68,7 @@ def into_model(
         if key not in made:
             made[key] = _fitted(place, [weights[name] for name in place.names])
         values[place.path] = made[key]
-    return hijax.map_selected(lambda path, _: values[path], model, lambda path, _: path in values)
+    return hijax.map_selected(values.get, model, lambda *_: True, short_paths=True)
 
 
 def from_model(
@@ -91,11 +91,10 @@ def _places(f: Callable[[T, Any], object], model: T, batch: object, names: Names
     inputs, places, unnamed = find_input_axes(f, model, batch), [], []
 
     def visit(path: str, leaf: Value) -> Value:
-        paths = path.removesuffix("/value"), path
-        matches = ((m, to) for p, to in names.items() for x in paths if (m := re.fullmatch(p, x)))
+        matches = ((m, to) for p, to in names.items() if (m := re.fullmatch(p, path)))
         match, target = next(matches, (None, None))
         if match is None and jnp.issubdtype(leaf.dtype, jnp.floating):
-            unnamed.append(paths[0])
+            unnamed.append(path)
         if match is not None and target is not None:
             is_stack = not isinstance(target, str)
             own = [match.expand(name) for name in ([target] if isinstance(target, str) else target)]
@@ -105,7 +104,7 @@ def _places(f: Callable[[T, Any], object], model: T, batch: object, names: Names
             places.append(_Place(path, leaf, own, is_stack, leaf.shape[is_stack:], axes))
         return leaf
 
-    hijax.map_selected(visit, model, lambda *_: True)
+    hijax.map_selected(visit, model, lambda *_: True, short_paths=True)
     if unnamed:
         raise ValueError(
             f"No expression in `names` matches the whole of {unnamed[:10]}. Give each a tensor's "

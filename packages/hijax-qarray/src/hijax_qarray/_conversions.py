@@ -1,8 +1,10 @@
 """Converting between arrays and any of the quantized types."""
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 import hijax
 from hijax.typing import Value
@@ -42,11 +44,19 @@ def quantize_like(
     Args:
         x: An array of the shape of `like`.
         like: A `QArray`. Or a `Transformed`, which keeps its basis, or any other value that rounds
-            its steps, such as hijax-hub's `Permuted`.
+            its steps, such as hijax-hub's `Permuted`. For an array of floats, `x` is only cast.
         calibration: As for `quantize`.
         key: As for `quantize`.
     """
-    return _rounded(as_floats(x), hijax.unlift(like), calibration, key)
+    like = hijax.unlift(like)
+    if _is_floats(like) and _is_floats(hijax.unlift(x)) and jnp.shape(x) == jnp.shape(like):
+        return cast(Q, jnp.asarray(x).astype(jax.typeof(like).dtype))
+    return _rounded(as_floats(x), like, calibration, key)
+
+
+def _is_floats(x: Value) -> bool:
+    is_array = isinstance(x, jax.Array | np.ndarray) and not jax.typeof(x).is_high
+    return is_array and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def _rounded(x: jax.Array, like: Value, calibration: str, key: jax.Array | None) -> Value:

@@ -24,7 +24,7 @@ than the old matrix was.
 """
 
 from hijax_rank1 import _lora_rules, _overloads  # noqa: F401  (They register the rules.)
-from hijax_rank1._adapters import attach_adapters, init_adapters, merge_adapters
+from hijax_rank1._adapters import attach_adapters, detach_adapters, init_adapters, merge_adapters
 from hijax_rank1._lora import LoRA, lora
 from hijax_rank1._norms import norm, trace
 from hijax_rank1._products import inner, matmul_r1
@@ -39,6 +39,7 @@ __all__ = [
     "Rank1Ty",
     "approximate",
     "attach_adapters",
+    "detach_adapters",
     "factors",
     "init_adapters",
     "inner",

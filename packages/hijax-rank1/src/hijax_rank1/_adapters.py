@@ -1,4 +1,4 @@
-"""Creating LoRA adapters for a tree of parameters, attaching them, and merging them."""
+"""Creating LoRA adapters for a tree of parameters, and attaching, detaching and merging them."""
 
 import math
 import operator
@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 import hijax
-from hijax_rank1._lora import is_lora, lora, merged
+from hijax_rank1._lora import LoRA, is_lora, lora, merged
 
 Tree = TypeVar("Tree")
 Adapters = dict[str, dict[str, jax.Array]]
@@ -129,12 +129,41 @@ def attach_adapters(
     return attached
 
 
+def detach_adapters(tree: Tree) -> tuple[Tree, Adapters]:
+    """Undo `attach_adapters`: the tree without its adapters, and their factors as they are now.
+
+    The factors do not include the `scale`, so attach them again with the same one. From a stack of
+    adapters, this takes the one that was attached last.
+    """
+    adapters: Adapters = {}
+    scales: set[float] = set()
+
+    def detach(path: str, leaf: LoRA) -> object:
+        if path in adapters:
+            raise ValueError("two leaves have this path. Rename one of their keys.")
+        base, left, right = hijax.unpack(leaf)
+        adapters[path] = {"left": left, "right": right}
+        scales.add(jax.typeof(leaf).scale)
+        return base
+
+    bases = hijax.map_selected(detach, tree, lambda _, leaf: is_lora(leaf), required=False)
+    if not adapters:
+        raise ValueError("The tree has no adapters. Pass the one that `attach_adapters` returned.")
+    if len(scales) > 1:
+        raise ValueError(
+            f"The adapters have the scales {sorted(scales)}, and `attach_adapters` could restore only "
+            "one. Save the whole tree instead."
+        )
+    return bases, adapters
+
+
 def merge_adapters(tree: Tree, *, convert: Callable[[jax.Array, Any], Any] | None = None) -> Tree:
     """Replace each `LoRA` in a tree, or stack of them, by one weight.
 
     That is a dense array, in the wider of the base's and the factors' dtypes, because rounding to
     the base's format would lose a small update. To round anyway, pass `convert(dense, base)`, such
-    as `hijax_qarray.quantize_like`. It is called once, with the base under all the adapters.
+    as `hijax_qarray.quantize_like`. It is called once, with the base under all the adapters,
+    which may be a plain array.
     """
 
     def merge(_: str, leaf: object) -> object:

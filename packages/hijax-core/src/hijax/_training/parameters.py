@@ -13,7 +13,7 @@ from hijax._jax import lowering, values
 from hijax._jax.lowering import is_hi
 from hijax._training.step import apply_tangent, summed_over_uses
 from hijax._trees import graph
-from hijax._trees.select import Select, is_selected
+from hijax._trees.select import Path, Select, is_selected
 from hijax._types import facts, retraction, split_join
 from hijax._types.pack_unpack import repack, unpack
 from hijax.typing import Tree, Type, Value
@@ -33,19 +33,25 @@ def opened(params: Tree, frozen: Select | None, grads: Tree = None) -> Tree:
 
     A shared variable is there once, under its first path, with the sum of its gradients.
     """
+    is_frozen = lambda path, part: frozen is not None and is_selected(frozen, path, part)
+    return _opened_tree(params, is_frozen, grads)
+
+
+def _opened_tree(params: Tree, frozen: Callable[[Path, Value], bool], grads: Tree = None) -> Tree:
+    boxes = graph.box_paths(params)
     uses = {graph.path_name(own[0]): own for own in graph.shared_paths(params)}
     repeats = {keys for own in uses.values() for keys in own[1:]}
     totals = {} if grads is None else summed_over_uses(params, grads)
 
     def visit(keys: graph.KeyPath, value: Value, other: Value) -> Opened:
-        names = [graph.path_name(own) for own in uses.get(graph.path_name(keys), [keys])]
+        paths = [Path.of(own, boxes) for own in uses.get(graph.path_name(keys), [keys])]
 
         def is_frozen(field: str, part: Value) -> bool:
-            return frozen is not None and any(is_selected(frozen, n + field, part) for n in names)
+            return any(frozen(path._replace(field=field), part) for path in paths)
 
         if keys in repeats:
             return None
-        return _opened(names[0], "", value, totals.get(keys, other), is_frozen)
+        return _opened(paths[0].short, "", value, totals.get(keys, other), is_frozen)
 
     return jax.tree.map_with_path(visit, params, params if grads is None else grads)
 
@@ -60,7 +66,7 @@ def check_frozen(params: Tree, frozen: Select | None) -> None:
     if frozen is None:
         return
     seen: dict[str, bool] = {}
-    opened(params, lambda path, x: seen.setdefault(path, is_selected(frozen, path, x)))
+    _opened_tree(params, lambda path, x: seen.setdefault(path.short, is_selected(frozen, path, x)))
     if not any(seen.values()):
         raise ValueError(
             f"frozen={frozen!r} matches no parameter. The paths begin {list(seen)[:20]}."

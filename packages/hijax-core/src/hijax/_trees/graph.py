@@ -246,6 +246,20 @@ def shared_paths(tree: object) -> list[list[KeyPath]]:
     return [paths for paths in Graph(tree).places().values() if len(paths) > 1]
 
 
+def box_paths(tree: object) -> set[KeyPath]:
+    """The paths of Flax's boxes: NNX variables, and Linen's wrappers such as `Partitioned`."""
+    if (meta := sys.modules.get("flax.core.meta")) is None:
+        return set()
+    is_box = lambda x: meta.AxisMetadata in type(x).__mro__
+    graph, found = Graph(tree, is_leaf=is_box), set[KeyPath]()
+    for place, paths in graph.places().items():
+        if is_box(graph[place]):
+            found.update(paths)
+        elif place[0] != ROOT and is_variable(graph.objects[place[0]]):
+            found.update(path[:-1] for path in paths)
+    return found
+
+
 def with_ties(result: Tree, like: object) -> Tree:
     """`result`, which JAX rebuilt from the leaves of `like`, sharing again what `like` shares.
 

@@ -296,7 +296,8 @@ class DerivedType(HiType):
             raise TypeError(
                 f"The gradient of a {self} holds a derivative for each field, and means nothing as "
                 f"an array, since a {name} is not linear in its fields. Take a step with "
-                "hijax.apply_tangent(value, gradient, -learning_rate), or read its fields."
+                "hijax.apply_tangent(value, gradient, -learning_rate), with hijax.Optimizer, or "
+                "with hijax.nnx.Optimizer in place of nnx.Optimizer. Or read its fields."
             )
 
     def leading_axis_spec(self) -> Spec:

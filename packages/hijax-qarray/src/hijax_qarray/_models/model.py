@@ -18,6 +18,7 @@ from hijax_qarray._models.batch import Batch, split
 from hijax_qarray._models.converting import converted, quantized, with_own_key
 from hijax_qarray._models.report import Choice, Choices
 from hijax_qarray._models.tracing import Found, Select, Traced
+from hijax_qarray._models.usage import with_usage
 
 T = TypeVar("T")
 # The name of a format, keywords of `quantize`, or None to leave a weight as it is.
@@ -34,6 +35,7 @@ class _Plan:
     is_forced: bool = False
 
 
+@with_usage
 def quantize_model(
     f: Callable[[T, Any], object],
     tree: T,
@@ -56,7 +58,7 @@ def quantize_model(
         f: Runs the model on one batch.
         tree: Any pytree, such as a dict of parameters or a Flax NNX or Equinox model. It is not
             changed. Ties and shardings are kept, and so are weights that are hi values already.
-        batch: An example of the input. Only its shapes and dtypes matter.
+        batch: An example of the input, or a tuple of several. Only its shapes and dtypes matter.
         format: As for `quantize`. Or a mapping from regular expressions for paths to a format, to
             a dict of keywords of `quantize`, or to None. The first that matches a weight applies,
             and a weight that none matches is left. A dict that has `axis` forces an array in.
@@ -67,11 +69,6 @@ def quantize_model(
         report: A function, such as `print`, that is given the `Choices`.
         **options: Passed to `quantize`, for every weight. A `key` is split among them.
     """
-    if not callable(f):
-        raise TypeError(
-            "quantize_model takes a function, the model and a batch, as in `quantize_model(lambda "
-            f"model, x: model(x), model, x)`, but its first argument is a {type(f).__name__}."
-        )
     if "axis" in options:
         raise TypeError(
             "quantize_model finds each weight's axis. To set one, pass format={pattern: "

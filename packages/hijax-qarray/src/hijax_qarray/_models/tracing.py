@@ -54,7 +54,7 @@ class Traced(Generic[T]):
 
     Attributes:
         leaves: The tree's arrays and hi values, by their identity. One that is tied is here once.
-        paths: The first path of each.
+        paths: The first path of each, without Flax's "/value".
     """
 
     def __init__(self, f: Callable[[T, Any], object], tree: T) -> None:
@@ -66,7 +66,7 @@ class Traced(Generic[T]):
             self.paths.setdefault(id(leaf), path)
             return self.leaves.setdefault(id(leaf), leaf)
 
-        hijax.map_selected(note, tree, lambda *_: True, required=False)
+        hijax.map_selected(note, tree, lambda *_: True, required=False, short_paths=True)
 
     def selected(self, select: Select, *, required: bool = True) -> set[int]:
         """The leaves of which `select` chooses any path."""
