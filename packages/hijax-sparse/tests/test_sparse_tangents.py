@@ -5,6 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -59,6 +60,15 @@ def test_a_step_outside_the_pattern_is_refused_and_the_advice_works():
     assert_array_equal(hijax.apply_tangent(a, within).toarray(), 2 * DENSE)
     stack = sparse(np.stack([DENSE, EYE]))
     assert_array_equal(hijax.vmap(hijax.apply_tangent)(stack, stack).values, 2 * stack.values)
+
+
+def test_an_optimizer_reads_a_gradient_by_its_places():
+    a, optimizer = sparse(DENSE), hijax.Optimizer(optax.sgd(0.5))
+    step = lambda gradient: optimizer.step(gradient, optimizer.init(a), a)[0].toarray()
+    for run in step, hijax.jit(step):
+        assert_array_equal(run(sparse(DENSE.T).T), DENSE / 2)
+    with pytest.raises(ValueError, match="does not store"):
+        step(sparse(EYE))
 
 
 @pytest.mark.parametrize("dense", [DENSE, DENSE * (DENSE == 2)], ids=["three entries", "one"])

@@ -14,7 +14,7 @@ from hijax._jax.lowering import is_hi
 from hijax._training.step import apply_tangent, summed_over_uses
 from hijax._trees import graph
 from hijax._trees.select import Path, Select, is_selected
-from hijax._types import facts, retraction, split_join
+from hijax._types import facts, retraction, split_join, tangents
 from hijax._types.pack_unpack import repack, unpack
 from hijax.typing import Tree, Type, Value
 
@@ -83,6 +83,8 @@ def _opened(path: str, field: str, value: Value, other: Value, frozen: _IsFrozen
             f"Cannot train the {ty} at {path + field!r}, because its components do not match those of its "
             "gradient. Make each of its parts a parameter of its own, or name it in `frozen`."
         )
+    if other is not value and facts.of(ty).shares_integers and not _moves_by_fields(ty):
+        other = tangents.align(value, other)  # A sparse gradient may list its places in any order.
     pairs = zip(_parts(ty, value), _parts(ty, other), strict=True)
     return {name: _opened(path, f"{field}/{name}", x, y, frozen) for (name, x), (_, y) in pairs}
 
