@@ -179,6 +179,13 @@ def test_what_lies_under_the_mask_changes_no_derivative(f):
         np.testing.assert_array_equal(with_nan, with_seven)
 
 
+@pytest.mark.parametrize("compile_", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_mean_that_was_differentiated_as_a_plain_one_is_refused(compile_):
+    gradient = compile_(jax.grad(lambda levels, x: jnp.mean((x - levels) ** 2)))
+    with pytest.raises(hijax.MaterializationError, match="Put lift inside"):
+        hijax.lift(gradient)(jnp.zeros(4), masked(A))
+
+
 @pytest.mark.parametrize(
     "f", [jnp.fft.fft, lambda x: jnp.arange(9.0)[x.astype(int)], lambda x: jnp.linalg.inv(x[:, :3])]
 )

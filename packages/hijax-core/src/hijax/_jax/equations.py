@@ -166,11 +166,15 @@ def _results_of_calls(raws: Sequence[Any]) -> list[_Result]:
 
 
 def interpret(
-    program: Program, args: Sequence[object], step: Step, caller: Equation | None = None
+    program: Program,
+    args: Sequence[object],
+    step: Step,
+    caller: Equation | None = None,
+    prunes: bool = True,
 ) -> list[Any]:
-    """Run the equations that a program's results need, each through `step(equation, operands)`."""
+    """Run the equations that a program's results need, or all, through `step(equation, operands)`."""
     _remember_calls(program.jaxpr)
-    return replay(program.pruned(), args, step, caller)
+    return replay(program.pruned() if prunes else program, args, step, caller)
 
 
 def replay(

@@ -36,7 +36,16 @@ is_needed = _search.finds_in
 def evaluate(program: Program, args: Sequence[Any], fuses: bool = True) -> list[Any]:
     """Run a program. Its arguments and results may be `Lazy` where it has arrays."""
     step = Pass(fusion.Fuser(evaluate) if fuses and fusion.is_possible() else None)
-    return list(map(deferred.whole, equations.interpret(program, args, step)))
+    return list(map(deferred.whole, _interpret(program, args, step)))
+
+
+def _interpret(
+    program: Program, args: Sequence[Any], step: "Pass", caller: Equation | None = None
+) -> list[Any]:
+    # A gradient may not need its forward pass, but only that shows a call whose rule it went round.
+    is_explicit = any(isinstance(x, Lazy) and not x.type.is_implicit for x in args)
+    prunes = not (is_explicit and equations.has_backward_pass(program))
+    return equations.interpret(program, args, step, caller, prunes)
 
 
 def evaluate_dense(program: Program, args: Sequence[Value]) -> list[Value]:
@@ -117,7 +126,7 @@ class Pass:
     def _enter(self, equation: Equation, operands: list[Any]) -> Sequence[Any] | None:
         call = calls.read(equation)
         if isinstance(call, calls.Inline):
-            return equations.interpret(call.body, operands, self, caller=equation)
+            return _interpret(call.body, operands, self, caller=equation)
         is_explicit = any(isinstance(x, Lazy) and not x.type.is_implicit for x in operands)
         if call is None or (isinstance(call, calls.LinearSolve) and is_explicit):
             return None  # A solve takes and gives only arrays, so such a type needs a rule for it.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from hijax import operations as ops
 from hijax._errors import MaterializationError
 from hijax._jax import matching
+from hijax._jax.equations import Equation
 from hijax._jax.matching import Call
 from hijax._lift import deferred, registry
 from hijax._lift.lazy import Lazy
@@ -25,6 +26,9 @@ def as_function(site: Site, operands: Sequence[Value], passed: set[int]) -> Sequ
         return None
     refused: list[tuple[ops.Function, Call | None]] = []
     for function, call in _calls(site, rules, operands):
+        if _counts_entries(function) and _is_differentiated(equation):
+            for x in (x for x in lazies.values() if not x.type.is_implicit):
+                raise _unmatched(site, x, ops.Function(function), None)
         record, arguments = _record(function, call)
         if call is None or not any(rule.takes(record) for rule in rules):
             refused.append((record, call))
@@ -38,6 +42,17 @@ def as_function(site: Site, operands: Sequence[Value], passed: set[int]) -> Sequ
         for x in (x for x in lazies.values() if not x.type.is_implicit):
             raise _unmatched(site, x, *refused[0])
     return None
+
+
+def _counts_entries(function: matching.Function) -> bool:
+    return bool({"axis", "ddof"} & set(matching.parameters(function)))
+
+
+def _is_differentiated(equation: Equation | None) -> bool:
+    """Then JAX has made the derivative from the function's steps, where no rule can replace it."""
+    return equation is not None and (
+        "jvp" in equation.transformations or _is_differentiated(equation.caller)
+    )
 
 
 def _calls(
@@ -58,7 +73,7 @@ def _calls(
     for function in by_target:
         if function not in matched and (raws := matching.equations_of_call(equation, function)):
             call = matching.call_with_options(equation, function, first, raws)
-            if call is not None or {"axis", "ddof"} & set(matching.parameters(function)):
+            if call is not None or _counts_entries(function):
                 yield function, call
 
 
