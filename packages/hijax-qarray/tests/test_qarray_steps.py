@@ -11,7 +11,7 @@ from qarray_examples import COLUMNS, FROM_CODES, ROWS
 
 import hijax
 from helpers import host_normal as normal
-from hijax_qarray import QuantizedOptimizer, Transformed, quantize, quantize_like
+from hijax_qarray import QuantizedOptimizer, Transformed, from_codes, quantize, quantize_like
 
 MADE = {
     "int4": lambda w: quantize(w, "int4", group_size=32),
@@ -155,3 +155,10 @@ def test_a_sharded_step_is_the_same(hijax_mesh):
 )
 def test_the_input_axes(shape, options, axes):
     assert jax.eval_shape(lambda: quantize(jnp.zeros(shape), **options)).input_axes == axes
+
+
+def test_a_step_of_zero_keeps_a_grid_although_a_finer_one_is_exact_too():
+    # The levels are 4, 2, -1 and 1. Under two thirds of the scale they would be 6, 3, -1.5 and 1.5.
+    codes = np.tile(np.uint8([6, 4, 10, 2]), (256, 2))
+    q = from_codes(codes, np.exp(normal(256, 2)), format="fp4", blocks=(4,))
+    assert bits(step(q, normal(256, 8), np.float32(0))) == bits(q)

@@ -132,9 +132,9 @@ CASES = [
     _case(
         "quartiles",
         lambda x: jnp.convolve(
-            x.ravel(), jnp.stack([jnp.quantile(x, 0.25), jnp.percentile(x, 75)])
+            jnp.partition(x, 1).ravel(), jnp.stack([jnp.quantile(x, 0.25), jnp.percentile(x, 75)])
         ),
-        lambda x: ma.convolve(x.ravel(), np.quantile(x.compressed(), [0.25, 0.75])),
+        lambda x: ma.convolve(ma.sort(x).ravel(), np.quantile(x.compressed(), [0.25, 0.75])),
         _SHAPE,
         # JAX cannot map these along a sharded axis for plain arrays either.
         unsupported={"sharded_vmap": "sort|conv_general_dilated|reshape"},

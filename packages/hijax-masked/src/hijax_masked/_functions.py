@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+import hijax
 from hijax_masked._array import MaskedArray, filled, masked, parts
 from hijax_masked._rules import Answer, rule
 
@@ -94,6 +95,12 @@ def quantile(x: MaskedArray, q: ArrayLike, axis: Axis = None, keepdims: bool = F
         )
     )
     return MaskedArray(jnp.where(has_nan, jnp.nan, result), empty)
+
+
+@rule(jnp.partition)
+def partition(x: MaskedArray, kth: int, axis: int = -1) -> Array:
+    """JAX takes the least entries and then the greatest, which overlap if some are missing."""
+    return hijax.lift(lambda x: jnp.sort(x, axis))(x)
 
 
 @rule(jnp.cov)

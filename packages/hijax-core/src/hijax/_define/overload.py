@@ -50,8 +50,8 @@ def overload(
         target: A record class of `hijax.operations`, for a rule that takes the record and then the
             operands. A base class stands for its whole family. Or a function of arrays, such as
             `jnp.linalg.solve` or `jnp.mean`, for a rule with the same arguments. The options `axis`,
-            `keepdims`, `dtype`, `ddof`, `q`, `where` and `weights` come as keywords, if the call gives
-            them. Bind any other with `functools.partial`. Or a tuple of targets.
+            `keepdims`, `dtype`, `ddof`, `kth`, `q`, `where` and `weights` come as keywords, if the call
+            gives them. Bind any other with `functools.partial`. Or a tuple of targets.
         traced: Give the rule tracers in place of instances. It then reads no field and calls the
             type's primitives, so derivatives come from their rules.
     """

@@ -24,7 +24,7 @@ from hijax.typing import Tree, Type, Value
 Function = Callable[..., Tree]
 Options = tuple[tuple[str, Hashable], ...]
 # The options that can be recognised, and for those that are arrays, which arrays they may be.
-STATIC_OPTIONS = "axis", "keepdims", "dtype"
+STATIC_OPTIONS = "axis", "keepdims", "dtype", "kth"
 ARRAY_OPTIONS: dict[str, Callable[[ShapedArray], bool]] = {
     "where": lambda ty: ty.dtype == bool,
     "ddof": lambda ty: not ty.shape and ty.dtype != bool,
@@ -165,16 +165,17 @@ def _candidates(
     given = dict.fromkeys(a.aval for raw in raws for a in raw.invars if id(a) not in made)
 
     # A sum inside shows the order in which the caller listed several axes.
-    inner = (e for raw in raws for e in equations.walk_from(Equation(raw)))
+    inner = [e for raw in raws for e in equations.walk_from(Equation(raw))]
     axes = [tuple(e.params["axes"]) for e in inner if e.kind == "reduce_sum"]
     axes += [c for n in range(x.ndim) for c in itertools.combinations(range(x.ndim), n + 1)]
     choices: dict[str, list[Any]] = {
         "axis": [None, *(axis[0] if len(axis) == 1 else axis for axis in axes)],
         "keepdims": [False, True],
         "dtype": [ty.dtype for ty in results if ty.dtype != bool],
+        "kth": [e.params["k"] - 1 for e in inner if e.kind == "top_k"],
         **{name: list(filter(fits, given)) for name, fits in ARRAY_OPTIONS.items()},
     }
-    names = [name for name in (*ARRAY_OPTIONS, "dtype", "keepdims", "axis") if name in free]
+    names = [name for name in (*ARRAY_OPTIONS, *reversed(STATIC_OPTIONS)) if name in free]
     for values in itertools.product(*(dict.fromkeys([..., *choices[name]]) for name in names)):
         chosen = {name: value for name, value in zip(names, values) if value is not ...}
         if "keepdims" in free and "axis" in free:

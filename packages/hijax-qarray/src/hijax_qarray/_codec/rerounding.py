@@ -276,8 +276,10 @@ def _is_closer(
     rival = jnp.where(per_element(has_left, cells.coding), was.values, kept.values)
     rival, unit = kept.values if least_error else rival, cells.unit(x, spans[0])
     gain = cells.total((rival / unit - x / unit) ** 2 - (new.values / unit - x / unit) ** 2)
+    # With a fused multiply-add, even two grids that are both exact can seem to differ.
+    improves = (gain > 0) & cells.has(x != kept.values)
     # A NaN takes the new grid too: an old one is mended, and the overflow of a scale shows.
-    return jnp.where(has_left, ~(gain <= 0), (has_shrunk | least_error) & (gain > 0))
+    return jnp.where(has_left, ~(gain <= 0), (has_shrunk | least_error) & improves)
 
 
 def _is_needed(
