@@ -133,7 +133,9 @@ def quantize(
             through.
         gradients: "int8", "fp8_e5m2", "fp8_e4m3" or "mxfp8". Both backward products round the
             cotangent to this format, at random and without bias, and multiply in 8 bits. The
-            input that they need is saved in 8 bits too.
+            input that they need is saved in 8 bits too. With a weight in groups, the forward product
+            may be in floats. "mxfp8" uses floats for that of a `ragged_dot`, and for all three on a
+            TPU.
         round_writes: Quantize the dense values that are later written into the result or appended
             to it, as for a KV cache. Otherwise such a write is refused.
     """

@@ -57,6 +57,22 @@ def calibrate(
     Each layer of a scanned stack, and each routed expert, gets its own statistics. The same inputs
     give the same result.
 
+    A budget is spent in three steps:
+
+    1. Eight backward passes measure how much each matrix's rounding errors move the outputs.
+    2. Each array gets the format that makes the sum of those effects least. All the layers of a
+       stack get the same format, and so do weights that the model concatenates. Most groups of 32
+       get a 4-bit scale, which multiplies a 16-bit scale for each output.
+    3. After rounding, gradient descent tunes the 16-bit scales against the float model's outputs.
+       They are kept only if they do better on batches that the descent did not see.
+
+    A weight stays a `QArray` if a `Transformed` would add over 0.1 bit to each entry, if it has
+    `round_writes=True`, or if the model would otherwise make it dense, as by joining it to another.
+
+    If no input reaches a weight, as with an expert that is never chosen, it is rounded plainly and
+    a warning names it. A matrix also keeps plain rounding if calibrating does no better on the
+    samples. A NaN or an infinity among the activations is an error.
+
     Args:
         f: Runs the model on one batch. It is traced, as under `jax.jit`, on a copy of `tree`.
         tree: Any pytree, or a Flax NNX or Equinox model.
