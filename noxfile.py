@@ -93,14 +93,14 @@ def demo(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests, on the newest JAX that this Python has. The next two sessions have the rest."""
     install(session, *TEST_TOOLS)
-    pytest(session, "-m", "not hijax and not manual")
+    pytest(session, "-m", "not hijax and not slow and not manual")
 
 
 @nox.session
 def conformance(session: nox.Session) -> None:
-    """Run every conformance check on every type."""
+    """Run every conformance check on every type, and the other slow tests."""
     install(session, *TEST_TOOLS)
-    pytest(session, "-m", "hijax")
+    pytest(session, "-m", "hijax or slow")
 
 
 @nox.session

@@ -191,6 +191,7 @@ def test_an_update_inside_lift_is_refused_and_changes_nothing(make):
 
 
 @pytest.mark.promotes
+@pytest.mark.slow
 def test_the_example_resumes_in_four_bits(capsys):
     example = pathlib.Path(__file__).parents[1] / "docs/examples/finetune.py"
     runpy.run_path(str(example), run_name="__main__")

@@ -211,6 +211,7 @@ def on_mesh(kind):
     "seed", range(*map(int, os.environ.get("HIJAX_PROGRAMS", "0:30").split(":")))
 )
 @pytest.mark.promotes
+@pytest.mark.slow
 def test_a_random_program_agrees_with_its_dense_twin(seed):
     compare(Draw(seed))
 

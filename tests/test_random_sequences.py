@@ -219,6 +219,7 @@ EVENTS = "zero_step tiny_steps step step resumed_optimizer adapt merge store upd
     "seed", range(*map(int, os.environ.get("HIJAX_SEQUENCES", f"0:{len(TYPES)}").split(":")))
 )
 @pytest.mark.promotes
+@pytest.mark.slow
 def test_a_random_life_agrees_with_its_dense_twin(seed, tmp_path):
     draw = Draw(seed, script=[list(TYPES)[seed % len(TYPES)]])
     w = draw.one(TYPES)(draw)

@@ -17,7 +17,7 @@ from hijax_qarray import quantize
 from hijax_rank1 import low_rank
 from hijax_sparse import diags, sparse
 
-pytestmark = pytest.mark.promotes
+pytestmark = [pytest.mark.promotes, pytest.mark.slow]
 
 N = 8
 strict = functools.partial(hijax.lift, strict=True)

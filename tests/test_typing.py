@@ -10,6 +10,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import hijax
 
@@ -17,6 +18,7 @@ ROOT = pathlib.Path(__file__).resolve().parents[1]
 USER = ROOT / "tests/typing/user.py"
 
 
+@pytest.mark.slow
 def test_mypy_finds_each_mistake_and_nothing_else():
     lines = enumerate(USER.read_text().splitlines(), 1)
     expected = {

@@ -312,7 +312,7 @@ def test_a_transposed_value_is_written_by_its_own_rows(rng, path):
     [
         (lambda w: quantize(w, "int4", axis=-1, group_size=32), "would round.*scale_dtype"),
         (lambda w: quantize(w, "nf4", **HALF), "levels of nf4.*Quantize it"),
-        (lambda w: quantize(w, "int4", **HALF | {"axis": 0}), "each 32 entries.*axis=-1"),
+        (lambda w: quantize(w, "int4", **HALF | {"axis": 0}), "each 32 entries.*its last axis"),
         (lambda w: quantize(w, "int4", **HALF | {"group_size": 16}), "each 32 entries"),
         (lambda w: quantize(w, "uint6", **HALF), "codes from 0 to 63 with offsets"),
         (lambda w: quantize(w[:, :48], "int8"), "multiple of 32"),

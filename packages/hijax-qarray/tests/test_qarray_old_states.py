@@ -19,7 +19,7 @@ import hijax_qarray
 from hijax_qarray import QuantizedOptimizer, quantize, quantize_tree
 
 DATA = pathlib.Path(__file__).absolute().parent / "data" / "states"
-RELEASES = "0.1.0", "0.1.1"
+RELEASES = "0.1.0", "0.1.1", "0.2.0"
 # A step moves an entry by a fiftieth of an int4 code, so most of the progress is in the masters.
 TX, STEPS = optax.adam(4e-3), 10
 
@@ -129,11 +129,27 @@ def nnx_train(model, optimizer):
 
 
 @pytest.mark.promotes
-def test_residuals_resume():
+@pytest.mark.parametrize("release", RELEASES[1:])
+def test_residuals_resume(release):
     pytest.importorskip("flax.nnx", reason="it fails on JAX 0.12.2", exc_type=ImportError)
-    model, optimizer = nnx_train(*hijax.load(DATA / "0.1.1-nnx.safetensors", like=nnx_start()))
+    model, optimizer = nnx_train(*hijax.load(DATA / f"{release}-nnx.safetensors", like=nnx_start()))
     found = hijax.materialize(model.kernel.get_value()) + optimizer.residuals["kernel"][...]
     np.testing.assert_allclose(found, dense_run(nnx_start()[0].kernel.get_value()), atol=1e-5)
+
+
+def after_two_gradients(tx, state=None):
+    first, second = wave(2, 64, 64)
+    state = jax.jit(tx.update)(first, tx.init(first))[1] if state is None else state
+    return state, jax.jit(tx.update)(second, state)[0]
+
+
+@pytest.mark.promotes
+@pytest.mark.parametrize("release", RELEASES[2:])
+def test_an_8_bit_state_resumes(release):
+    small = hijax_qarray.quantized_state(TX)
+    state = hijax.load(DATA / f"{release}-8-bit.safetensors", like=small.init(wave(64, 64)))
+    found, wanted = after_two_gradients(small, state)[1], after_two_gradients(TX)[1]
+    assert jnp.linalg.norm(found - wanted) < 0.05 * jnp.linalg.norm(wanted)
 
 
 if __name__ == "__main__":
@@ -149,3 +165,6 @@ if __name__ == "__main__":
     )
     if release != "0.1.0":
         hijax.save(DATA / f"{release}-nnx.safetensors", nnx_train(*nnx_start()))
+    if release in RELEASES[2:]:
+        state = after_two_gradients(hijax_qarray.quantized_state(TX))[0]
+        hijax.save(DATA / f"{release}-8-bit.safetensors", state)
