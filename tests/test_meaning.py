@@ -291,3 +291,14 @@ def test_a_values_dtype_is_that_of_its_array(dtype):
 def test_a_constructor_under_jit_names_the_function_to_call():
     with pytest.raises(TypeError, match=r"hijax.pack\(Box, \.\.\.\)"):
         jax.jit(Box)(normal(3))
+
+
+def test_a_custom_rule_moves_a_field_that_is_not_the_array_itself():
+    @hijax.hitype("...", tangent="self", implicit=False)
+    class Halves:
+        count: jax.Array = hijax.component("...")
+        materialize = lambda self: self.count / 2
+
+    hijax.overload(Halves, ops.Elementwise)(lambda op, x, y: Halves(op(x.count, y)))
+    lifted = lambda x: hijax.materialize(hijax.lift(curved)(hijax.pack(Halves, 2 * x)))
+    close(jax.grad(lambda x: lifted(x).sum())(x := jnp.array([-1.0, 2.0])), jnp.sin(x))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hijax
+from hijax_hub import Codebook
 from hijax_qarray import from_codes, quantize
 from hijax_rank1 import LoRA, LowRank, Rank1
 from hijax_sparse import sparse
@@ -92,3 +93,13 @@ def test_a_value_has_one_line_and_a_size(make, text, size):
     value = make()
     assert repr(value).startswith(text) and "\n" not in repr(value)
     assert value.nbytes == size == jax.jit(lambda x: x.nbytes)(value)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"), [("float32", "iq2_xxs"), ("float16", "iq2_xxs<float16>")]
+)
+def test_a_codebook_shows_a_dtype_that_is_not_the_usual_one(dtype, name):
+    codes = jnp.zeros((2, 32), jnp.uint8)
+    assert str(jax.typeof(Codebook(codes, codes, jnp.ones((2, 8)), dtype))).startswith(
+        f"{name}[2,256]"
+    )

@@ -132,8 +132,9 @@ def test_a_shared_weight_is_stored_once_and_loads_shared(make, file):
     loaded = hijax.load(file, like=nnx.eval_shape(lambda: make(1)))
     assert is_tied(loaded)
     same_weights(loaded, model)
-    with pytest.warns(UserWarning, match="like=model"):
+    with pytest.warns(UserWarning, match="like=model") as caught:
         plain = hijax.load(file)
+    assert caught[0].filename == __file__
     assert plain["second"]["kernel"]["value"] is plain["first"]["kernel"]["value"] is not None
 
 

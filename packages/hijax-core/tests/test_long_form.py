@@ -198,6 +198,15 @@ def test_only_the_leading_axis_can_be_mapped():
         hijax.vmap(restore, 1)(value)
 
 
+def test_a_type_with_integer_specs_takes_each_axis_that_it_has(monkeypatch):
+    monkeypatch.setattr(CentredTy, "leading_axis_spec", lambda self: 0)
+    ty = jax.typeof(Centred(jnp.ones((2, 3)), jnp.ones(2)))
+    assert [ty.axis_spec(axis) for axis in (-2, -1, 0, 1)] == [0, 1, 0, 1]
+    for axis in -3, 2:
+        with pytest.raises((TypeError, ValueError), match="axis"):
+            ty.axis_spec(axis)
+
+
 def test_it_passes_through_materialize_and_lift():
     value = centre(rows(2, 3))
     assert hijax.materialize(value) is value

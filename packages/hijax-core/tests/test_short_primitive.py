@@ -247,3 +247,12 @@ def test_a_rule_reads_fields_and_constructs_in_every_mode(kind):
         close(jax.grad(g)(2.0), 6)
         close(jax.jit(jax.vmap(jax.grad(g)))(jnp.array([1.0, 2.0])), [3, 6])
         close(jax.jit(jax.grad(jax.grad(g)))(2.0), 3)
+
+
+def test_a_primitive_prints_with_its_static_arguments():
+    class Power(hijax.HiPrim):
+        def __init__(self, **params):
+            self.in_avals, self.out_aval, self.params = (jax.typeof(1.0),), jax.typeof(1.0), params
+            super().__init__()
+
+    assert (repr(Power(n=2)), repr(Power())) == ("Power[n=2]", "Power")

@@ -80,6 +80,7 @@ def test_tokens_past_the_end_of_the_cache_give_no_wrong_logits():
     model, weights = Llama.from_config(PLAIN), tiny_llama.weights(2)
     run = jax.jit(lambda start: model(weights, TOKENS[:2], model.empty_cache(4), start)[0])
     assert np.isfinite(run(2)).all() and np.isnan(run(3)).all()
+    assert jax.eval_shape(lambda n: model(weights, TOKENS, model.empty_cache(6), n), 0)
     with pytest.raises(ValueError, match="5 tokens do not fit in a cache of 4"):
         model(weights, TOKENS[:2], model.empty_cache(4), 3)
 

@@ -226,6 +226,11 @@ def test_a_template_stays_in_its_sandbox(source):
         Template(source, {}).render([])
 
 
+def test_a_templates_own_refusal_is_passed_on():
+    with pytest.raises(ValueError, match=r"failed: Roles must alternate\. With --raw"):
+        Template("{{ raise_exception('Roles must alternate.') }}", {}).render([])
+
+
 def test_a_template_has_what_transformers_gives_it():
     source = "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}"
     source += "{% break %}{% endfor %}{{ bos_token }}{{ strftime_now('%%') }}{{ tools is none }}"

@@ -13,6 +13,7 @@ from tiny_llama import CONFIG, tokenizer
 
 import hijax
 from hijax_hub import load_model, save_compressed_tensors, save_gguf
+from hijax_hub._gguf import vocabulary
 from hijax_hub._run.loading import quantized
 from hijax_hub.llama import Llama
 from hijax_qarray import from_codes
@@ -224,6 +225,14 @@ def test_tekken_cuts_words_at_capitals_and_is_recognized_again(folder):
     assert encode(json.dumps(document), "aBc") == [*encode(text, "a"), 271]
     (folder / "tokenizer.json").write_text(text)
     assert through_gguf(folder)[1]["tokenizer.ggml.pre"] == "tekken"
+
+
+@pytest.mark.parametrize(("pre", "start"), [("llama-bpe", [1]), ("tekken", [1]), ("qwen2", [])])
+def test_whether_a_text_gets_a_start_token_if_the_file_does_not_say(pre, start):
+    keys = {"model": "gpt2", "pre": pre, "tokens": ["a", "<s>"], "merges": [], "bos_token_id": 1}
+    found = vocabulary.to_tokenizer({vocabulary.PREFIX + key: x for key, x in keys.items()})
+    added = found.get("post_processor", {}).get("special_tokens", {})
+    assert [token["ids"][0] for token in added.values()] == start
 
 
 def test_a_head_that_has_left_the_embedding_is_no_longer_tied(folder):

@@ -192,3 +192,9 @@ def test_a_mean_that_was_differentiated_as_a_plain_one_is_refused(compile_):
 def test_what_has_no_rule_is_refused(f):
     with pytest.raises(hijax.MaterializationError):
         hijax.lift(f)(masked(A))
+
+
+def test_a_lookup_of_single_entries_moves_the_mask_with_them():
+    places = np.array([[1, 0], [2, 3], [3, 2]])
+    found = hijax.lift(lambda x: jnp.take_along_axis(x, places, 1))(masked(A))
+    same(found, np.take_along_axis(A, places, 1))

@@ -236,3 +236,13 @@ def test_without_kernels_the_program_is_as_written():
     args = inputs()
     with hijax.use_kernels(False):
         assert_close(lifted(grouped, *args, calls=0), reference(*args))
+
+
+def test_the_portable_code_leaves_many_rows_to_xla(monkeypatch):
+    def is_kernel(rows):
+        lowered = hijax.jit(hijax.lift(lambda *xs: grouped(*xs))).lower(*inputs(rows))
+        return "hijax_qarray_cpu_attention" in lowered.as_text()
+
+    assert is_kernel(48) == (_library.instruction_set() != "portable")
+    monkeypatch.setenv("HIJAX_CPU_ISA", "portable")
+    assert is_kernel(40) and not is_kernel(44)

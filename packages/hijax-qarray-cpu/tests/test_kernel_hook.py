@@ -10,7 +10,8 @@ import pytest
 
 import hijax
 from hijax_qarray import from_codes, matmul_q, quantize
-from hijax_qarray_cpu import _matmul
+from hijax_qarray.kernels import Declined
+from hijax_qarray_cpu import _kernel, _matmul
 
 
 def uses_kernel(f, *args):
@@ -96,3 +97,15 @@ def test_a_matrix_gives_the_same_bits_on_one_thread_in_a_stack():
     many = hijax.lift(jnp.stack, strict=True)([one] * 8)
     x = np.float32(rng.normal(size=(2, 128)))
     np.testing.assert_array_equal(matmul_q(x, one), matmul_q(np.stack([x] * 8), many)[0])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_quantized_operands_the_smaller_is_decoded_if_it_is_small(order):
+    def kernel(rows):
+        pair = weight(rows, 128, format="nf4"), weight(128, 128, format="int4")
+        dot, types = hijax.operations.Dot(((1,), (1,))), list(map(jax.typeof, pair))[::order]
+        return _kernel.for_product(dot, types, dot.result_type(*types))
+
+    assert callable(kernel(32))
+    with pytest.raises(Declined, match="too large to decode"):
+        kernel(33)

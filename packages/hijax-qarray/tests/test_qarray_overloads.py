@@ -9,6 +9,7 @@ from jax import lax
 import hijax
 from helpers import host_normal as normal
 from hijax_qarray import QArray, dequantize, from_codes, matmul_q, quantize, quantize_like, to_codes
+from hijax_qarray.kernels import merged_block
 
 
 def coded(shape, format, blocks, seed=0, **options):
@@ -320,3 +321,13 @@ def test_the_packages_functions_work_inside_lift():
 
     for found, wanted in zip(hijax.jit(hijax.lift(f))(x, q), hijax.jit(f)(x, q)):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_a_reshape_keeps_a_group_that_fills_the_new_axis_as_one_block():
+    q = coded((2, 64), "int8", (1, 16))
+    assert hijax.lift(lambda w: w.reshape(2, 4, 16))(q).blocks == (1, 1, 16)
+
+
+@pytest.mark.parametrize(("shape", "block"), [((2, 4, 6), None), ((2, 6, 4), 4)])
+def test_axes_merge_only_if_the_last_holds_whole_groups(shape, block):
+    assert merged_block(jax.typeof(coded(shape, "int8", (1, 1, 4))), range(3)) == block

@@ -220,6 +220,9 @@ def test_groups_fit_the_shards_and_the_sharding_is_kept(kind, monkeypatch):
     with jax.set_mesh(mesh):
         x = jax.device_put(normal(4, 96), jax.NamedSharding(mesh, jax.P(None, "x")))
         result, _ = chosen(f, {"w": jax.device_put(normal(96, 40), sharding)}, x)
+        if mesh.explicit_axes:  # Only these show in a tracer's type.
+            traced = jax.jit(lambda p: quantize_model(f, p, x, "int4"))
+            assert traced({"w": jax.device_put(normal(96, 40), sharding)})["w"].blocks == (48, 1)
     assert result["w"].blocks == (48, 1)
     for part in result["w"].qvalue, result["w"].affine:
         assert part.sharding.is_equivalent_to(sharding, 2)

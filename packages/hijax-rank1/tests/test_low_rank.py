@@ -233,3 +233,15 @@ def test_a_lora_on_a_16_bit_low_rank_base_stays_factored_when_cast_up():
     found = cast(lora(low_rank(left, right), np.float32(left), np.float32(right)))
     assert isinstance(found.base, LowRank)
     close(hijax.materialize(found), 2 * np.float32(left) @ np.float32(right))
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_stack_meets_an_array_whose_batch_axis_is_elsewhere(side):
+    a, x = low_rank(normal(3, 4, 2), normal(3, 2, 4)), normal(5, 3, 4)
+    f = lambda a, x: jax.lax.dot_general(
+        *((x, a) if side else (a, x)), (((2,), (2,)), ((1,), (0,)) if side else ((0,), (1,)))
+    )
+    shifted = hijax.lift(lambda a: a + 8 * jnp.eye(4)[None])(a)
+    for matrix in a, hijax.lift(jnp.linalg.inv)(shifted):
+        found = hijax.jit(hijax.lift(f, strict=True))(matrix, x)
+        close(hijax.materialize(found), f(hijax.materialize(matrix), x))

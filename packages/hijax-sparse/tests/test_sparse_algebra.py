@@ -317,3 +317,17 @@ def test_long_sums_keep_their_digits():
     assert_allclose(found, n * tenth, rtol=2e-5)
     assert_allclose((a[:1] @ a[:, :1]).values, n * tenth**2, rtol=2e-5)
     assert_allclose((a @ jnp.arange(1.0, n + 1))[1:], tenth)
+
+
+def test_right_hand_sides_are_mapped_along_any_axis():
+    dense, b = np.float32(drawn(0, 4, 4) + 5 * np.eye(4)), np.float32(drawn(1, 4, 3, density=1))
+    a = sparse(dense)
+    found = jax.vmap(lambda b: strict(jnp.linalg.solve)(a, b), 1, 1)(b)
+    assert_allclose(found, np.linalg.solve(dense, b), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (0, 3)])
+def test_scaling_by_an_array_of_one_entry_or_none(shape):
+    dense = np.float32(drawn(0, 2 * shape[0], 3, density=1))
+    found = strict(jnp.multiply)(sparse(dense), jnp.full(shape, 3.0))
+    assert_allclose(hijax.materialize(found), 3 * dense)

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hijax
 from hijax_sparse import SparseMatrix, from_coo, sparse
+from hijax_sparse._entries import check_capacity
 
 DENSE = np.array([[0, 2.5, 0, 1], [0, 0, 0, 0], [-3, 0, 0, 4]])
 STACK = np.stack([DENSE, 0 * DENSE, DENSE[::-1] * (DENSE[::-1] > 0)])
@@ -134,3 +135,14 @@ def test_save_and_load(tmp_path):
     for name, a in hijax.load(tmp_path / "a.safetensors").items():
         assert isinstance(a, SparseMatrix) and jax.typeof(a) == jax.typeof(tree[name])
         assert_array_equal(hijax.materialize(a), tree[name].toarray())
+
+
+def test_new_values_leave_the_spare_room_empty():
+    a = sparse(DENSE).with_capacity(6).with_values(jnp.ones(6))
+    assert a.values.tolist() == [1, 1, 1, 1, 0, 0]
+
+
+def test_the_greatest_capacity_is_allowed():
+    check_capacity(2**31 - 1, "It")
+    with pytest.raises(ValueError, match="It needs room for 2,147,483,648 entries"):
+        check_capacity(2**31, "It")

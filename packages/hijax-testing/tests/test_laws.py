@@ -293,3 +293,18 @@ def test_what_a_type_lacks_is_declared_and_not_skipped():
     fails(case, "type_pallas", "list 'type_pallas' in the case's `unsupported`")
     declared = dataclasses.replace(case, unsupported={"type_pallas": "lower_block_spec"})
     assert check(declared, ["type_pallas"])[0].status == "unsupported"
+
+
+def test_a_select_with_its_branches_swapped():
+    Diagonal, case = diagonal_case()
+    hijax.overload(Diagonal, ops.Where)(lambda op, c, x, y: op(c, *hijax.materialize((y, x))))
+    fails(case, "type_overloads", "Where")
+
+
+def test_steps_are_checked_on_each_value_of_a_type():
+    clipped = lambda self, x, tangent, step: Diagonal(jnp.minimum(x.d + step * tangent.d, 50))
+    Diagonal, case = diagonal_case(apply_tangent=clipped)
+    assert passes(case, "type_apply_tangent")
+    inputs = lambda key: (*case.inputs(key), Diagonal(jnp.full(3, 99.0)))
+    both = Case("both", lambda *xs: hijax.materialize(xs), inputs, lambda *xs: xs)
+    fails(both, "type_apply_tangent", "A step of zero")

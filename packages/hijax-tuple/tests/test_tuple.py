@@ -144,3 +144,8 @@ def test_a_negative_axis_is_each_elements_own_or_is_refused():
 
     alike = parts[1], -parts[1]
     assert (jax.vmap(f, -1)(make_tup(*alike)) == jax.vmap(f, -1)(alike)).all()
+
+
+def test_a_tuple_of_arrays_is_compared_and_hashed_by_identity():
+    first, second = make_tup(jnp.ones(2)), make_tup(jnp.ones(2))
+    assert first != second and len({first, second, first}) == 2
