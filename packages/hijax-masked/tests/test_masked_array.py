@@ -194,7 +194,8 @@ def test_what_has_no_rule_is_refused(f):
         hijax.lift(f)(masked(A))
 
 
-def test_a_lookup_of_single_entries_moves_the_mask_with_them():
-    places = np.array([[1, 0], [2, 3], [3, 2]])
-    found = hijax.lift(lambda x: jnp.take_along_axis(x, places, 1))(masked(A))
-    same(found, np.take_along_axis(A, places, 1))
+def test_a_lookup_of_windows_moves_the_mask_with_them():
+    windows = lambda x: jax.vmap(lambda at: lax.dynamic_slice(x, at, (2, 2)))(
+        np.array([[0, 1], [1, 2]])
+    )
+    same(hijax.lift(windows)(masked(A)), np.ma.stack([A[:2, 1:3], A[1:, 2:]]))

@@ -261,8 +261,7 @@ def test_a_sharded_weight_comes_back_sharded():
         tree = {"w": jax.device_put(normal(K, N), jax.P("i"))}
         found, share = gain(f, tree, rows)
     assert jax.typeof(found["w"]).sharding.spec == jax.P("i", None) and share < 0.4
-    parts = jax.tree.leaves(hijax.to_arrays(found))
-    assert all(len(part.devices()) == 2 for part in parts)
+    assert found["w"].exponents.sharding.spec == jax.P("i")
 
 
 def test_little_memory_gives_the_same_result_from_a_generator(monkeypatch):

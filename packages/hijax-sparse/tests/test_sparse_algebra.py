@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import hijax
 import hijax_sparse as hs
 from hijax_sparse import SparseMatrix, _pairing, from_coo, sparse
+from hijax_sparse._solving import solve_p
 
 strict = functools.partial(hijax.lift, strict=True)
 MODES = pytest.mark.parametrize("compile_", [lambda f: f, hijax.jit], ids=["eager", "jit"])
@@ -322,7 +323,7 @@ def test_long_sums_keep_their_digits():
 def test_right_hand_sides_are_mapped_along_any_axis():
     dense, b = np.float32(drawn(0, 4, 4) + 5 * np.eye(4)), np.float32(drawn(1, 4, 3, density=1))
     a = sparse(dense)
-    found = jax.vmap(lambda b: strict(jnp.linalg.solve)(a, b), 1, 1)(b)
+    found = jax.vmap(lambda b: solve_p(a.values, a.rows, a.cols, b), 2, 2)(b[:, None])[:, 0]
     assert_allclose(found, np.linalg.solve(dense, b), atol=1e-5)
 
 

@@ -295,10 +295,22 @@ def test_what_a_type_lacks_is_declared_and_not_skipped():
     assert check(declared, ["type_pallas"])[0].status == "unsupported"
 
 
-def test_a_select_with_its_branches_swapped():
+def test_a_select_that_is_wrong_only_when_an_array_comes_first():
     Diagonal, case = diagonal_case()
-    hijax.overload(Diagonal, ops.Where)(lambda op, c, x, y: op(c, *hijax.materialize((y, x))))
+
+    @hijax.overload(Diagonal, ops.Where)
+    def _(op, condition, x, y):
+        return op(condition, *hijax.materialize((x, y) if isinstance(x, Diagonal) else (y, x)))
+
     fails(case, "type_overloads", "Where")
+
+
+def test_a_function_with_no_finite_answer_is_not_held_against_its_rule():
+    Diagonal, case = diagonal_case()
+    hijax.overload(Diagonal, jnp.linalg.inv)(lambda a: Diagonal(jnp.where(a.d == 0, 0, 1 / a.d)))
+    hijax.overload(Diagonal, ops.Scale)(lambda op, a, by: Diagonal(a.d * by))
+    singular = lambda key: (Diagonal(jax.random.normal(key, (3,)).at[0].set(0)),)
+    assert passes(dataclasses.replace(case, inputs=singular), "type_overloads")
 
 
 def test_steps_are_checked_on_each_value_of_a_type():
