@@ -199,3 +199,9 @@ def test_a_lookup_of_windows_moves_the_mask_with_them():
         np.array([[0, 1], [1, 2]])
     )
     same(hijax.lift(windows)(masked(A)), np.ma.stack([A[:2, 1:3], A[1:, 2:]]))
+
+
+def test_what_fills_in_for_a_window_out_of_bounds_is_not_missing():
+    whole, starts = lax.GatherDimensionNumbers((1, 2), (), (0,)), np.array([[0], [9]])
+    f = lambda x: lax.gather(x, starts, whole, A.shape, mode="fill", fill_value=5)
+    same(hijax.lift(f)(masked(A)), np.ma.stack([A, np.full(A.shape, 5)]))
