@@ -21,6 +21,8 @@ from hijax_rank1 import lora, outer
 from hijax_sparse import sparse
 from hijax_testing import Case, ConformanceError, _platform, check
 
+pytestmark = pytest.mark.slow
+
 P = jax.P
 AUTO = jax.sharding.AxisType.Auto
 

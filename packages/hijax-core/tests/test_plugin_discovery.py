@@ -10,6 +10,8 @@ import pytest
 
 import hijax
 
+pytestmark = pytest.mark.slow
+
 KERNEL = """
 import hijax
 

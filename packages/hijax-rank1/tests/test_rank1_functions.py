@@ -11,6 +11,8 @@ import hijax
 import hijax_rank1 as lr
 from helpers import close, fused, normal, wide
 
+pytestmark = pytest.mark.slow
+
 N = 6
 
 # Each is written once, for `xp` either jax.numpy or NumPy.

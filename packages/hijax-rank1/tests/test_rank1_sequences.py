@@ -10,6 +10,8 @@ import hijax
 from helpers import wide
 from hijax_rank1 import factors, logdet, lora, low_rank, outer
 
+pytestmark = pytest.mark.slow
+
 
 def drawn(seed, *shape):
     return jnp.float32(np.random.default_rng(seed).normal(size=shape))

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import hijax
 from hijax_sparse import from_coo, sparse
 
+pytestmark = pytest.mark.slow
+
 
 def uneven(size, count):
     """Some rows are very long and some empty, and nothing is in column 0."""

@@ -13,6 +13,8 @@ from hijax.operations import Dot, Scale
 from hijax_testing import Case, ConformanceError, check, check_names
 from hijax_testing._subject import Mismatch, require_identical
 
+pytestmark = pytest.mark.slow
+
 P = jax.P
 LEAKED = []
 

@@ -13,6 +13,8 @@ import hijax
 from hijax import operations as ops
 from hijax_testing import Case, ConformanceError, _cli, check
 
+pytestmark = pytest.mark.slow
+
 
 def diagonal_case(**methods):
     """A new class, with no rules yet, and a case for it."""

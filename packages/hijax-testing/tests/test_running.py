@@ -15,6 +15,8 @@ import hijax
 import quick_compilation
 from hijax_testing import Case, ConformanceError, _cli, check, parametrize_with_checks
 
+pytestmark = pytest.mark.slow
+
 double = hijax.primitive(name="double")(lambda x: 2 * x)
 CASE = Case(
     "double", double, lambda key: (jax.random.normal(key, (2,)),), lambda x: x + x, primitive=double
