@@ -12,6 +12,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hijax
+from helpers import import_nnx
 from hijax_qarray import QArray, Transformed, calibrate, quantize, quantize_tree
 from hijax_qarray._calibration import statistics
 
@@ -228,7 +229,7 @@ def test_linen_attention():
 
 
 def test_an_nnx_model_and_its_state_do_not_change():
-    nnx = pytest.importorskip("flax.nnx", reason="it fails on JAX 0.12.2", exc_type=ImportError)
+    nnx = import_nnx()
     rngs = nnx.Rngs(0)
     layers = nnx.Linear(K, N, rngs=rngs), nnx.BatchNorm(N, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
     model = nnx.Sequential(*layers)

@@ -92,5 +92,6 @@ def test_grouped_experts_that_are_decoded(rows, format, options):
     convert = lambda w: quantize(w, format, axis=1, group_size=32, **options)
     f = lambda x, w, sizes: hijax.lift(lax.ragged_dot, strict=True)(x, convert(w), sizes)
     x, w = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((rows, 256), (4, 256, 256)))
-    with described_gpu(), pytest.raises(hijax.MaterializationError, match=r"on cuda.*\d rows"):
+    reason = "on cuda.*with 512 rows" if rows == 512 else r"on cuda.*\d rows"
+    with described_gpu(), pytest.raises(hijax.MaterializationError, match=reason):
         jax.eval_shape(f, x, w, jax.ShapeDtypeStruct((4,), jnp.int32))

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import hijax
-from helpers import close, host_normal, normal
+from helpers import close, host_normal, import_nnx, normal
 from hijax_qarray import QuantizedOptimizer, quantize_tree, quantized_state
 
 each = pytest.mark.parametrize
@@ -144,7 +144,7 @@ def test_the_codes_are_sharded_as_the_parameters(spec, hijax_mesh):
 @pytest.mark.promotes
 @each("has_master", [True, False])
 def test_flax_nnx(has_master):
-    nnx = pytest.importorskip("flax.nnx", reason="it fails on JAX 0.12.2", exc_type=ImportError)
+    nnx = import_nnx()
     import hijax.nnx
 
     model, tx, x = (

@@ -107,7 +107,7 @@ def test_gradients_are_finite_where_singular_values_repeat(values):
         close(jnp.vdot(gradient, step), (loss(x + step) - loss(x - step)) / 2, 1e-2)
 
 
-N = 1000
+N = 50_000
 MIXED = hijax.lift(lambda x, a: jax.lax.dot(x, a, preferred_element_type=jnp.float32))
 LOSSES = {
     "rank 1": lambda u, v, x: jnp.sum(matmul_r1(x, outer(u[:, 0], v[0])) ** 2),
@@ -132,10 +132,10 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_gradients_that_end_on_the_factors_stay_small(name):
     gradient = jax.grad(LOSSES[name], (0, 1))
-    args = normal(N, 4) / 10, normal(4, N) / 10, normal(8, N) / 10
-    compiled = hijax.jit(gradient).lower(*args).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 2 * N * N  # Half of one dense matrix.
-    jax.tree.map(close, compiled(*args), jax.jit(gradient)(*args))
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((N, 4), (4, N), (8, N))]
+    assert hijax.jit(gradient).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 100e6
+    args = normal(12, 4), normal(4, 12), normal(8, 12)
+    jax.tree.map(close, hijax.jit(gradient)(*args), jax.jit(gradient)(*args))
 
 
 @pytest.mark.parametrize(

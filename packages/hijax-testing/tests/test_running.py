@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import pytest
 
 import hijax
-import quick_compilation
 from hijax_testing import Case, ConformanceError, _cli, check, parametrize_with_checks
 
 pytestmark = pytest.mark.slow
@@ -95,9 +94,8 @@ def test_it(case, check):
 """
 
 
-def test_one_device(tmp_path):
-    quick = " ".join(quick_compilation.FLAGS)
-    done = run_pytest(tmp_path, ONE_DEVICE, JAX_PLATFORMS="cpu", XLA_FLAGS=quick)
+def test_one_device_with_no_settings(tmp_path):
+    done = run_pytest(tmp_path, ONE_DEVICE, JAX_PLATFORMS="cpu")
     assert "hijax conformance: 6 passed, 0 failed, 2 skipped" in done.stdout, done.stdout
 
 
