@@ -115,6 +115,17 @@ def test_a_solve_and_its_gradient_take_linear_memory(name):
     close(compiled(x), jax.grad(twin)(x), 1e-3)
 
 
+@pytest.mark.parametrize("product", [jnp.dot, hijax.jit(hijax.lift(jnp.dot))], ids=["jax", "hijax"])
+def test_a_solve_closes_over_a_matrix_that_jax_would_pass_as_an_argument(product):
+    diagonal = np.linspace(1, 2, 300, dtype="f")
+    a, b = diags(diagonal), jnp.ones(300)
+    op = lx.FunctionLinearOperator(
+        lambda x: product(a, x), jax.eval_shape(lambda: b), lx.positive_semidefinite_tag
+    )
+    close(lx.linear_solve(op, b, lx.CG(1e-6, 1e-6)).value, 1 / diagonal)
+    assert a.nbytes == 3 * diagonal.nbytes
+
+
 @pytest.mark.parametrize(("kind", "solver"), [("sparse", "Tsit5"), ("low rank", "Euler")])
 def test_a_diffrax_integration(kind, solver):
 

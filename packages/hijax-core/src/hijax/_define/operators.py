@@ -162,13 +162,18 @@ def _block_until_ready(self: Value) -> Value:
     return self
 
 
+def _nbytes(self: Value) -> int:
+    """The bytes that the value's components take up."""
+    return 0 if frames.is_choosing_constants(sys._getframe(1)) else nbytes(self)
+
+
 def _of_type(name: str) -> property:
     return property(lambda self: getattr(values.typeof(self), name), doc=f"The value's {name}.")
 
 
 EVERY_VALUE: dict[str, Any] = {
     **{name: _of_type(name) for name in ("shape", "ndim", "size", "dtype")},
-    "nbytes": property(nbytes, doc="The bytes that the value's components take up."),
+    "nbytes": property(_nbytes),
     "__repr__": lambda self: f"{type(self).__name__}({values.typeof(self)})",
     "block_until_ready": _block_until_ready,
     "transpose": transpose,

@@ -67,6 +67,15 @@ def is_array_constructor(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == array_constructors.__name__
 
 
+def is_choosing_constants(frame: FrameType) -> bool:
+    """Whether JAX is asking a constant's size, to pass a large one to the executable as one array.
+
+    From 0.12 it asks a hi value too, if another library's primitive holds the jaxpr, as Lineax's
+    does for a function's closure.
+    """
+    return frame.f_code is core.is_hoistable.__code__
+
+
 def is_jax(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_globals.get("__name__", "").startswith("jax.")
 
