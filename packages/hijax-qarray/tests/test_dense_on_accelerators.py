@@ -93,5 +93,7 @@ def test_grouped_experts_that_are_decoded(rows, format, options):
     f = lambda x, w, sizes: hijax.lift(lax.ragged_dot, strict=True)(x, convert(w), sizes)
     x, w = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((rows, 256), (4, 256, 256)))
     reason = "on cuda.*with 512 rows" if rows == 512 else r"on cuda.*\d rows"
-    with described_gpu(), pytest.raises(hijax.MaterializationError, match=reason):
+    refused = pytest.raises(hijax.MaterializationError, match=reason)
+    # From JAX 0.11, hijax-qarray-gpu's kernel would take these.
+    with described_gpu(), hijax.use_kernels(False), refused:
         jax.eval_shape(f, x, w, jax.ShapeDtypeStruct((4,), jnp.int32))
