@@ -92,6 +92,20 @@ def test_training_takes_memory_in_proportion_to_the_entries():
     assert_allclose(trained.to_scipy() @ np.asarray(x), y, atol=1e-4)
 
 
+@pytest.mark.parametrize("apart", [1, 1 << 20], ids=["dense rows", "few rows of very many"])
+def test_a_sum_finds_shared_places_in_long_and_empty_rows(apart):
+    whole = uneven(1000, 20_000).tocoo()
+    (rows, cols), values = whole.coords, whole.data.astype("f")
+    shape = 1005 * apart, 1000
+    # Every sixth place is in both.
+    a, b = (from_coo(rows[::n] * apart, cols[::n], values[::n], shape) for n in (2, 3))
+    found_rows, found_cols, found = (a.with_capacity(whole.nnz) + b).to_coo()
+    times = sum(np.arange(whole.nnz) % n == 0 for n in (2, 3))
+    order = np.lexsort((found_cols, found_rows))
+    assert_array_equal(found_rows[order], rows[times > 0] * apart)
+    assert_array_equal(found[order], (times * values)[times > 0])
+
+
 def test_a_step_follows_places_and_not_positions():
     a, other = sparse(np.array([[1.0, 2], [0, 3]])), sparse(np.array([[10.0, 0], [30, 5]]))
     assert_array_equal(hijax.apply_tangent(a, other.T).toarray(), [[11, 32], [0, 8]])

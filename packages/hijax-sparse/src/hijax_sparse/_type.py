@@ -1,6 +1,7 @@
 """The type, and the places of its entries."""
 
 import dataclasses
+import functools
 import operator
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -311,7 +312,8 @@ def _reordered(
 
 def slots_of(a: SparseMatrix, rows: Array, cols: Array) -> Array:
     """Where `a` stores each of these places, or its capacity where it does not."""
-    slots = by_xla(each_matrix(_search.find, rows), jax.typeof(rows), a.rows, a.cols, rows, cols)
+    find = each_matrix(functools.partial(_search.find, m=a.m), rows)
+    slots = by_xla(find, jax.typeof(rows), a.rows, a.cols, rows, cols)
     return jnp.where(rows < a.m, slots, a.capacity)
 
 
