@@ -10,6 +10,7 @@ from jax import lax
 import helpers
 import hijax
 from helpers import normal
+from hijax._types.stand_ins import Unlift
 from hijax_qarray import QArray, dequantize, quantize
 from hijax_rank1 import lora, low_rank
 
@@ -237,3 +238,10 @@ def test_a_reshape_keeps_its_out_sharding(hijax_mesh):
     f = lambda w: w.reshape(1, 16, 8, out_sharding=jax.P(None, "i"))
     found = hijax.materialize(hijax.jit(hijax.lift(f))(q))
     assert jax.typeof(found) == jax.typeof(f(hijax.materialize(q)))
+
+
+def test_a_stand_in_that_is_not_of_the_type_that_was_traced_is_refused():
+    q, other = (quantize(normal(8, 8), format, axis=0) for format in ("int8", "int4"))
+    taken_for_other = lambda w: Unlift(jax.typeof(w), jax.typeof(other))(w)
+    with pytest.raises(TypeError, match=r"argument for a qint4.*, but it is a q(int)?8"):
+        hijax.lift(taken_for_other)(q)

@@ -128,6 +128,15 @@ def test_the_gradient_of_a_log_determinant_is_accurate_at_a_large_condition_numb
 
 
 @pytest.mark.promotes
+def test_that_gradient_is_accurate_for_a_stack_and_builds_no_matrix():
+    u, weights, noise = drawn(23, 3, 100, 3), jnp.array([1.0, 0, -3]), 1e-4
+    loss = lambda u: weights @ logdet(noise, low_rank(u, u.mT))
+    found = hijax.jit(hijax.lift(jax.grad(loss), strict=True))(u)
+    each = 2 * np.linalg.solve(wide(u) @ wide(u).mT + noise * np.eye(100), wide(u))
+    assert error(found, wide(weights)[:, None, None] * each) < 1e-3
+
+
+@pytest.mark.promotes
 @pytest.mark.parametrize("kind", ["low rank", "shifted", "lora on sparse"])
 def test_an_optimizer_lowers_the_loss_and_keeps_the_type(kind):
     optax, sparse = pytest.importorskip("optax"), pytest.importorskip("hijax_sparse").sparse

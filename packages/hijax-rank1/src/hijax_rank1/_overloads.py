@@ -1,7 +1,6 @@
 """What `lift` and the operators do with a structured matrix: one rule for each operation."""
 
 import functools
-import typing
 from types import NotImplementedType
 from typing import TypeAlias
 
@@ -41,9 +40,14 @@ def dot(op: operations.Dot, left: Operand, right: Operand) -> Result:
     is_known = all(is_structured(ty) or isinstance(ty, hijax.ShapedArray) for ty in types)
     if not is_known or not jnp.issubdtype(dtype, jnp.inexact) or _is_split_sum(left, right):
         return NotImplemented
-    if 0 in (left.ndim, right.ndim) and left.dtype == right.dtype == dtype and not op.out_sharding:
-        matrix, scalar = (left, right) if left.ndim else (right, left)
-        return _algebra.scale(typing.cast(Structured, matrix), scalar)
+    matrix, factor = (left, right) if left.ndim > right.ndim else (right, left)
+    if is_structured(matrix) and left.dtype == right.dtype == dtype and not op.out_sharding:
+        if not factor.ndim:
+            return _algebra.scale(matrix, factor)
+        # One number for each matrix, as in the gradient of a stack's determinants.
+        is_for_each = op.batch == (tuple(range(matrix.ndim - 2)),) * 2 and not is_structured(factor)
+        if is_for_each and factor.ndim == matrix.ndim - 2 and not _is_split(left, right):
+            return _scaled(matrix, factor[..., None, None])
     # A diagonal or a selection needs an axis to be summed over, and two of them need both in common.
     sums = [side for side, ty in enumerate(types) if is_structured(ty) and not is_factored(ty)]
     if any(max(op.contracting[side], default=-1) < types[side].ndim - 2 for side in sums):
