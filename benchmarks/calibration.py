@@ -22,13 +22,13 @@ import jax
 import jax.numpy as jnp
 import llama_cpp
 import numpy as np
-import tokenizers
 from model_files import quantize_in_llama_cpp
 from timing import table
 
 import hijax
 from hijax_hub import load_model, save_gguf
 from hijax_hub._run.budget import reference_manual
+from hijax_hub._run.text import Text
 from hijax_qarray import calibrate, quantize_tree
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "docs" / "examples"))
@@ -55,8 +55,8 @@ GGUF_NAMES = {
 }
 
 
-def windows(tokenizer: Any, text: str, count: int) -> np.ndarray:
-    return np.array(tokenizer.encode(text).ids[:count], np.int32).reshape(-1, WINDOW)
+def windows(tokens: list[int], count: int) -> np.ndarray:
+    return np.array(tokens[:count], np.int32).reshape(-1, WINDOW)
 
 
 @jax.jit
@@ -104,9 +104,10 @@ class Smol:
         self.dense = {key: weights.pop(key).astype("float32") for key in list(weights)}
         model = llama.Llama.from_config(config)
         self.logits = lambda weights, tokens: model(weights, tokens)[0]
-        tokenizer = tokenizers.Tokenizer.from_str(vocabulary).compile()
-        self.samples = windows(tokenizer, reference_manual(), SAMPLES)
-        self.text = windows(tokenizer, gpt2.TEXT.read_text("utf-8-sig"), MEASURED)
+        # The peers' tests run this beside Transformers, and so with the older `tokenizers`.
+        encode = functools.partial(Text(vocabulary).encode, with_ends=True)
+        self.samples = windows(encode(reference_manual()), SAMPLES)
+        self.text = windows(encode(gpt2.TEXT.read_text("utf-8-sig")), MEASURED)
         self._run = hijax.jit(hijax.lift(self.logits, strict=True))
         self._files = tempfile.TemporaryDirectory()
         self.calibrated = functools.cache(self._calibrated)
@@ -284,7 +285,7 @@ def perplexity() -> str:
     dense = gpt2.stacked(gpt2.read_params(gpt2.fetch(name, "model.safetensors")))
     text = np.array(tokenizer.encode(gpt2.TEXT.read_text()).ids, np.int32)[: MEASURED + 1]
     options = {"select": gpt2.BLOCK_MATRICES, "axis": -2, "group_size": 32}
-    samples = windows(tokenizer, reference_manual(), SAMPLES)
+    samples = windows(tokenizer.encode(reference_manual()).ids, SAMPLES)
     models = {
         "float32": dense,
         "quantize_tree": quantize_tree(dense, "int4", **options),
