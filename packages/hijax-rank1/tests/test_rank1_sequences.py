@@ -130,10 +130,18 @@ def test_the_gradient_of_a_log_determinant_is_accurate_at_a_large_condition_numb
 @pytest.mark.promotes
 def test_that_gradient_is_accurate_for_a_stack_and_builds_no_matrix():
     u, weights, noise = drawn(23, 3, 100, 3), jnp.array([1.0, 0, -3]), 1e-4
-    loss = lambda u: weights @ logdet(noise, low_rank(u, u.mT))
-    found = hijax.jit(hijax.lift(jax.grad(loss), strict=True))(u)
-    each = 2 * np.linalg.solve(wide(u) @ wide(u).mT + noise * np.eye(100), wide(u))
-    assert error(found, wide(weights)[:, None, None] * each) < 1e-3
+    v = u.mT + drawn(24, 3, 3, 100) / 4
+    loss = lambda k: weights @ logdet(noise, k)
+
+    def gradients(u, v):
+        from_the_left = u.mT @ jax.grad(loss)(low_rank(u, v))
+        return *jax.grad(lambda u, v: loss(low_rank(u, v)), (0, 1))(u, v), from_the_left
+
+    found = hijax.jit(hijax.lift(gradients, strict=True))(u, v)
+    inverses = np.linalg.inv(wide(u) @ wide(v) + noise * np.eye(100))
+    by_matrix = wide(weights)[:, None, None] * inverses.mT
+    wanted = by_matrix @ wide(v).mT, wide(u).mT @ by_matrix, wide(u).mT @ by_matrix
+    assert_allclose(list(map(error, found, wanted)), 0, atol=1e-3)
 
 
 @pytest.mark.promotes
